@@ -1,0 +1,53 @@
+"""One attention call with every feature, routed to the fastest backend that gets it right."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from attnx._errors import InvalidInputError, SlowPathWarning, UnsupportedError
+from attnx._explain import explain
+from attnx._forcing import use_backend
+from attnx._kvcache import kvcache_attention
+from attnx._positions import alibi_slopes, t5_relative_bias
+from attnx._registry import register_backend
+from attnx._sdpa import scaled_dot_product_attention
+from attnx._varlen import varlen_attention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InvalidInputError",
+    "SlowPathWarning",
+    "UnsupportedError",
+    "alibi_slopes",
+    "explain",
+    "feature_table",
+    "kvcache_attention",
+    "register_backend",
+    "scaled_dot_product_attention",
+    "t5_relative_bias",
+    "use_backend",
+    "varlen_attention",
+]
+
+# Loaded on first use, which keeps `import attnx` quick.
+_LATE_NAMES = {
+    "feature_table": "_table",
+    "enable": "_transformers",
+    "patch": "_patch",
+    "unpatch": "_patch",
+    "cross_entropy": "_cross_entropy",
+    "tune": "_tune",
+}
+_LATE_MODULES = ("compat", "distributed", "nn", "plugin")
+
+if TYPE_CHECKING:
+    from attnx._table import feature_table
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _LATE_MODULES:
+            return importlib.import_module(f"attnx.{name}")
+        if name not in _LATE_NAMES:
+            raise AttributeError(f"module 'attnx' has no attribute {name!r}")
+        globals()[name] = found = getattr(importlib.import_module(f"attnx.{_LATE_NAMES[name]}"), name)
+        return found

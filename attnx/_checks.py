@@ -1,0 +1,196 @@
+"""Checks of the arguments that all three public calls share."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnx._call import MAX_OFFSET, Call, Window
+from attnx._errors import InvalidInputError
+from attnx._forcing import is_switched_on
+from attnx.backends.math import FLOAT_DTYPES
+
+INTEGER_DTYPES = (torch.int32, torch.int64)
+# No distance between a query and a key reaches this, so a wider window hides nothing more.
+_WIDEST_WINDOW = 2**30
+
+
+def check_flag(name: str, flag: Any) -> bool:
+    if not isinstance(flag, bool | torch.SymBool):
+        raise TypeError(f"{name} must be a bool, not {flag!r}.")
+    return True if flag else False  # noqa: SIM210  (under torch.compile, bool() leaves it symbolic)
+
+
+def check_number(name: str, number: Any) -> float:
+    if isinstance(number, Tensor) and number.dim() == 0 and not number.requires_grad:
+        return float(number)
+    if not isinstance(number, float | int | torch.SymFloat | numbers.Real):
+        raise TypeError(f"{name} must be a number, not {number!r}.")
+    return float(number)
+
+
+def check_scale(scale: Any, head_size: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(max(operator.index(head_size), 1))
+    checked = check_number("scale", scale)
+    if not -math.inf < checked < math.inf:
+        raise InvalidInputError(f"scale is {scale}, but must be finite. Pass None for 1/sqrt(head size).")
+    return checked
+
+
+def check_dropout(dropout_p: Any) -> float:
+    checked = check_number("dropout_p", dropout_p)
+    if not 0 <= checked <= 1:
+        raise InvalidInputError(f"dropout_p is {dropout_p}, but must lie in [0, 1]. Pass 0 for no dropout.")
+    return checked
+
+
+def check_softcap(softcap: Any) -> float | None:
+    if softcap is None:
+        return None
+    checked = check_number("softcap", softcap)
+    if not 0 < checked < math.inf:
+        raise InvalidInputError(
+            f"softcap is {softcap}, but must be finite and above 0. Pass None for no cap."
+        )
+    return checked
+
+
+def is_integer(number: Any) -> bool:
+    return isinstance(number, int | torch.SymInt | numbers.Integral) and not isinstance(number, bool)
+
+
+def check_window(window: Any) -> Window | None:
+    if window is None:
+        return None
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if not is_pair or not all(side is None or (is_integer(side) and side >= 0) for side in window):
+        raise InvalidInputError(
+            f"window is {window!r}, but must be (left, right), each an integer of at least 0. Pass None, not "
+            "-1, for an open side. The last W tokens, the query's own included, are (W - 1, 0)."
+        )
+    left, right = (None if side is None else min(int(side), _WIDEST_WINDOW) for side in window)
+    return None if left is None and right is None else (left, right)
+
+
+def check_offset(q_offset: Any) -> int | Tensor:
+    if isinstance(q_offset, Tensor):
+        return q_offset
+    if not is_integer(q_offset) or not -MAX_OFFSET <= q_offset <= MAX_OFFSET:
+        raise InvalidInputError(
+            f"q_offset is {q_offset!r}, but must be an integer within ±{MAX_OFFSET}, or a tensor [B]."
+        )
+    return q_offset if isinstance(q_offset, int | torch.SymInt) else int(q_offset)  # type: ignore[return-value]
+
+
+def check_tensor(name: str, tensor: Any, query: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    """`tensor` is a plain tensor on the query's device, of one of `dtypes`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InvalidInputError(f"{name} is sparse or nested, but must be a dense tensor here.")
+    if tensor.device != query.device:
+        raise InvalidInputError(
+            f"{name} is on {tensor.device}, but query is on {query.device}. Move it with .to(query.device)."
+        )
+    if tensor.dtype not in dtypes:
+        accepted = " or ".join([str(dtype) for dtype in dict.fromkeys(dtypes)])
+        raise InvalidInputError(
+            f"{name} has dtype {tensor.dtype}, but must be {accepted}. Cast it with .to()."
+        )
+
+
+def check_operands(query: Any, key: Any, value: Any) -> None:
+    """Dtypes, devices and head sizes agree, and there is a value for each key."""
+    check_tensor("query", query, query, FLOAT_DTYPES)
+    check_tensor("key", key, query, (query.dtype,))
+    check_tensor("value", value, query, (query.dtype,))
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() < 2:
+            raise InvalidInputError(
+                f"{name} has shape {list(tensor.shape)}, but needs at least two dimensions."
+            )
+    if key.shape[-1] != query.shape[-1]:
+        raise InvalidInputError(
+            f"query has head size {query.shape[-1]} and key {key.shape[-1]}, but they must be equal. "
+            "Only value may have another."
+        )
+
+
+def check_head_groups(heads: int, kv_heads: int) -> None:
+    if kv_heads != heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise InvalidInputError(
+            f"query has {heads} heads, which is no multiple of the {kv_heads} heads of key or value. "
+            "Check which dimension holds the heads."
+        )
+
+
+def has_shape(tensor: Tensor, *accepted: Sequence[int]) -> bool:
+    return any(tensor.dim() == len(shape) and tuple(tensor.shape) == tuple(shape) for shape in accepted)
+
+
+def check_head_terms(call: Call, batch: Sequence[int], heads: int) -> None:
+    """The options that hold a value or a row for each head."""
+    if (table := call.relative_bias) is not None:
+        check_tensor("relative_bias", table, call.query, FLOAT_DTYPES)
+        if table.dim() != 2 or table.shape[0] != heads or table.shape[1] % 2 == 0:
+            raise InvalidInputError(
+                f"relative_bias has shape {list(table.shape)}, but must be [H, 2R + 1] with H = {heads}: one "
+                "value for each distance from -R to R. attnx.t5_relative_bias makes one from T5's table."
+            )
+    if (slopes := call.alibi_slopes) is not None:
+        check_tensor("alibi_slopes", slopes, call.query, FLOAT_DTYPES)
+        if not has_shape(slopes, (heads,), (1, heads), (*batch, heads)):
+            raise InvalidInputError(
+                f"alibi_slopes has shape {list(slopes.shape)}, but must be [H] = {[heads]} or "
+                f"[B, H] = {[*batch, heads]}. attnx.alibi_slopes({heads}) gives the standard ones."
+            )
+    if (sinks := call.sinks) is not None:
+        check_tensor("sinks", sinks, call.query, FLOAT_DTYPES)
+        if not has_shape(sinks, (heads,)):
+            raise InvalidInputError(
+                f"sinks has shape {list(sinks.shape)}, but must be [H] = {[heads]}: one logit per query head."
+            )
+
+
+def with_sequence_terms(call: Call) -> Call:
+    """A packed or cached call with its per-head options checked, and slopes [1, H] taken as [H]."""
+    check_head_terms(call, (call.sequences,), call.query.shape[1])
+    slopes = call.alibi_slopes
+    is_shared = slopes is not None and slopes.dim() == 2 and slopes.shape[0] == 1
+    return call._replace(alibi_slopes=slopes[0]) if slopes is not None and is_shared else call
+
+
+def as_int32(indices: Tensor) -> Tensor:
+    """Contiguous int32, as kernels read offsets, lengths and page numbers."""
+    return (indices if indices.dtype == torch.int32 else indices.int()).contiguous()
+
+
+def may_read(indices: Tensor) -> bool:
+    """Whether to check the tensor's values: where that is free, and on a GPU under ATTNX_CHECK=1."""
+    if torch.compiler.is_compiling() or type(indices) is not Tensor or indices.is_meta:
+        return False
+    if indices.device.type == "cpu":
+        return True
+    return is_switched_on("ATTNX_CHECK") and not (
+        indices.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def cast_for_autocast(query: Any, *others: Any) -> tuple[Any, ...]:
+    """The tensors as torch's own attention receives them under autocast, which leaves float64 alone."""
+    tensors = (query, *others)
+    kind = query.device.type if isinstance(query, Tensor) else "meta"
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(
+        [
+            x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype and x.dtype in FLOAT_DTYPES[:3] else x
+            for x in tensors
+        ]
+    )

@@ -1,0 +1,80 @@
+"""Jagged nested tensors, run as packed sequences."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnx import _checks
+from attnx._call import Call
+from attnx._dense import check_scalars
+from attnx._dispatch import dispatch
+from attnx._errors import InvalidInputError
+from attnx._forcing import Forced
+
+
+def attend_jagged(raw: Call, enable_gqa: bool, forced: Forced) -> tuple[Tensor, Tensor | None]:
+    """Attention over [B, H, ragged length, D] or [B, ragged length, D]. Positions count from the top left."""
+    _check_jagged(raw)
+    has_heads = raw.query.dim() == 4
+    nested: list[Any] = [x.transpose(1, 2) if has_heads else x for x in raw[:3]]  # type: ignore[union-attr]
+    nested = [x if x.lengths() is None else x.contiguous() for x in nested]
+    query, key, value = (
+        (x.values().transpose(0, 1) if has_heads else x.values()[None])[None] for x in nested
+    )
+    _checks.check_operands(query, key, value)
+    if key.shape[:3] != value.shape[:3] or len({x.size(0) for x in nested}) != 1:
+        raise InvalidInputError(
+            f"The jagged query, key and value have shapes {[tuple(x.shape) for x in raw[:3]]}. "  # type: ignore[union-attr]
+            "They must have one batch size, and key and value the same heads and lengths."
+        )
+    _checks.check_head_groups(query.shape[1], key.shape[1])
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        raise InvalidInputError(
+            f"query has {query.shape[1]} heads and key {key.shape[1]}. Pass enable_gqa=True."
+        )
+    call = check_scalars(
+        raw._replace(
+            query=query,
+            key=key,
+            value=value,
+            cu_seqlens_q=nested[0].offsets().int(),
+            cu_seqlens_k=nested[1].offsets().int(),
+            # Reading the true maximum would wait for the GPU, and any upper bound will do.
+            max_seqlen_q=nested[0]._maybe_max_seqlen or query.shape[2],
+            max_seqlen_k=nested[1]._maybe_max_seqlen or key.shape[2],
+        )
+    )
+    out, lse = dispatch(_checks.with_sequence_terms(call), forced)
+    if lse is None or not call.return_lse:
+        return _nest(out, nested[0], has_heads), None
+    return _nest(out, nested[0], has_heads), _nest(lse, nested[0], has_heads)
+
+
+def _check_jagged(raw: Call) -> None:
+    for name, tensor in (("query", raw.query), ("key", raw.key), ("value", raw.value)):
+        is_jagged = isinstance(tensor, Tensor) and tensor.layout == torch.jagged
+        if not is_jagged or tensor.dim() not in (3, 4) or tensor.dim() != raw.query.dim():
+            raise InvalidInputError(
+                f"{name} is not a jagged tensor of 3 or 4 dimensions like the others. Build all three "
+                "with torch.nested.nested_tensor(..., layout=torch.jagged), or pass none of them nested."
+            )
+        if tensor._ragged_idx != tensor.dim() - 2:  # type: ignore[attr-defined]
+            raise InvalidInputError(
+                f"{name} has shape {tuple(tensor.shape)}, but the second to last dimension must be ragged. "
+                "Use .transpose(1, 2) on [B, ragged length, H, D]."
+            )
+    if raw.attn_mask is not None or raw.bias is not None or not _checks.is_integer(raw.q_offset):
+        raise InvalidInputError(
+            "Jagged tensors take no attn_mask, bias or tensor q_offset. Use is_causal, window, alibi_slopes "
+            "or relative_bias, or pad the batch."
+        )
+
+
+def _nest(packed: Tensor, like: Any, has_heads: bool) -> Tensor:
+    """[1, H, tokens, ...] with the offsets of `like`, in the layout of the query."""
+    rows = packed[0].transpose(0, 1) if has_heads else packed[0, 0]
+    nested = torch.nested.nested_tensor_from_jagged(
+        rows, like.offsets(), min_seqlen=like._maybe_min_seqlen, max_seqlen=like._maybe_max_seqlen
+    )
+    return nested.transpose(1, 2) if has_heads else nested

@@ -1,0 +1,118 @@
+"""The base of backends that bring their own backward, and its tie to autograd."""
+
+import abc
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._backend import Backend
+from attnx._call import DIFFERENTIABLE_FIELDS, INDEX_FIELDS, Call, Gradients
+from attnx._dropout import with_dropout_keys
+from attnx._errors import UnsupportedError
+from attnx._spec import Feature, under_transform
+from attnx.backends.math import MathBackend
+
+
+class Forward(NamedTuple):
+    """What a forward pass leaves behind.
+
+    Under torch.compile the backward gets back `out`, `lse` and `stats` alone, so `extras` may hold only
+    what the backward can do without, or the state of a library's own dropout, which never runs compiled.
+    """
+
+    out: Tensor  # [B, H, L, Dv]
+    lse: Tensor | None  # [B, H, L] in the accumulator dtype; needed for return_lse or a backward
+    # [2, B, H, L]: the lse in two parts, the row's peak and the log of its sum, in the backend's own units.
+    # One float cannot hold both when the peak is huge, as in a row that is all finfo.min.
+    stats: Tensor | None = None
+    extras: tuple[Tensor | None, ...] = ()
+
+
+class KernelBackend(Backend):
+    """A backend whose two passes are plain functions of tensors, unseen by autograd."""
+
+    @abc.abstractmethod
+    def forward(self, call: Call, trains: bool) -> Forward:
+        """Run the call. `trains` says that a backward may follow."""
+
+    @abc.abstractmethod
+    def backward(
+        self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    ) -> Gradients:
+        """The gradients of at least the `wanted` fields. `d_out` and `d_lse` may have any strides."""
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        if call.dropout_p and Feature.DROPOUT_KEYS in self.capabilities.features:
+            call = with_dropout_keys(call)
+        if torch.is_grad_enabled():
+            inputs = (*call[:3], call.attn_mask, call.bias, call.relative_bias, call.alibi_slopes, call.sinks)
+            for tensor in inputs:
+                if tensor is not None and tensor.requires_grad:
+                    return _Attention.apply(self, call, *inputs)
+        return self.forward(call, False)[:2]
+
+
+_TENSOR_FIELDS = (*DIFFERENTIABLE_FIELDS, *INDEX_FIELDS)
+_TENSOR_SLOTS = tuple(Call._fields.index(name) for name in _TENSOR_FIELDS)
+_OFFSET_SLOT = Call._fields.index("q_offset")
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: KernelBackend, call: Call, *_: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        result = backend.forward(call, True)
+        # Every tensor goes through save_for_backward, so that saved-tensor hooks can free or move it.
+        ctx.slots = (*_TENSOR_SLOTS, _OFFSET_SLOT) if isinstance(call.q_offset, Tensor) else _TENSOR_SLOTS
+        ctx.fields = list(call)
+        for slot in ctx.slots:
+            ctx.fields[slot] = None
+        ctx.save_for_backward(*[call[slot] for slot in ctx.slots], *result[:3], *result.extras)
+        ctx.backend = backend
+        ctx.set_materialize_grads(False)
+        return result.out, result.lse if call.return_lse else None
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, fields = ctx.saved_tensors, ctx.fields.copy()
+        for slot, tensor in zip(ctx.slots, saved, strict=False):
+            fields[slot] = tensor
+        call = Call._make(fields)
+        out, lse, stats, *extras = saved[len(ctx.slots) :]
+        needs = ctx.needs_input_grad[2:]
+        wanted = frozenset(name for name, needed in zip(DIFFERENTIABLE_FIELDS, needs, strict=True) if needed)
+        if d_out is None:
+            d_out = torch.zeros_like(out)
+        if torch.is_grad_enabled() or under_transform() or _is_batched(d_out) or _is_batched(d_lse):
+            gradients = _gradients_by_formula(ctx.backend, call, d_out, d_lse, wanted)
+        else:
+            gradients = ctx.backend.backward(
+                call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
+            )
+        return None, None, *[grad if needed else None for grad, needed in zip(gradients, needs, strict=True)]
+
+
+def _is_batched(gradient: Tensor | None) -> bool:
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def _gradients_by_formula(
+    backend: Backend, call: Call, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+) -> Gradients:
+    """For create_graph and batched gradients, which no kernel can serve. Memory is quadratic in length."""
+    if call.dropout_p and call.dropout_keys is None:
+        raise UnsupportedError(
+            f"{backend.name} ran this call with its own dropout mask, so its backward can be neither "
+            "differentiated nor batched. Pass backend='math'."
+        )
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep apart the gradients of a tensor that was passed twice, as in self-attention.
+        inputs: dict[str, Any] = {name: getattr(call, name).view_as(getattr(call, name)) for name in wanted}
+        out, lse = MathBackend().attend(call._replace(**inputs))
+    pairs = [(x, d_x) for x, d_x in ((out, d_out), (lse, d_lse)) if d_x is not None and x is not None]
+    outputs, d_outputs = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+    gradients = torch.autograd.grad(outputs, list(inputs.values()), d_outputs, create_graph=create_graph)
+    return Gradients(**dict(zip(inputs, gradients, strict=True)))
