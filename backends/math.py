@@ -41,8 +41,11 @@ class _Geometry(NamedTuple):
     same_sequence: Tensor | None = None
 
 
-def formula(call: Call, product_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The output and the lse, with both matrix products in `product_dtype` and the rest in at least fp32."""
+def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The output and the lse, with both matrix products in `product_dtype` and the rest in at least fp32.
+
+    `keep` is a bool [B, H, L, S] dropout mask to use in place of the one that `call.dropout_keys` fix.
+    """
     if call.cache_seqlens is not None:
         call = _cache_as_dense(call, call.cache_seqlens)
     dtype = accumulator_dtype(product_dtype)
@@ -54,10 +57,19 @@ def formula(call: Call, product_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     scores = _hide(call, _add_biases(call, scores, geometry), geometry)
     weights, lse = _softmax(scores, call.sinks)
-    if call.dropout_keys is not None:
-        row_keys, column_keys = call.dropout_keys.split(list(scores.shape[2:]), dim=2)
-        weights = weights * kept(row_keys, column_keys, call.dropout_p) * keep_scale(call.dropout_p)
+    if keep is None:
+        keep = dropout_mask(call)
+    if keep is not None:
+        weights = weights * keep * keep_scale(call.dropout_p)
     return (weights.to(product_dtype) @ value).to(call.query.dtype), lse
+
+
+def dropout_mask(call: Call) -> Tensor | None:
+    """The bool [B, H, L, S] of the entries that survive, if the call has its dropout keys."""
+    if call.dropout_keys is None:
+        return None
+    row_keys, column_keys = call.dropout_keys.split([call.query.shape[2], call.key.shape[2]], dim=2)
+    return kept(row_keys, column_keys, call.dropout_p)
 
 
 def _cache_as_dense(call: Call, lengths: Tensor) -> Call:

@@ -1,0 +1,68 @@
+"""Which backends the conformance tests run on this machine.
+
+ATTNX_TEST_BUILDS describes libraries that were built with only some of their kernels. It holds entries such
+as "flash.fa2=bfloat16:33-64,97-128", separated by ";". The backend then refuses every other dtype and size.
+"""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnx
+from attnx import _registry
+from attnx._capabilities import Limit
+from attnx._conformance import check_problem
+from attnx._device import probe
+from attnx._spec import dtype_name
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def partial_build_limit(description):
+    """The limit for a description such as "bfloat16,float16:33-64,128"."""
+    dtypes, _, sizes = description.partition(":")
+    spans = [[int(end) for end in span.split("-")] for span in sizes.split(",")]
+
+    def is_missing(spec):
+        has_size = any(span[0] <= max(spec.head_size, spec.value_size) <= span[-1] for span in spans)
+        return not has_size or dtype_name(spec.dtype) not in dtypes.split(",")
+
+    return Limit(f"this build has only {description}", when=is_missing)
+
+
+for _entry in filter(None, os.environ.get("ATTNX_TEST_BUILDS", "").split(";")):
+    _name, _, _description = _entry.strip().partition("=")
+    _backend = _registry.backends()[_name]
+    _limits = (*_backend.capabilities.limits, partial_build_limit(_description))
+    _backend.capabilities = replace(_backend.capabilities, limits=_limits)
+    _registry.forget_choices()
+
+PRESENT = [
+    name
+    for name, backend in _registry.backends().items()
+    if _registry.installation(backend, probe(DEVICE)).problem is None
+]
+# The unfused backends are the same code on every device, so a GPU's time goes to its own.
+BACKENDS = [name for name in PRESENT if DEVICE.type == "cpu" or _registry.backends()[name].capabilities.fused]
+ROUTES = [pytest.param(None, id="unforced"), *BACKENDS]
+
+
+def sharing_kernels(case):
+    """Under `pytest -n N --dist loadgroup`, keeps cases that compile the same kernels in one process."""
+    return pytest.mark.xdist_group(case.variant)
+
+
+def case_parameters(cases):
+    return [pytest.param(case, id=case.name, marks=sharing_kernels(case)) for case in cases]
+
+
+def assert_right_or_refused(problem, backend):
+    """The declaration decides: a backend that admits the call gets it right, and any other raises."""
+    if backend is None or not problem.refusals(backend):
+        check_problem(problem, backend)
+        return
+    with pytest.raises(attnx.UnsupportedError, match=backend):
+        problem.with_leaves().run(backend)
+    pytest.skip(f"{backend} refuses it")
