@@ -1,1 +1,7 @@
-BACKENDS = ()
+"""torch's own fused kernels, each a backend, without their known faults."""
+
+from attnx.backends.sdpa._cudnn import CudnnBackend
+from attnx.backends.sdpa._efficient import EfficientBackend
+from attnx.backends.sdpa._flash import FlashBackend
+
+BACKENDS = (CudnnBackend(), FlashBackend(), EfficientBackend())

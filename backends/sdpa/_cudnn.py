@@ -1,0 +1,92 @@
+"""cuDNN's attention, through torch."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from attnx._call import Call
+from attnx._capabilities import Capabilities, Limit, Reason
+from attnx._device import Device
+from attnx._spec import CallSpec, Feature
+from attnx.backends.kernel import Forward
+from attnx.backends.operands import stored_in_order
+from attnx.backends.sdpa._base import AMPERE_ONWARD, HALF_DTYPES, GpuKernel, unused_random_state
+from attnx.backends.sdpa.faults import CUDNN_FAULTS, has_huge_operand
+
+# The first release that torch itself prefers to its other kernels.
+_OLDEST_CUDNN = 91501
+
+# torch looks a backward plan up by the bytes of its arguments, dropout_p among them, but not by the strides
+# of the output's gradient, which the plan fixes. The sign keeps our plans apart from those of torch's calls.
+_NO_DROPOUT = -0.0
+
+
+def _has_large_heads(spec: CallSpec) -> bool:
+    sizes = (spec.head_size, spec.value_size)
+    return max(sizes) > 128 and not (sizes == (192, 128) and spec.device.matches(("sm_90", "sm_10[03]")))
+
+
+class CudnnBackend(GpuKernel):
+    name = "sdpa.cudnn"
+    operators = ("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward")
+    # Masks and dropout are left out for their faults.
+    capabilities = Capabilities(
+        devices=AMPERE_ONWARD,
+        dtypes=HALF_DTYPES,
+        features={
+            Feature.BACKWARD,
+            Feature.CAUSAL,
+            Feature.TOP_LEFT,
+            Feature.GQA,
+            Feature.VALUE_HEAD_SIZE,
+            Feature.LSE,
+        },
+        max_head_size=192,
+        limits=(
+            Limit(
+                "takes head sizes up to 128, and 192 with 128 for value on sm_90 and sm_100",
+                when=_has_large_heads,
+            ),
+            Limit("needs more than one key", when=lambda spec: spec.kv_len == 1),
+            Limit(
+                "takes is_causal for more than one query",
+                features={Feature.CAUSAL},
+                when=lambda spec: spec.q_len == 1,
+            ),
+            Limit(
+                "trains on tensors below 2^31 elements", features={Feature.BACKWARD}, when=has_huge_operand
+            ),
+        ),
+        faults=CUDNN_FAULTS,
+        builds_per_shape=True,
+    )
+
+    def build_problem(self, device: Device) -> Reason | None:
+        version = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
+        if version is None or version < _OLDEST_CUDNN:
+            return Reason(
+                f"needs cuDNN 9.15.1 or later, and torch has {version or 'none'}",
+                "install a build of torch for CUDA 12.8 or later",
+            )
+        if os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1":
+            return Reason("TORCH_CUDNN_SDPA_AVOID_RECOMPILE changes the layout of its lse", "unset it")
+        return None
+
+    def run_forward(self, call: Call, needs_lse: bool) -> Forward:
+        results = torch._scaled_dot_product_cudnn_attention(
+            call.query, call.key, call.value, None, needs_lse, 0.0, call.is_causal, scale=call.scale
+        )
+        return Forward(results[0], results[1].squeeze(3) if needs_lse else None)
+
+    def run_backward(
+        self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, random_state: tuple[Tensor | None, ...]
+    ) -> tuple[Tensor, ...]:
+        query, key, value = call[:3]
+        order = (*sorted(range(3), key=query.stride, reverse=True), 3)
+        out, d_out = stored_in_order(out, order), stored_in_order(d_out, order)
+        lse = stored_in_order(lse.unsqueeze(3), range(4))
+        return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+            d_out, query, key, value, out, lse, *unused_random_state(query), None, None, None,
+            query.shape[2], key.shape[2], _NO_DROPOUT, call.is_causal, scale=call.scale,
+        )  # fmt: skip
