@@ -1,0 +1,8 @@
+"""`python -m attnx`, the same as the `attnx` command."""
+
+import sys
+
+from attnx._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
