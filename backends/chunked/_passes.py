@@ -1,0 +1,182 @@
+"""Both passes, tile by tile.
+
+A tile's matrices are [entries * key heads, group * rows, n], so that a group of query heads shares its keys
+in one product. `_by_head` views them as [entries, heads, rows, n].
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._call import Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._dropout import keep_scale, kept
+from attnx.backends.chunked import _positions
+from attnx.backends.chunked._slabs import Tile, length, load_keys, slabs, term_part, tiles
+
+_LOG2_E = math.log2(math.e)
+# The log2 of weights too small to matter. Smaller ones lead to denormals, on which a CPU crawls.
+_NEGLIGIBLE = {torch.float32: -80.0, torch.float64: -900.0}
+
+
+class _Softmax(NamedTuple):
+    """All but `weights` are by head."""
+
+    weights: Tensor  # exp(score - peak)
+    peak: Tensor  # -inf for a row that sees nothing
+    total: Tensor  # at least 1
+    sink_weight: Tensor | None
+    tanh: Tensor | None  # of the softcap
+
+
+def _by_head(tile: Tile, matrices: Tensor) -> Tensor:
+    return matrices.view(*map(length, tile.index), matrices.shape[2])
+
+
+def _as_matrices(tile: Tile, by_head: Tensor) -> Tensor:
+    return by_head.reshape(length(tile.slab.batch) * length(tile.slab.kv_heads), -1, by_head.shape[3])
+
+
+def _load_query(call: Call, tile: Tile, dtype: torch.dtype) -> Tensor:
+    return _as_matrices(tile, call.query[tile.index].to(dtype) * call.scale)
+
+
+def _add_terms(call: Call, tile: Tile, scores: Tensor) -> None:
+    if call.bias is not None:
+        scores.add_(term_part(call, call.bias, tile).to(scores.dtype))
+    if call.relative_bias is not None:
+        _positions.add_relative_bias(call, tile, scores, call.relative_bias)
+    if call.alibi_slopes is not None:
+        _positions.add_alibi(call, tile, scores, call.alibi_slopes)
+    if call.attn_mask is not None and call.attn_mask.is_floating_point():
+        scores.add_(term_part(call, call.attn_mask, tile).to(scores.dtype))
+    _positions.hide_out_of_reach(call, tile, scores)
+    for visible in tile.masks:
+        _positions.hide(scores, visible)
+
+
+def _softmax(call: Call, tile: Tile, query: Tensor, key: Tensor, keeps_tanh: bool = False) -> _Softmax:
+    matrices = torch.bmm(query, key.transpose(1, 2))
+    scores, tanh = _by_head(tile, matrices), None
+    if call.softcap is not None:
+        scores.div_(call.softcap).tanh_()
+        tanh = scores.clone() if keeps_tanh else None
+        scores.mul_(call.softcap)
+    if length(tile.keys):
+        _add_terms(call, tile, scores)
+        peak = scores.amax(3, keepdim=True)
+    else:
+        peak = scores.new_full((*scores.shape[:3], 1), -torch.inf)
+    sinks = None if call.sinks is None else call.sinks[tile.slab.heads, None, None].to(scores.dtype)
+    if sinks is not None:
+        peak = torch.maximum(peak, sinks)
+    shift = peak.clamp(min=torch.finfo(peak.dtype).min)
+    # Subtracting before the change of base keeps huge scores exact. On a CPU exp2 is far quicker than exp.
+    scores.sub_(shift).mul_(_LOG2_E)
+    if scores.is_cpu:
+        torch.threshold_(scores, _NEGLIGIBLE[scores.dtype], -torch.inf)
+    total = scores.exp2_().sum(3, keepdim=True)
+    sink_weight = None if sinks is None else (sinks - shift).exp_()
+    if sink_weight is not None:
+        total.add_(sink_weight)
+    return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh)
+
+
+def _kept(call: Call, tile: Tile, keys: Tensor) -> Tensor:
+    column_keys = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
+    return kept(keys[tile.index], column_keys[:, :, tile.keys], call.dropout_p)
+
+
+def forward(call: Call, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
+    dtype = accumulator_dtype(call.query.dtype)
+    out = empty_like_heads(call.query, call.value.shape[3])
+    lse = out.new_empty(out.shape[:3], dtype=dtype) if needs_lse else None
+    for slab in slabs(call):
+        key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
+        for tile in tiles(call, slab):
+            keys = tile.keys_in_slab
+            weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, dtype), key[:, keys])
+            if call.dropout_keys is not None:
+                _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
+            rows = _by_head(tile, torch.bmm(weights, value[:, keys])).div_(total)
+            out[tile.index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
+            if lse is not None:
+                lse[tile.index] = total.log_().add_(peak).squeeze(3)
+    return out, lse
+
+
+def backward(call: Call, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]) -> Gradients:
+    """Repeats each tile's softmax, so it needs nothing from the forward, whose lse may be too coarse."""
+    dtype = accumulator_dtype(call.query.dtype)
+    operands, terms = wanted & {"query", "key", "value"}, wanted - {"query", "key", "value"}
+    inputs = call._asdict()
+    gradients = Gradients(
+        **{name: empty_like_heads(inputs[name], inputs[name].shape[3]).zero_() for name in operands},
+        **{name: inputs[name].new_zeros(inputs[name].shape, dtype=dtype) for name in terms},
+    )
+    for slab in slabs(call):
+        key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
+        sums = gradients._replace(
+            key=key.new_zeros(key.shape) if "key" in wanted else None,
+            value=value.new_zeros(value.shape) if "value" in wanted else None,
+        )
+        for tile in tiles(call, slab):
+            _add_gradients(call, tile, key, value, d_out, d_lse, sums)
+        for whole, part in ((gradients.key, sums.key), (gradients.value, sums.value)):
+            if whole is not None and part is not None:
+                whole[slab.batch, slab.kv_heads, slab.keys] = part.unflatten(0, (length(slab.batch), -1))
+    return gradients._replace(**{name: getattr(gradients, name).to(inputs[name].dtype) for name in terms})
+
+
+def _add_gradients(
+    call: Call, tile: Tile, key: Tensor, value: Tensor, d_out: Tensor, d_lse: Tensor | None, sums: Gradients
+) -> None:
+    """Add one tile's share to `sums`, whose key and value are the slab's."""
+    keys = tile.keys_in_slab
+    query, key, value = _load_query(call, tile, key.dtype), key[:, keys], value[:, keys]
+    softmax = _softmax(call, tile, query, key, keeps_tanh=True)
+    weights = _by_head(tile, softmax.weights)
+    # The weights stay unnormalised: dividing the output's gradient instead saves a pass over them.
+    d_rows = _as_matrices(tile, d_out[tile.index] * (keep_scale(call.dropout_p) / softmax.total))
+    applied = softmax.weights
+    if call.dropout_keys is not None:
+        applied = (weights * _kept(call, tile, call.dropout_keys)).view(applied.shape)
+    if sums.value is not None:
+        _add_product(sums.value[:, keys], applied.transpose(1, 2), d_rows)
+
+    d_matrices = torch.bmm(d_rows, value.transpose(1, 2)).mul_(applied)
+    d_scores = _by_head(tile, d_matrices)
+    delta = d_scores.sum(3, keepdim=True)
+    if d_lse is not None:
+        delta.sub_(d_lse[tile.index].unsqueeze(3).masked_fill(softmax.peak == -torch.inf, 0))
+    d_scores.addcmul_(weights, delta.div_(softmax.total), value=-1)
+    if sums.sinks is not None and softmax.sink_weight is not None:
+        sums.sinks[tile.slab.heads].sub_((softmax.sink_weight * delta).sum((0, 2, 3)))
+    if length(tile.keys) == 0:
+        return
+    _add_term_gradients(call, tile, d_scores, sums)
+    if softmax.tanh is not None:
+        d_scores.addcmul_(d_scores, softmax.tanh.square_(), value=-1)
+    if sums.query is not None:
+        sums.query[tile.index] = _by_head(tile, torch.bmm(d_matrices, key)).mul_(call.scale)
+    if sums.key is not None:
+        _add_product(sums.key[:, keys], d_matrices.transpose(1, 2), query)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_contiguous():
+        total.baddbmm_(left, right)
+    else:  # baddbmm_ would fall back to one product at a time
+        total.add_(torch.bmm(left, right))
+
+
+def _add_term_gradients(call: Call, tile: Tile, d_scores: Tensor, sums: Gradients) -> None:
+    for d_term in (sums.attn_mask, sums.bias):
+        if d_term is not None:
+            part = term_part(call, d_term, tile)
+            part.add_(d_scores.sum_to_size(part.shape))
+    if sums.relative_bias is not None:
+        _positions.add_relative_bias_gradient(call, tile, d_scores, sums.relative_bias)
+    if sums.alibi_slopes is not None:
+        _positions.add_alibi_gradient(call, tile, d_scores, sums.alibi_slopes)

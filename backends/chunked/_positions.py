@@ -1,0 +1,125 @@
+"""The terms that depend on the distance from query to key, on scores [entries, heads, rows, keys]."""
+
+import torch
+from torch import Tensor
+
+from attnx._call import Call
+from attnx.backends.chunked._slabs import SMALL_TILE_SIZE, Tile, clipped, length, shifted, term_part
+
+_BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (torch.int64, -(2**52))}  # of -inf
+
+
+def hide(scores: Tensor, visible: Tensor) -> None:
+    """Set the scores to -inf where `visible` is False, whatever they hold."""
+    if scores.is_cpu and scores.numel() >= SMALL_TILE_SIZE:
+        # masked_fill_ branches on each element, and takes up to seven times as long.
+        dtype, minus_infinity = _BITS[scores.dtype]
+        scores.view(dtype).bitwise_xor_(minus_infinity).mul_(visible).bitwise_xor_(minus_infinity)
+    else:
+        scores.masked_fill_(~visible, -torch.inf)
+
+
+def _row_positions(call: Call, tile: Tile) -> Tensor:
+    """Where each row stands, counted from the tile's first key: [entries or 1, 1, rows, 1]."""
+    rows = shifted(tile.rows, -tile.keys.start)
+    offset = tile.slab.offset
+    positions = torch.arange(rows.start, rows.stop, device=call.query.device).view(1, 1, -1, 1)
+    return positions + (offset if isinstance(offset, int) else term_part(call, offset, tile))
+
+
+def _distances(call: Call, tile: Tile, columns: slice, dtype: torch.dtype = torch.int64) -> Tensor:
+    keys = torch.arange(columns.start, columns.stop, device=call.query.device)
+    return keys.to(dtype) - _row_positions(call, tile).to(dtype)
+
+
+def _crossing(tile: Tile, nearest: int, farthest: int) -> slice:
+    """The columns left of which every distance is below `nearest`, and right of which above `farthest`."""
+    columns = slice(0, length(tile.keys))
+    if not isinstance(tile.slab.offset, int):
+        return columns
+    rows = shifted(tile.rows, tile.slab.offset - tile.keys.start)
+    return clipped(rows.start + nearest, rows.stop + farthest, columns)
+
+
+def hide_out_of_reach(call: Call, tile: Tile, scores: Tensor) -> None:
+    """Tiles end where their rows' reach does, so only the columns at either edge need a mask."""
+    left, right = call.reach
+    if left is not None and length(edge := _crossing(tile, -left, -left - 1)):
+        hide(scores[..., edge], _distances(call, tile, edge) >= -left)
+    if right is not None and length(edge := _crossing(tile, right + 1, right)):
+        hide(scores[..., edge], _distances(call, tile, edge) <= right)
+
+
+def add_relative_bias(call: Call, tile: Tile, scores: Tensor, table: Tensor) -> None:
+    radius = table.shape[1] // 2
+    table = table[tile.slab.heads].to(scores.dtype)
+    band = _crossing(tile, -radius + 1, radius - 1)
+    if band.start > 0:
+        scores[..., : band.start].add_(table[:, :1, None])
+    if band.stop < scores.shape[3]:
+        scores[..., band.stop :].add_(table[:, -1:, None])
+    if not isinstance(tile.slab.offset, int):
+        entries = _distances(call, tile, band).clamp_(-radius, radius).add_(radius)
+        scores.add_(table[:, entries[:, 0]].transpose(0, 1))
+    elif length(band):
+        # Each diagonal has one value, so the band is a sliding view of a line, its last row first.
+        first = tile.keys.start + band.start - (tile.rows.stop - 1 + tile.slab.offset)
+        line = torch.arange(first, first + length(band) + length(tile.rows) - 1, device=table.device)
+        diagonals = table[:, line.clamp_(-radius, radius).add_(radius)]
+        scores[..., band].add_(diagonals.unfold(1, length(band), 1).flip(1))
+
+
+def add_relative_bias_gradient(call: Call, tile: Tile, d_scores: Tensor, d_table: Tensor) -> None:
+    """By gathers and sums, since a scatter adds in no fixed order on a GPU."""
+    radius = d_table.shape[1] // 2
+    d_table = d_table[tile.slab.heads]
+    if radius == 0:
+        d_table[:, 0].add_(d_scores.sum((0, 2, 3)))
+        return
+    band = _crossing(tile, -radius + 1, radius - 1)
+    d_table[:, 0].add_(d_scores[..., : band.start].sum((0, 2, 3)))
+    d_table[:, -1].add_(d_scores[..., band.stop :].sum((0, 2, 3)))
+    if length(band) == 0:
+        return
+    d_band, inner = d_scores[..., band], slice(-radius + 1, radius)
+    if isinstance(tile.slab.offset, int):
+        d_band = d_band.sum(0, keepdim=True)
+        first_key = tile.keys.start - tile.slab.offset
+        nearest, farthest = first_key - tile.rows.stop + 1, first_key + length(tile.keys) - tile.rows.start
+        inner = clipped(nearest, farthest, inner)
+    distances = _distances(call, tile, band)
+    d_table[:, 0].add_((d_band * (distances <= -radius)).sum((0, 2, 3)))
+    d_table[:, -1].add_((d_band * (distances >= radius)).sum((0, 2, 3)))
+    columns = torch.arange(inner.start, inner.stop, device=d_band.device) - distances[..., :1]
+    within = columns.clamp(0, length(band) - 1)
+    diagonals = d_band.gather(3, within.expand(*d_band.shape[:3], -1)).mul_(within == columns)
+    d_table[:, shifted(inner, radius)].add_(diagonals.sum((0, 2)))
+
+
+def _slopes_part(tile: Tile, slopes: Tensor) -> Tensor:
+    """The view [sequences or 1, heads] of the slopes or their gradient."""
+    return (
+        slopes[None, tile.slab.heads] if slopes.dim() == 1 else slopes[tile.slab.sequences, tile.slab.heads]
+    )
+
+
+def _spans(call: Call, tile: Tile, dtype: torch.dtype) -> Tensor:
+    return _distances(call, tile, slice(0, length(tile.keys)), dtype).abs_()
+
+
+def add_alibi(call: Call, tile: Tile, scores: Tensor, slopes: Tensor) -> None:
+    slopes = _slopes_part(tile, slopes).to(scores.dtype)
+    if tile.slab.packing is None:
+        slopes = slopes[:, :, None, None]
+    else:
+        slopes = slopes[tile.slab.packing.row_sequence[tile.rows].clamp(max=len(slopes) - 1)].T[:, :, None]
+    scores.addcmul_(slopes, _spans(call, tile, scores.dtype), value=-1)
+
+
+def add_alibi_gradient(call: Call, tile: Tile, d_scores: Tensor, d_slopes: Tensor) -> None:
+    by_row = (d_scores * _spans(call, tile, d_scores.dtype)).sum(3)
+    part = _slopes_part(tile, d_slopes)
+    if tile.slab.packing is not None and len(part) > 1:
+        sequences = torch.arange(len(part), device=part.device)[:, None, None]
+        by_row = by_row * (tile.slab.packing.row_sequence[tile.rows] == sequences)
+    part.sub_(by_row.sum(2).sum_to_size(part.shape))
