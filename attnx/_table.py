@@ -39,7 +39,7 @@ class FeatureTable:
     _columns: dict[str, _Column]
 
     def to_dict(self) -> dict[str, dict[str, object]]:
-        """For every backend, each feature as True, False, or the text of the limits under which it is offered.
+        """For every backend, each feature as True, False, or the text of the limits that apply to it.
 
         Beside the features stand `available`, `problem` (why it is not), `version`, `dtypes`,
         `max_head_size` (None for any) and `limits` (those that concern no feature in particular).
@@ -156,6 +156,9 @@ def _column(backend: Backend, device: Device, assume: Assumptions) -> _Column:
         for dtype in capabilities.dtypes
         if not any(not x.features and dtype in (x.dtypes or (dtype,)) for x in certain)
     ]
+    obstacle = None if problem is None else problem.problem
+    if not dtypes and obstacle is None:
+        obstacle = "; ".join(_texts([x for x in certain if not x.features], version))
     limits = tuple(x for x in limits if not x.dtypes or set(x.dtypes) & set(dtypes))
 
     def offer(feature: Feature) -> list[str] | None:
@@ -167,7 +170,7 @@ def _column(backend: Backend, device: Device, assume: Assumptions) -> _Column:
 
     return _Column(
         runs_on_device=capabilities.device_refusal(device) is None,
-        problem=None if problem is None else problem.problem,
+        problem=obstacle,
         version=version,
         dtypes=list(map(dtype_name, dtypes)),
         max_head_size=capabilities.max_head_size,

@@ -33,7 +33,8 @@ def _process_context() -> Any:
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])  # imported once; it starts no CUDA context, so forking is safe
+    # Slow imports that every worker needs. They start no CUDA context, so forking after them is safe.
+    context.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes"])
     return context
 
 

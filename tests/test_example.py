@@ -1,0 +1,53 @@
+import math
+import statistics
+
+import pytest
+import torch
+
+import attnx
+from attnx import _router
+from examples import train_transformer
+
+SETTINGS = pytest.mark.parametrize(("heads", "head_size"), [(2, 64), (8, 16)])
+
+
+@pytest.fixture
+def routes():
+    seen = set()
+    _router.observers.append(lambda route: seen.add((route.backend.name, route.spec.dtype)))
+    yield seen
+    _router.observers.pop()
+
+
+def assert_learns_as_on_math(losses, settings, tolerance):
+    with attnx.use_backend("math"):
+        expected = train_transformer.train(*settings)
+    assert all(map(math.isfinite, losses))
+    # Without attention no model can beat guessing.
+    assert statistics.fmean(losses[-5:]) < 0.8 * math.log(train_transformer.VOCABULARY)
+    assert losses == pytest.approx(expected, abs=tolerance)
+
+
+@SETTINGS
+def test_the_loss_falls_on_a_cpu(heads, head_size, routes):
+    settings = (heads, head_size, 40, torch.device("cpu"))
+    losses = train_transformer.train(*settings)
+    assert routes == {("chunked", torch.float32)}
+    assert_learns_as_on_math(losses, settings, tolerance=1e-3)
+
+
+@pytest.mark.gpu
+@SETTINGS
+def test_the_loss_falls_through_a_triton_kernel_in_bf16(heads, head_size, routes, device):
+    settings = (heads, head_size, 40, device)
+    losses = train_transformer.train(*settings)
+    assert {(name.partition(".")[0], dtype) for name, dtype in routes} == {("triton", torch.bfloat16)}
+    assert_learns_as_on_math(losses, settings, tolerance=0.03)
+
+
+def test_the_script_shows_the_route_and_both_curves(capsys, caplog):
+    with caplog.at_level("INFO", "attnx"):
+        train_transformer.main(["--heads", "3", "--steps", "2", "--compare"])
+    assert "-> math (forced to math)" in caplog.messages[-1]
+    assert "causal, dropout, alibi" in caplog.messages[0]
+    assert "the two losses differ by" in capsys.readouterr().out
