@@ -12,7 +12,8 @@ from attnx._checks import cast_for_autocast
 from attnx._dense import check_dense, needs_splitting
 from attnx._device import Device, find_device, probe
 from attnx._dispatch import routing_spec
-from attnx._forcing import forced_by
+from attnx._forcing import forced_by, forced_names
+from attnx._jagged import as_packed, is_jagged
 from attnx._registry import Assumptions
 from attnx._router import Decision, decide
 from attnx._sdpa import scaled_dot_product_attention
@@ -46,10 +47,19 @@ def explain(
     cast = ("query", "key", "value", "attn_mask")
     given.update(zip(cast, cast_for_autocast(*(given[name] for name in cast)), strict=True))
 
-    call, shapes = check_dense(Call(**given), enable_gqa)
-    while needs_splitting(call, shapes):
-        call, shapes = split_first_dimension(call, shapes)[0], shapes._replace(leading=shapes.leading[1:])
+    call = _as_dispatched(Call(**given), enable_gqa)
     target = probe(query.device) if device is None and not query.is_meta else find_device(device)
-    return decide(
-        routing_spec(fold(call, shapes), target, forced), forced, _registry.check_assumptions(assume)
-    )
+    spec, assumed = routing_spec(call, target, forced), _registry.check_assumptions(assume)
+    if any(x.numel() == 0 for x in (call.query, call.key, call.value)):
+        forced_names(forced)
+        return Decision(str(spec), "math", "a dimension is empty, so no kernel is needed", ["math"], {})
+    return decide(spec, forced, assumed)
+
+
+def _as_dispatched(raw: Call, enable_gqa: bool) -> Call:
+    if is_jagged(raw):
+        return as_packed(raw, enable_gqa)[0]
+    call, shapes = check_dense(raw, enable_gqa)
+    while 0 not in shapes.batch and needs_splitting(call, shapes):
+        call, shapes = split_first_dimension(call, shapes)[0], shapes._replace(leading=shapes.leading[1:])
+    return fold(call, shapes)

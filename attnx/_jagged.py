@@ -15,7 +15,19 @@ from attnx._forcing import Forced
 
 def attend_jagged(raw: Call, enable_gqa: bool, forced: Forced) -> tuple[Tensor, Tensor | None]:
     """Attention over [B, H, ragged length, D] or [B, ragged length, D]. Positions count from the top left."""
+    call, like = as_packed(raw, enable_gqa)
+    out, lse = dispatch(call, forced)
+    return _nest(out, like), _nest(lse, like) if call.return_lse and lse is not None else None
+
+
+def is_jagged(raw: Call) -> bool:
+    return any(isinstance(x, Tensor) and x.is_nested for x in raw[:3])
+
+
+def as_packed(raw: Call, enable_gqa: bool) -> tuple[Call, Tensor]:
+    """The checked, packed call, and the query as a jagged [B, ragged length, ...] without holes."""
     _check_jagged(raw)
+    _checks.check_flag("enable_gqa", enable_gqa)
     has_heads = raw.query.dim() == 4
     nested: list[Any] = [x.transpose(1, 2) if has_heads else x for x in raw[:3]]  # type: ignore[union-attr]
     nested = [x if x.lengths() is None else x.contiguous() for x in nested]
@@ -45,16 +57,13 @@ def attend_jagged(raw: Call, enable_gqa: bool, forced: Forced) -> tuple[Tensor, 
             max_seqlen_k=nested[1]._maybe_max_seqlen or key.shape[2],
         )
     )
-    out, lse = dispatch(_checks.with_sequence_terms(call), forced)
-    if lse is None or not call.return_lse:
-        return _nest(out, nested[0], has_heads), None
-    return _nest(out, nested[0], has_heads), _nest(lse, nested[0], has_heads)
+    return _checks.with_sequence_terms(call), nested[0]
 
 
 def _check_jagged(raw: Call) -> None:
     for name, tensor in (("query", raw.query), ("key", raw.key), ("value", raw.value)):
-        is_jagged = isinstance(tensor, Tensor) and tensor.layout == torch.jagged
-        if not is_jagged or tensor.dim() not in (3, 4) or tensor.dim() != raw.query.dim():
+        has_layout = isinstance(tensor, Tensor) and tensor.layout == torch.jagged
+        if not has_layout or tensor.dim() not in (3, 4) or tensor.dim() != raw.query.dim():
             raise InvalidInputError(
                 f"{name} is not a jagged tensor of 3 or 4 dimensions like the others. Build all three "
                 "with torch.nested.nested_tensor(..., layout=torch.jagged), or pass none of them nested."
@@ -71,8 +80,9 @@ def _check_jagged(raw: Call) -> None:
         )
 
 
-def _nest(packed: Tensor, like: Any, has_heads: bool) -> Tensor:
+def _nest(packed: Tensor, like: Any) -> Tensor:
     """[1, H, tokens, ...] with the offsets of `like`, in the layout of the query."""
+    has_heads = like.dim() == 4
     rows = packed[0].transpose(0, 1) if has_heads else packed[0, 0]
     nested = torch.nested.nested_tensor_from_jagged(
         rows, like.offsets(), min_seqlen=like._maybe_min_seqlen, max_seqlen=like._maybe_max_seqlen

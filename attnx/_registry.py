@@ -75,6 +75,10 @@ def register_backend(backend: Backend | type[Backend]) -> None:
     with _loading:
         if name in known_names() or name == "auto":
             raise InvalidInputError(f"The backend name {name!r} is taken. Choose another.")
+        if family(name) in _backends:
+            raise InvalidInputError(
+                f"{family(name)!r} is a backend, so forcing it would select {name!r} too. Rename it."
+            )
         if backend.ranks_before is not None:
             members(backend.ranks_before)
         _backends[name] = backend
@@ -114,6 +118,8 @@ def members(name: str) -> list[str]:
 
 def check_assumptions(assume: Assumptions | None) -> dict[str, str | None]:
     """The assumptions by backend, with families spelled out."""
+    if assume is not None and not isinstance(assume, Mapping):
+        raise InvalidInputError(f"assume is {assume!r}, but must be a dict such as {{'flash.ck': '2.8.3'}}.")
     checked: dict[str, str | None] = {}
     for name, version in (assume or {}).items():
         if version is not None and _parse(version) is None:

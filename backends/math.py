@@ -48,6 +48,8 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
     """
     if call.cache_seqlens is not None:
         call = _cache_as_dense(call, call.cache_seqlens)
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        call = _without_spare_rows(call, call.cu_seqlens_q[-1], call.cu_seqlens_k[-1])
     dtype = accumulator_dtype(product_dtype)
     key, value = (_per_query_head(call, x).to(product_dtype) for x in (call.key, call.value))
     geometry = _geometry(call)
@@ -83,6 +85,15 @@ def _cache_as_dense(call: Call, lengths: Tensor) -> Call:
     return call._replace(
         key=key, value=value, attn_mask=in_use, q_offset=offsets, cache_seqlens=None, block_table=None
     )
+
+
+def _without_spare_rows(call: Call, queries: Tensor, keys: Tensor) -> Call:
+    """Rows past a packed call's last offset may hold anything, and a zero weight would not cancel a NaN."""
+    query, key, value = (
+        torch.where(torch.arange(x.shape[2], device=x.device)[:, None] < count, x, 0)
+        for x, count in ((call.query, queries), (call.key, keys), (call.value, keys))
+    )
+    return call._replace(query=query, key=key, value=value)
 
 
 def _per_batch_entry(call: Call, term: Tensor) -> Tensor:

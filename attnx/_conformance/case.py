@@ -66,7 +66,7 @@ class Case:
     relative_reach: int | None = None  # R of a relative_bias
     mask: str | None = None
     mask_kind: MaskKind = "random"
-    nan_padding: bool = False  # keys and values that a [B, 1, 1, S] mask hides are NaN
+    nan_padding: bool = False  # NaN in what a [B, 1, 1, S] mask hides, and in a packed call's spare rows
     bias: str | None = None
     term_dtype: torch.dtype | None = None  # of bias, a float mask, relative_bias and sinks; None is `dtype`
     return_lse: bool = False

@@ -99,7 +99,8 @@ def _options() -> Iterator[Case]:
     yield Case("only-d-sinks", sinks=True, gradients=("sinks",))
     yield Case("sinks-lse", sinks=True, return_lse=True, gradients=_learning("sinks"), **_AT_END, **_TALL)
     yield Case("lse", return_lse=True)
-    yield Case("lse-inference", return_lse=True, gradients=(), batch=1, **_AT_END, **_TALL)
+    yield Case("lse-inference", return_lse=True, gradients=(), is_causal=True, **_SMALL)
+    yield Case("lse-inference-empty-rows", return_lse=True, gradients=(), batch=1, **_AT_END, **_TALL)
     yield Case("lse-empty-rows", return_lse=True, batch=1, **_AT_END, **_TALL)
     yield Case("lse-odd-gradient", return_lse=True, d_out_layout="columns", **_SMALL)
     yield Case("deterministic", deterministic=True, is_causal=True, **_GQA)
@@ -180,6 +181,8 @@ def _packed() -> Iterator[Case]:
     yield base
     yield replace(base, name="packed-gqa-128", head_size=128, is_causal=True, **_GQA)
     yield replace(base, name="packed-spare-rows", spare=11, is_causal=True)
+    yield replace(base, name="packed-spare-rows-nan", spare=11, nan_padding=True)
+    yield replace(base, name="packed-only-spare-rows", q_lengths=(0, 0), spare=3)
     yield replace(base, name="packed-sliced", layout="sliced", d_out_layout="contiguous")
     yield replace(base, name="packed-dropout", dropout_p=0.25, is_causal=True)
     uneven = replace(base, heads=1, q_lengths=(0, 0, 20, 35, 4, 0), kv_lengths=(0, 5, 45, 12, 0, 0))

@@ -32,9 +32,9 @@ class _Pass(NamedTuple):
     lse: Tensor | None
 
     def gradients(self, d_out: Tensor, d_lse: Tensor | None) -> dict[str, Tensor]:
-        pairs = [(self.out, d_out.to(self.out.dtype))]
+        pairs = [(self.out, d_out.to(self.out))]
         if self.lse is not None and d_lse is not None and self.lse.requires_grad:
-            pairs.append((self.lse, d_lse.to(self.lse.dtype)))
+            pairs.append((self.lse, d_lse.to(self.lse)))
         outputs, d_outputs = zip(*pairs, strict=True)
         leaves = [self.problem.arguments[name] for name in self.problem.gradients]
         found = torch.autograd.grad(outputs, leaves, d_outputs, retain_graph=True, materialize_grads=True)
@@ -53,8 +53,8 @@ def check_problem(problem: Problem, backend: str | None) -> list[Comparison]:
     leaves = problem.with_leaves()
     torch.manual_seed(_SEED)
     actual = _Pass(leaves, *leaves.run(backend))
-    exact = _by_formula(problem.with_leaves(torch.float64), keep)
-    plain = _by_formula(problem.with_leaves(), keep)
+    copy = _for_reference(problem)
+    exact, plain = (_by_formula(copy.with_leaves(dtype), keep) for dtype in (torch.float64, None))
 
     comparisons = list(_compare_outputs(actual, exact, plain))
     if problem.gradients:
@@ -64,9 +64,16 @@ def check_problem(problem: Problem, backend: str | None) -> list[Comparison]:
     return comparisons
 
 
+def _for_reference(problem: Problem) -> Problem:
+    """Contiguous, so that the reference rests on no library's handling of strides. MPS has no float64."""
+    device = torch.device("cpu") if problem.device.type == "mps" else problem.device
+    tensors = {name: x for name, x in problem.arguments.items() if isinstance(x, Tensor)}
+    return problem.changed(**{name: x.to(device).contiguous() for name, x in tensors.items()})
+
+
 def _by_formula(problem: Problem, keep: Tensor | None) -> _Pass:
     query = problem.arguments["query"]
-    out, lse = formula(problem.as_call(), query.dtype, keep)
+    out, lse = formula(problem.as_call(), query.dtype, None if keep is None else keep.to(query.device))
     if problem.is_packed:
         return _Pass(problem, out[0].transpose(0, 1), lse[0])
     return _Pass(problem, out.unflatten(0, query.shape[:-3]), lse.unflatten(0, query.shape[:-3]))
@@ -76,7 +83,7 @@ def _compare(name: str, actual: Tensor | None, exact: Tensor, plain: Tensor, all
     if actual is None or (actual.shape, actual.dtype) != (plain.shape, plain.dtype):
         found = None if actual is None else f"{actual.dtype} {list(actual.shape)}"
         raise MismatchError(f"{name}: is {found}, but must be {plain.dtype} {list(plain.shape)}")
-    return compare(name, actual.detach(), exact.detach(), allowed.detach())
+    return compare(name, actual.detach().to(exact.device), exact.detach(), allowed.detach())
 
 
 def _compare_outputs(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comparison]:
@@ -96,7 +103,7 @@ def _compare_gradients(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Co
         return lay_out(torch.randn(like.shape, generator=generator).to(like), actual.problem.d_out_layout)
 
     d_out = random_like(plain.out)
-    d_lse = None if actual.lse is None else random_like(actual.lse)
+    d_lse = None if actual.lse is None or plain.lse is None else random_like(plain.lse)
     found, expected, baseline = (run.gradients(d_out, d_lse) for run in (actual, exact, plain))
     noise = _rounding_noise(exact, d_out, d_lse, generator)
     for name in expected:

@@ -136,8 +136,11 @@ class _Maker:
         case = self.case
         q_lengths, kv_lengths = case.q_lengths, case.kv_lengths or case.q_lengths
         q_rows, kv_rows = (sum(lengths) + case.spare for lengths in (q_lengths, kv_lengths))
+        operands = self.operands((q_rows, case.heads), (kv_rows, self.kv_heads))
+        for rows in operands.values() if case.nan_padding else ():
+            rows[len(rows) - case.spare :] = torch.nan
         return {
-            **self.operands((q_rows, case.heads), (kv_rows, self.kv_heads)),
+            **operands,
             "cu_seqlens_q": self.integers([0, *itertools.accumulate(q_lengths)]),
             "cu_seqlens_k": self.integers([0, *itertools.accumulate(kv_lengths)]),
             "max_seqlen_q": max(q_lengths),

@@ -4,6 +4,7 @@ ATTNX_TEST_BUILDS describes libraries that were built with only some of their ke
 as "flash.fa2=bfloat16:33-64,97-128", separated by ";". The backend then refuses every other dtype and size.
 """
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -58,11 +59,23 @@ def case_parameters(cases):
     return [pytest.param(case, id=case.name, marks=sharing_kernels(case)) for case in cases]
 
 
+def skip_if_refused(problem, backend):
+    """The declaration decides whether a test applies, and a call that it refuses must raise."""
+    if backend is not None and (reasons := problem.refusals(backend)):
+        with pytest.raises(attnx.UnsupportedError, match=backend):
+            problem.with_leaves().run(backend)
+        pytest.skip(f"{backend}: {reasons[0].problem}")
+
+
 def assert_right_or_refused(problem, backend):
-    """The declaration decides: a backend that admits the call gets it right, and any other raises."""
-    if backend is None or not problem.refusals(backend):
-        check_problem(problem, backend)
-        return
-    with pytest.raises(attnx.UnsupportedError, match=backend):
-        problem.with_leaves().run(backend)
-    pytest.skip(f"{backend} refuses it")
+    skip_if_refused(problem, backend)
+    check_problem(problem, backend)
+
+
+@contextlib.contextmanager
+def registered(backend):
+    attnx.register_backend(backend)
+    try:
+        yield
+    finally:
+        _registry.unregister_backend(backend.name)

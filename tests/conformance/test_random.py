@@ -1,0 +1,151 @@
+"""Seeded random calls, on every backend that takes them.
+
+ATTNX_TEST_DRAWS sets the number of calls, and ATTNX_TEST_SEED gives other ones. A mix of dtype, head sizes
+and features costs a compilation, so each is reused for many draws of everything else.
+"""
+
+import os
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnx._conformance import Case, build, check_problem
+from attnx._conformance.case import QKV
+from tests.conformance.support import BACKENDS, DEVICE
+
+ON_GPU = DEVICE.type == "cuda"
+DRAWS_PER_MIX = 50 if ON_GPU else 2
+DRAWS = int(os.environ.get("ATTNX_TEST_DRAWS", 4 * DRAWS_PER_MIX if ON_GPU else 12))
+SEED = int(os.environ.get("ATTNX_TEST_SEED", 0))
+LONGEST = 700 if ON_GPU else 40
+TILE = 64 if ON_GPU else 16
+
+TERM_SHAPES = ("LS", "1HLS", "B1LS", "BHLS", "BH1S", "B1L1")
+ALIGNED_LAYOUTS = ("contiguous", "swapped", "sliced")
+AWKWARD_LAYOUTS = ("odd", "misaligned", "columns")
+
+
+def draw_mix(rng):
+    """The fields that decide which kernels are compiled."""
+    call = rng.choice(["dense", "dense", "dense", "packed", "cached"])
+    density = rng.choice([0.1, 0.3, 0.6])  # sparse mixes reach the backends that have few features
+
+    def maybe(value, possible=True, otherwise=None):
+        return value if possible and rng.random() < density else otherwise
+
+    mask_kind = rng.choice(["random", "blocks", "float", "left", "right", "holes"])
+    is_padding = mask_kind in ("left", "right", "holes")
+    case = Case(
+        "",
+        call,
+        dtype=rng.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32]),
+        head_size=rng.choice([8, 20, 32, 64, 64, 64, 80, 128, 128, 256]),
+        value_size=maybe(rng.choice([16, 40, 128])),
+        layout=rng.choice(ALIGNED_LAYOUTS * 3 + AWKWARD_LAYOUTS),
+        page_size=rng.choice([None, 1, 7, 16, 256]) if call == "cached" else None,
+        q_offset=maybe((0,), call == "dense", 0),
+        softcap=maybe(1.0),
+        dropout_p=maybe(0.1, call != "cached", 0.0),
+        alibi=maybe(rng.choice(["H", "BH"])),
+        sinks=maybe(True, otherwise=False),
+        relative_reach=maybe(1),
+        mask=maybe("B11S" if is_padding else rng.choice(TERM_SHAPES), call == "dense"),
+        mask_kind=mask_kind,
+        bias=maybe(rng.choice((*TERM_SHAPES, "B11S")), call == "dense"),
+        term_dtype=maybe(torch.float32),
+        return_lse=maybe(True, otherwise=False),
+        stretches=False,
+    )
+    terms = {
+        "attn_mask": case.mask and mask_kind == "float",
+        "bias": case.bias,
+        "relative_bias": case.relative_reach,
+        "alibi_slopes": case.alibi,
+        "sinks": case.sinks,
+    }
+    return replace(case, gradients=(*QKV, *(name for name, on in terms.items() if on and rng.random() < 0.7)))
+
+
+def draw_length(rng, shortest=1):
+    near_an_edge = TILE * rng.randint(1, LONGEST // TILE) + rng.randint(-1, 1)
+    return rng.choice([rng.randint(shortest, 4), near_an_edge, *(rng.randint(1, LONGEST) for _ in range(3))])
+
+
+def draw_layouts(rng, mix):
+    # Triton compiles anew for strides of another alignment.
+    layouts = ALIGNED_LAYOUTS if mix.layout in ALIGNED_LAYOUTS else (mix.layout,)
+    return {
+        "layout": rng.choice(layouts),
+        "kv_layout": rng.choice(
+            (*layouts, "shared") if mix.call == "dense" and len(layouts) > 1 else layouts
+        ),
+        "d_out_layout": rng.choice(layouts),
+    }
+
+
+def draw_lengths(rng, mix, batch):
+    def lengths():
+        return (draw_length(rng), *(draw_length(rng, 0) for _ in range(batch - 1)))
+
+    if mix.call == "cached":
+        q_len = rng.choice([1, 1, 4, draw_length(rng)])
+        return {"q_len": q_len, "kv_lengths": lengths(), "spare": rng.choice([0, 9])}
+    if mix.call == "packed":
+        return {
+            "q_lengths": lengths(),
+            "kv_lengths": rng.choice([(), lengths()]),
+            "spare": rng.choice([0, 9]),
+        }
+    offsets = tuple(rng.randint(-LONGEST // 2, LONGEST) for _ in range(batch))
+    return {
+        "q_len": draw_length(rng),
+        "kv_len": rng.choice([None, draw_length(rng)]),
+        "q_offset": offsets if mix.q_offset else rng.choice([0, "bottom_right", "bottom_right", offsets[0]]),
+        "nan_padding": mix.has_key_padding and rng.random() < 0.5,
+    }
+
+
+def draw_call(rng, mix):
+    """The mix with new lengths, heads, strides, positions and scalars."""
+    batch, kv_heads = rng.randint(1, 4 if ON_GPU else 2), rng.randint(1, 3 if ON_GPU else 1)
+    sides = tuple(rng.choice([None, 0, rng.randint(0, LONGEST // 2)]) for _ in range(2))
+    return replace(
+        mix,
+        **draw_layouts(rng, mix),
+        **draw_lengths(rng, mix, batch),
+        batch=batch,
+        kv_heads=kv_heads,
+        heads=kv_heads * rng.choice([1, 1, 2, 3, 4] if ON_GPU else [1, 2]),
+        is_causal=rng.random() < 0.5,
+        window=rng.choice([None, sides]),
+        scale=rng.choice([None, None, rng.uniform(-0.3, 0.3)]),
+        softcap=mix.softcap and rng.choice([1.5, 30.0]),
+        dropout_p=mix.dropout_p and rng.choice([0.1, 0.5]),
+        relative_reach=mix.relative_reach and draw_length(rng, 0),
+        deterministic=rng.random() < 0.2,
+        seed=rng.getrandbits(31),
+    )
+
+
+def calls_of(index):
+    rng = random.Random(f"{SEED}-{index}")
+    mix = draw_mix(rng)
+    return [draw_call(rng, mix) for _ in range(DRAWS_PER_MIX)]
+
+
+@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
+@pytest.mark.parametrize("index", range(-(-DRAWS // DRAWS_PER_MIX)))
+def test_random_calls(index):
+    failures = []
+    for case in calls_of(index):
+        problem = build(case, DEVICE)
+        for backend in [None, *(name for name in BACKENDS if not problem.refusals(name))]:
+            try:
+                check_problem(problem, backend)
+            except AssertionError as mismatch:
+                failures.append(f"{backend or 'unforced'} on {case}\n{mismatch}")
+            except Exception as error:
+                raise RuntimeError(f"{backend or 'unforced'} raised on {case}") from error
+    assert not failures, f"{len(failures)} wrong results, among them:\n\n" + "\n\n".join(failures[:5])
