@@ -50,7 +50,7 @@ def results(backend, call):
     leaves = {
         n: x.detach().requires_grad_() for n, x in fields.items() if x is not None and x.is_floating_point()
     }
-    outputs = backend.attend(call._replace(**leaves))
+    outputs = backend.attend(call._replace(**leaves))[: 1 + call.return_lse]
     weights = [torch.arange(x.numel()).view(x.shape).sin().to(x) for x in outputs]
     return *outputs, *torch.autograd.grad(outputs, list(leaves.values()), weights)
 
@@ -108,6 +108,16 @@ def test_packed(tiling, options):
     assert_matches_formula(make_call(1, q_offset=None, **offsets, **options, **position_terms(5)))
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("scale", [0.4, -0.4, 300.0])
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_packed_sequences_on_the_fused_kernel(monkeypatch, is_causal, scale, return_lse):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    offsets = {"cu_seqlens_q": ints(0, 3, 23, 40), "cu_seqlens_k": ints(0, 5, 25, 50)}
+    call = make_call(1, 41, 52, q_offset=None, is_causal=is_causal, **offsets)
+    assert_matches_formula(call._replace(value=rand(1, 2, 52, 6), scale=scale, return_lse=return_lse))
+
+
 def paged_call(lengths, table, **options):
     call = make_call(
         rows=3, q_offset=None, is_causal=True, cache_seqlens=lengths, block_table=table, **options
@@ -147,7 +157,7 @@ def test_autocast_does_not_lower_the_precision():
 def test_hidden_keys_cost_no_products(options, share):
     def flops(**options):
         with FlopCounterMode(display=False) as counter:
-            CHUNKED.attend(Call(*torch.randn(3, 1, 1, 1024, 4), 1.0, **options))
+            CHUNKED.attend(Call(*torch.randn(3, 1, 1, 1024, 4), 1.0, softcap=9.0, **options))
         return counter.get_total_flops()
 
     assert 0 < flops(**options) <= share * flops()

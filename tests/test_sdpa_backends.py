@@ -168,6 +168,13 @@ def test_cpu_row_of_huge_mask_values(fill, has_gradient):
     assert_matches_formula("sdpa.cpu", Call(*torch.randn(3, 1, 2, 20, 8), 0.3, mask), d_out)
 
 
+def test_cpu_sums_long_half_gradients_in_float32():
+    rows = 2**17  # each adds a half to the gradient of either value
+    query, key = (torch.zeros(1, 1, length, 8, dtype=torch.bfloat16) for length in (rows, 2))
+    *_, d_value = step("sdpa.cpu", Call(query, key, key, 1.0), torch.ones_like(query))
+    assert d_value.unique().tolist() == [rows / 2]
+
+
 def test_cpu_float32_mask_beside_float64():
     operands = torch.randn(3, 1, 2, 20, 8, dtype=torch.float64)
     assert_matches_formula("sdpa.cpu", Call(*operands, 0.3, torch.randn(1, 1, 20, 20)))

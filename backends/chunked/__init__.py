@@ -18,13 +18,13 @@ class ChunkedBackend(KernelBackend):
 
     def forward(self, call: Call, trains: bool) -> Forward:
         with without_autocast(call.query.device):
-            return Forward(*_passes.forward(call, trains or call.return_lse))
+            return _passes.forward(call, trains or call.return_lse)
 
     def backward(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> Gradients:
         with without_autocast(call.query.device):
-            return _passes.backward(call, d_out, d_lse, wanted)
+            return _passes.backward(call, forward, d_out, d_lse, wanted)
 
 
 CHUNKED = ChunkedBackend()

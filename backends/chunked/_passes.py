@@ -12,8 +12,9 @@ from torch import Tensor
 
 from attnx._call import Call, Gradients, accumulator_dtype, empty_like_heads
 from attnx._dropout import keep_scale, kept
-from attnx.backends.chunked import _positions
+from attnx.backends.chunked import _fused, _positions
 from attnx.backends.chunked._slabs import Tile, length, load_keys, slabs, term_part, tiles
+from attnx.backends.kernel import Forward
 
 _LOG2_E = math.log2(math.e)
 # The log2 of weights too small to matter. Smaller ones lead to denormals, on which a CPU crawls.
@@ -31,7 +32,7 @@ class _Softmax(NamedTuple):
 
 
 def _by_head(tile: Tile, matrices: Tensor) -> Tensor:
-    return matrices.view(*map(length, tile.index), matrices.shape[2])
+    return matrices.view(*map(length, tile.row_index), matrices.shape[2])
 
 
 def _as_matrices(tile: Tile, by_head: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def _as_matrices(tile: Tile, by_head: Tensor) -> Tensor:
 
 
 def _load_query(call: Call, tile: Tile, dtype: torch.dtype) -> Tensor:
-    return _as_matrices(tile, call.query[tile.index].to(dtype) * call.scale)
+    return _as_matrices(tile, call.query[tile.row_index].to(dtype) * call.scale)
 
 
 def _add_terms(call: Call, tile: Tile, scores: Tensor) -> None:
@@ -85,60 +86,77 @@ def _softmax(call: Call, tile: Tile, query: Tensor, key: Tensor, keeps_tanh: boo
 
 def _kept(call: Call, tile: Tile, keys: Tensor) -> Tensor:
     column_keys = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
-    return kept(keys[tile.index], column_keys[:, :, tile.keys], call.dropout_p)
+    return kept(keys[tile.row_index], column_keys[:, :, tile.keys], call.dropout_p)
 
 
-def forward(call: Call, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
-    dtype = accumulator_dtype(call.query.dtype)
+def forward(call: Call, needs_lse: bool) -> Forward:
     out = empty_like_heads(call.query, call.value.shape[3])
-    lse = out.new_empty(out.shape[:3], dtype=dtype) if needs_lse else None
+    lse = out.new_empty(out.shape[:3], dtype=accumulator_dtype(out.dtype)) if needs_lse else None
     for slab in slabs(call):
         key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
-        for tile in tiles(call, slab):
-            keys = tile.keys_in_slab
-            weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, dtype), key[:, keys])
-            if call.dropout_keys is not None:
-                _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
-            rows = _by_head(tile, torch.bmm(weights, value[:, keys])).div_(total)
-            out[tile.index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
+        if _fused.takes(call, slab):
+            out[slab.row_index], slab_lse = _fused.forward(call, slab, key, value)
             if lse is not None:
-                lse[tile.index] = total.log_().add_(peak).squeeze(3)
-    return out, lse
+                lse[slab.row_index] = slab_lse
+        else:
+            for tile in tiles(call, slab):
+                _write_rows(call, tile, key, value, out, lse)
+    return Forward(out, lse)
 
 
-def backward(call: Call, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]) -> Gradients:
-    """Repeats each tile's softmax, so it needs nothing from the forward, whose lse may be too coarse."""
-    dtype = accumulator_dtype(call.query.dtype)
+def _write_rows(call: Call, tile: Tile, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None) -> None:
+    keys = tile.keys_in_slab
+    weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
+    if call.dropout_keys is not None:
+        _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
+    rows = _by_head(tile, torch.bmm(weights, value[:, keys])).div_(total)
+    out[tile.row_index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
+    if lse is not None:
+        lse[tile.row_index] = total.log_().add_(peak).squeeze(3)
+
+
+def backward(
+    call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+) -> Gradients:
+    dtype, inputs = accumulator_dtype(call.query.dtype), call._asdict()
     operands, terms = wanted & {"query", "key", "value"}, wanted - {"query", "key", "value"}
-    inputs = call._asdict()
     gradients = Gradients(
         **{name: empty_like_heads(inputs[name], inputs[name].shape[3]).zero_() for name in operands},
         **{name: inputs[name].new_zeros(inputs[name].shape, dtype=dtype) for name in terms},
     )
     for slab in slabs(call):
         key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
-        sums = gradients._replace(
-            key=key.new_zeros(key.shape) if "key" in wanted else None,
-            value=value.new_zeros(value.shape) if "value" in wanted else None,
-        )
-        for tile in tiles(call, slab):
-            _add_gradients(call, tile, key, value, d_out, d_lse, sums)
-        for whole, part in ((gradients.key, sums.key), (gradients.value, sums.value)):
+        parts: tuple[Tensor | None, ...]
+        if d_lse is None and forward.lse is not None and _fused.takes_backward(call, slab, forward.lse):
+            parts = _fused.backward(call, slab, key, value, forward.out, forward.lse, d_out)
+        else:
+            sums = gradients._replace(
+                key=key.new_zeros(key.shape) if "key" in wanted else None,
+                value=value.new_zeros(value.shape) if "value" in wanted else None,
+            )
+            for tile in tiles(call, slab):
+                _add_gradients(call, tile, key, value, d_out, d_lse, sums)
+            parts = (None, sums.key, sums.value)
+        key_index = (slab.batch, slab.kv_heads, slab.keys)
+        for whole, part, index in zip(gradients, parts, (slab.row_index, key_index, key_index), strict=False):
             if whole is not None and part is not None:
-                whole[slab.batch, slab.kv_heads, slab.keys] = part.unflatten(0, (length(slab.batch), -1))
+                whole[index] = part.view(*map(length, index), whole.shape[3])
     return gradients._replace(**{name: getattr(gradients, name).to(inputs[name].dtype) for name in terms})
 
 
 def _add_gradients(
     call: Call, tile: Tile, key: Tensor, value: Tensor, d_out: Tensor, d_lse: Tensor | None, sums: Gradients
 ) -> None:
-    """Add one tile's share to `sums`, whose key and value are the slab's."""
+    """Add one tile's share to `sums`, whose key and value are the slab's.
+
+    The softmax is repeated in full, since one lse cannot give back the weights of a row with a huge peak.
+    """
     keys = tile.keys_in_slab
     query, key, value = _load_query(call, tile, key.dtype), key[:, keys], value[:, keys]
     softmax = _softmax(call, tile, query, key, keeps_tanh=True)
     weights = _by_head(tile, softmax.weights)
     # The weights stay unnormalised: dividing the output's gradient instead saves a pass over them.
-    d_rows = _as_matrices(tile, d_out[tile.index] * (keep_scale(call.dropout_p) / softmax.total))
+    d_rows = _as_matrices(tile, d_out[tile.row_index] * (keep_scale(call.dropout_p) / softmax.total))
     applied = softmax.weights
     if call.dropout_keys is not None:
         applied = (weights * _kept(call, tile, call.dropout_keys)).view(applied.shape)
@@ -149,7 +167,7 @@ def _add_gradients(
     d_scores = _by_head(tile, d_matrices)
     delta = d_scores.sum(3, keepdim=True)
     if d_lse is not None:
-        delta.sub_(d_lse[tile.index].unsqueeze(3).masked_fill(softmax.peak == -torch.inf, 0))
+        delta.sub_(d_lse[tile.row_index].unsqueeze(3).masked_fill(softmax.peak == -torch.inf, 0))
     d_scores.addcmul_(weights, delta.div_(softmax.total), value=-1)
     if sums.sinks is not None and softmax.sink_weight is not None:
         sums.sinks[tile.slab.heads].sub_((softmax.sink_weight * delta).sum((0, 2, 3)))
@@ -159,7 +177,7 @@ def _add_gradients(
     if softmax.tanh is not None:
         d_scores.addcmul_(d_scores, softmax.tanh.square_(), value=-1)
     if sums.query is not None:
-        sums.query[tile.index] = _by_head(tile, torch.bmm(d_matrices, key)).mul_(call.scale)
+        sums.query[tile.row_index] = _by_head(tile, torch.bmm(d_matrices, key)).mul_(call.scale)
     if sums.key is not None:
         _add_product(sums.key[:, keys], d_matrices.transpose(1, 2), query)
 

@@ -46,6 +46,11 @@ class Slab(NamedTuple):
     kv_heads: slice = slice(0, 0)
     tile_rows: int = 0
 
+    @property
+    def row_index(self) -> tuple[slice, slice, slice]:
+        """Of its rows in a [B, H, L, ...] tensor."""
+        return self.batch, self.heads, self.rows
+
 
 class Tile(NamedTuple):
     slab: Slab
@@ -54,7 +59,7 @@ class Tile(NamedTuple):
     masks: tuple[Tensor, ...]  # bool, True where visible; each broadcasts to the tile's scores
 
     @property
-    def index(self) -> tuple[slice, slice, slice]:
+    def row_index(self) -> tuple[slice, slice, slice]:
         """Of its rows in a [B, H, L, ...] tensor."""
         return self.slab.batch, self.slab.heads, self.rows
 
@@ -215,7 +220,7 @@ def tiles(call: Call, slab: Slab) -> Iterator[Tile]:
 
 def _masked(tile: Tile, mask: Tensor) -> Tile:
     """The tile under `mask`, less the keys at either end that it hides from every row."""
-    scores = math.prod(map(length, (*tile.index, tile.keys)))
+    scores = math.prod(map(length, (*tile.row_index, tile.keys)))
     if scores < SMALL_TILE_SIZE or mask.shape[3] == 1 or not reads_freely(mask):
         return tile._replace(masks=(mask,))
     seen = mask.view(torch.uint8).amax((0, 1, 2)).nonzero()
@@ -229,7 +234,7 @@ def _masked(tile: Tile, mask: Tensor) -> Tile:
 
 def term_part(call: Call, term: Tensor, tile: Tile) -> Tensor:
     """The view of a mask, a bias or its gradient that broadcasts to the tile's scores."""
-    batch, heads, rows = tile.index
+    batch, heads, rows = tile.row_index
     shared_by = call.query.shape[0] // term.shape[0]
     entries = slice(batch.start // shared_by, (batch.stop - 1) // shared_by + 1)
     spans = zip(term.shape[1:], (heads, rows, tile.keys), strict=True)

@@ -9,16 +9,15 @@ from attnx._call import Call, Gradients, accumulator_dtype
 from attnx._capabilities import Capabilities, Limit
 from attnx._spec import Feature
 from attnx.backends.chunked import CHUNKED
+from attnx.backends.chunked._fused import LARGEST_LSE, WIDEST_VECTOR
 from attnx.backends.kernel import Forward
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.backends.operands import aligned, with_positive_scale, without_broadcast, without_padding
 from attnx.backends.sdpa._base import TorchKernel
 from attnx.backends.sdpa.faults import CPU_FAULTS
 
-# The backward's weights are exp(score - lse), and so carry the lse's rounding error: 2^-16 at this size.
-_LARGEST_LSE = 256.0
-# With fewer keys than a vector holds, the kernel's row maximum skips NaN.
-_WIDEST_VECTOR = 16
+# The backward rounds its running sums to the inputs' dtype after every few hundred rows or keys.
+_LONGEST_HALF_SUM = 4096
 
 
 class CpuBackend(TorchKernel):
@@ -57,7 +56,7 @@ class CpuBackend(TorchKernel):
         if call.has_key_padding and math.isnan(out.sum()):
             call = _with_zero_padding(call)
             out, lse = _run_forward(call, mask)
-        if call.key.shape[2] < _WIDEST_VECTOR and not lse.all() and _may_score_nan(call, mask):
+        if call.key.shape[2] < WIDEST_VECTOR and not lse.all() and _may_score_nan(call, mask):
             return CHUNKED.forward(call, trains)
         if call.return_lse and mask is not None and not lse.all():
             lse.masked_fill_(_sees_nothing(call, mask), -torch.inf)
@@ -68,20 +67,15 @@ class CpuBackend(TorchKernel):
     ) -> Gradients:
         lse = forward.lse
         assert lse is not None
-        if not float(lse.abs().amax()) <= _LARGEST_LSE:
+        if not float(lse.abs().amax()) <= LARGEST_LSE:
             # Rows of padding are often all finfo.min, but then have no gradient to get wrong.
-            is_padding = (lse < -_LARGEST_LSE) & ~d_out.any(3)
-            if not ((lse.abs() <= _LARGEST_LSE) | is_padding).all():
+            is_padding = (lse < -LARGEST_LSE) & ~d_out.any(3)
+            if not ((lse.abs() <= LARGEST_LSE) | is_padding).all():
                 return CHUNKED.backward(call, forward, d_out, d_lse, wanted)
             lse = lse.masked_fill(is_padding, torch.inf)
         if call.has_key_padding:
             call = _with_zero_padding(call)
-        query, scale = with_positive_scale(call.query, call.scale)
-        operands = (aligned(x, 1) for x in (d_out, query, call.key, call.value, forward.out))
-        d_query, d_key, d_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *operands, lse, 0.0, call.is_causal, attn_mask=_additive_mask(call), scale=scale
-        )
-        return Gradients(with_positive_scale(d_query, call.scale)[0], d_key, d_value)
+        return _run_backward(call, forward.out, lse, d_out)
 
 
 def _run_forward(call: Call, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -90,6 +84,20 @@ def _run_forward(call: Call, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         aligned(query, 1), aligned(call.key, 1), aligned(call.value, 1), 0.0, call.is_causal,
         attn_mask=mask, scale=scale,
     )  # fmt: skip
+
+
+def _run_backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
+    (_, heads, rows, _), (_, kv_heads, keys, _), dtype = call.query.shape, call.key.shape, out.dtype
+    if dtype.itemsize == 2 and max(rows * heads // kv_heads, keys) > _LONGEST_HALF_SUM:
+        wide = call._replace(query=call.query.float(), key=call.key.float(), value=call.value.float())
+        gradients = _run_backward(wide, out.float(), lse, d_out.float())
+        return Gradients(*(d_x.to(dtype) for d_x in gradients if d_x is not None))
+    query, scale = with_positive_scale(call.query, call.scale)
+    operands = (aligned(x, 1) for x in (d_out, query, call.key, call.value, out))
+    d_query, d_key, d_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        *operands, lse, 0.0, call.is_causal, attn_mask=_additive_mask(call), scale=scale
+    )
+    return Gradients(with_positive_scale(d_query, call.scale)[0], d_key, d_value)
 
 
 def _additive_mask(call: Call) -> Tensor | None:

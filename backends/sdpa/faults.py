@@ -1,5 +1,7 @@
 """What torch's fused attention kernels get wrong, and how each case is kept from the user."""
 
+import torch
+
 from attnx._capabilities import Fault
 from attnx._spec import CallSpec, Feature
 
@@ -177,6 +179,13 @@ CPU_FAULTS = (
         features={Feature.LSE},
         source=_ON_CPU,
         cure="such rows are found in the mask",
+    ),
+    Fault(
+        "16-bit gradients lose precision as the length grows",
+        features={Feature.BACKWARD},
+        dtypes=(torch.float16, torch.bfloat16),
+        source=_ON_CPU,
+        cure="a long backward runs in float32",
     ),
     Fault(
         "a row of NaN scores can give zeros",
