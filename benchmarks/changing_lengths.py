@@ -21,7 +21,7 @@ from attnx._text import format_table
 HEADS, HEAD_SIZE = 4, 64
 CALLS = 200
 REPORTS = 5
-SMALLEST_CACHE_SHOWN = 8
+SMALLEST_GROWTH_SHOWN = 8
 
 Attention = Callable[..., Tensor]
 
@@ -73,10 +73,10 @@ def cache_sizes() -> dict[str, int]:
             else:
                 continue
             found.setdefault(id(value), (f"{module_name.removeprefix('attnx.')}.{name}", size))
-    return {name: size for name, size in found.values() if not name.rpartition(".")[2].isupper()}
+    return dict(found.values())
 
 
-def watch_long_loop(pool: Tensor, steps: int) -> None:
+def watch_long_loop(pool: Tensor, steps: int, at_start: dict[str, int]) -> None:
     draw = random.Random(1)
     columns: dict[str, dict[str, int]] = {}
     for report in range(1, REPORTS + 1):
@@ -88,11 +88,14 @@ def watch_long_loop(pool: Tensor, steps: int) -> None:
             column["GPU MiB in tensors"] = torch.cuda.memory_allocated() >> 20
             column["GPU MiB in torch's pool"] = torch.cuda.memory_reserved() >> 20
             column["GPU MiB in all processes"] = (total - free) >> 20
-        caches = {name: size for name, size in cache_sizes().items() if size >= SMALLEST_CACHE_SHOWN}
+        sizes = cache_sizes().items()
+        caches = {name: size for name, size in sizes if size >= at_start.get(name, 0) + SMALLEST_GROWTH_SHOWN}
         columns[str(report * len(lengths))] = column | caches
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(str(column.get(name, "-")) for column in columns.values())] for name in names]
-    print(f"\nTraining on random lengths, with attnx's caches of {SMALLEST_CACHE_SHOWN} entries or more.")
+    print(
+        f"\nTraining on random lengths, with the caches that gained {SMALLEST_GROWTH_SHOWN} entries or more."
+    )
     print(format_table(["after step", *columns], rows))
 
 
@@ -104,9 +107,11 @@ def main() -> None:
     device = default_torch_device()
     longest, dtype = (4096, torch.bfloat16) if device.type == "cuda" else (256, torch.float32)
     pool = torch.randn(3, 1, longest, HEADS, HEAD_SIZE, dtype=dtype, device=device)
+    attnx.feature_table()  # loads the backends, whose constant tables are no caches
+    at_start = cache_sizes()
     time_new_lengths(pool, arguments.with_torch)
     if arguments.steps > 0:
-        watch_long_loop(pool, max(arguments.steps, REPORTS))
+        watch_long_loop(pool, max(arguments.steps, REPORTS), at_start)
 
 
 if __name__ == "__main__":

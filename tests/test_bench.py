@@ -1,5 +1,7 @@
 import json
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import attnx
 from attnx._bench import WORKLOADS, attnx_passes, make_inputs, median_ms, results, tables, timing
 from attnx._bench.contestant import CannotRun, Contestant, Side
+from attnx._bench.flash_peers import fa2_passes, fa4_passes
 from attnx._bench.reference import Reference, WrongResult
 from attnx._bench.runner import run_jobs
 from attnx._bench.selection import Lineup, select_workloads
@@ -66,6 +69,51 @@ def test_flex_computes_the_workload(name, monkeypatch):
     torch.compiler.reset()
     inputs = make_inputs(replace(SMALL[name], trains=False), "cpu")  # it has no backward on a CPU
     assert check(inputs, flex_passes(inputs, compiler="eager")) < 1e-5
+
+
+def like_flash_attn(q, k, v, *, softmax_scale, causal, window_size, softcap, num_splits=1, **given):
+    """flash-attn's public functions in one: its layouts and its keywords, computed by the formula."""
+    options = {
+        "scale": softmax_scale,
+        "is_causal": causal,
+        "window": tuple(None if side == -1 else side for side in window_size),
+        "softcap": softcap or None,
+        "sinks": given.pop("learnable_sink", None),
+        "backend": "math",
+    }
+    if "cu_seqlens_q" in given:
+        return attnx.varlen_attention(q, k, v, **options, **given)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    lengths, table = given.pop("seqused_k", None), given.pop("page_table", None)
+    if table is not None:
+        return attnx.kvcache_attention(q, k, v, lengths, block_table=table, **options, **given).transpose(
+            1, 2
+        )
+    mask = None if lengths is None else torch.arange(k.shape[2]) < lengths.view(-1, 1, 1, 1)
+    options |= {"enable_gqa": True, "q_offset": k.shape[2] - q.shape[2]}
+    return attnx.scaled_dot_product_attention(q, k, v, mask, **options, **given).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "function", "names"),
+    [
+        (fa2_passes, like_flash_attn, ["alibi-dropout", "gemma2", "bert-pad", "packed", "decode"]),
+        (
+            fa4_passes,
+            lambda *qkv, **options: (like_flash_attn(*qkv, **options), None),
+            ["mla", "gemma2", "sinks", "bert-pad", "packed", "paged", "decode"],
+        ),
+    ],
+)
+def test_flash_attn_is_given_the_workload(prepare, function, names, monkeypatch):
+    interface = SimpleNamespace(flash_attn_func=function, flash_attn_varlen_func=function)
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_interface=interface))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(interface=interface))
+    for name in names:
+        inputs = make_inputs(replace(SMALL[name], dtype=torch.bfloat16), "cpu")
+        assert check(inputs, prepare(inputs)) < (0.5 if "dropout" in name else 0.01), name
+    with pytest.raises(CannotRun, match="bottom right"):
+        prepare(make_inputs(replace(SHIFTED, dtype=torch.bfloat16), "cpu"))
 
 
 @pytest.mark.parametrize("name", ["sinks", "t5-2k", "bias-grad"])

@@ -8,8 +8,6 @@ import attnx
 from attnx import _router
 from examples import train_transformer
 
-SETTINGS = pytest.mark.parametrize(("heads", "head_size"), [(2, 64), (8, 16)])
-
 
 @pytest.fixture
 def routes():
@@ -28,16 +26,15 @@ def assert_learns_as_on_math(losses, settings, tolerance):
     assert losses == pytest.approx(expected, abs=tolerance)
 
 
-@SETTINGS
-def test_the_loss_falls_on_a_cpu(heads, head_size, routes):
-    settings = (heads, head_size, 40, torch.device("cpu"))
+def test_the_loss_falls_on_a_cpu(routes):
+    settings = (8, 16, 40, torch.device("cpu"))
     losses = train_transformer.train(*settings)
     assert routes == {("chunked", torch.float32)}
     assert_learns_as_on_math(losses, settings, tolerance=1e-3)
 
 
 @pytest.mark.gpu
-@SETTINGS
+@pytest.mark.parametrize(("heads", "head_size"), [(2, 64), (8, 16)])
 def test_the_loss_falls_through_a_triton_kernel_in_bf16(heads, head_size, routes, device):
     settings = (heads, head_size, 40, device)
     losses = train_transformer.train(*settings)

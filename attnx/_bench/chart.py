@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from attnx._bench.contestant import Side
-from attnx._bench.results import PASSES, Json, fastest
+from attnx._bench.results import PASSES, PEERS, Json, fastest
 from attnx._errors import InvalidInputError
 
 # Colours that readers with any common colour blindness can tell apart.
@@ -30,7 +30,8 @@ def draw_chart(report: Json, path: Path) -> None:
     panels = figure.subplots(1, len(PASSES), sharey=True, squeeze=False)[0]
     for panel, which in zip(panels, PASSES, strict=True):
         _draw_panel(panel, list(results.values()), series, which)
-    panels[0].set_yticks(range(len(results)), list(results))
+    labels = [name if fastest(x, PEERS["all"]) else f"{name} (no peer)" for name, x in results.items()]
+    panels[0].set_yticks(range(len(results)), labels)
     panels[0].set_ylim(len(results) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"Attention on {report['device']}, torch {report['versions']['torch']}")
@@ -43,7 +44,9 @@ def _draw_panel(panel: Any, results: list[Json], series: list[tuple[str, Side, s
         places, speeds, times = [], [], []
         for row, result in enumerate(results):
             if best := fastest(result, (side,), which):
-                baseline = fastest(result, (Side.TORCH, Side.FLASH_ATTN), which) or best
+                baseline = (
+                    fastest(result, PEERS["all"], which) or fastest(result, (Side.UNFORCED,), which) or best
+                )
                 places.append(row + (index + 0.5) * height - _GROUP_HEIGHT / 2)
                 speeds.append(baseline[1][field] / best[1][field])
                 times.append(
@@ -51,7 +54,7 @@ def _draw_panel(panel: Any, results: list[Json], series: list[tuple[str, Side, s
                 )
         bars = panel.barh(places, speeds, height, color=colour, label=label)
         panel.bar_label(bars, times, padding=2, fontsize=7)
-    panel.axvline(1, color="black", linewidth=0.6, zorder=0)
+    panel.axvline(1, color="#c8c8c8", linewidth=0.8, zorder=0)
     panel.margins(x=0.12)
     panel.set_title(_TITLES[which])
     panel.set_xlabel("speed over the fastest peer's (longer is faster)")

@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Passes:
 
     def __init__(
         self,
-        attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+        attend: Callable[..., Any],
         inputs: Inputs,
         layout: Layout = HEADS_FIRST,
         learned: Iterable[Tensor | None] = (),

@@ -97,7 +97,7 @@ def fa2_passes(inputs: Inputs) -> Passes:
 def fa4_passes(inputs: Inputs) -> Passes:
     w = inputs.workload
     refuse(_shared_obstacles(w) | {"dropout": w.dropout_p, "ALiBi": w.alibi})
-    from flash_attn import cute as fa4
+    from flash_attn.cute import interface as fa4
 
     options = _shared_options(w, open_side=None) | {"learnable_sink": inputs.sinks}
     function, layout = fa4.flash_attn_varlen_func, TOKENS_FIRST

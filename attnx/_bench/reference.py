@@ -101,6 +101,7 @@ def _sample(inputs: Inputs, counts: list[int], sequence: int, kv_head: int, firs
         bias=None if inputs.bias is None else inputs.bias.detach()[:, heads, rows, :keys],
         q_offset=offset + first_row,
         enable_gqa=True,
+        return_lse=False,
         backend="math",
         **options,
     )

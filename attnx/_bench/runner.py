@@ -126,8 +126,8 @@ def _run_together(
     workers, stages_before = [_Worker(job) for job in jobs], progress.n
 
     def show_progress() -> None:
-        stages = {Message.WARM: 1, Message.DONE: 2}
-        reached = sum(stages.get(w.waits_after, w is timed) for w in workers)  # type: ignore[arg-type]
+        stages: dict[Message | None, int] = {Message.WARM: 1, Message.DONE: 2}
+        reached = sum(stages.get(worker.waits_after, int(worker is timed)) for worker in workers)
         progress.set_description(f"timing {timed.job.workload.name}" if timed else "compiling", refresh=False)
         progress.update(stages_before + reached - progress.n)
 

@@ -97,4 +97,6 @@ def graph_ms(function: Function, device: torch.device, budget_ms: float = BUDGET
 def copy_bandwidth(device: torch.device) -> float:
     """The bytes read and written per second by a large copy on the GPU."""
     source, target = torch.zeros(2, _COPY_BYTES // 4, device=device)
-    return 2 * _COPY_BYTES / (graph_ms(lambda: target.copy_(source), device) / 1e3)
+    # The driver's copy and a kernel's differ in speed, and the faster one is the standard to meet.
+    copies = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
+    return 2 * _COPY_BYTES / (min(graph_ms(copy, device) for copy in copies) / 1e3)

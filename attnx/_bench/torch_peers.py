@@ -127,9 +127,8 @@ def varlen_passes(inputs: Inputs) -> Passes:
     }
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no flag
         options["enable_gqa"] = w.heads != w.kv_heads
-    return Passes(
-        lambda *qkv: varlen_attn(*qkv, offsets, offsets, longest, longest, **options), inputs, PACKED
-    )
+    options |= {"cu_seq_q": offsets, "cu_seq_k": offsets, "max_q": longest, "max_k": longest}
+    return Passes(functools.partial(varlen_attn, **options), inputs, PACKED)
 
 
 def _block_mask(inputs: Inputs) -> Any:
@@ -214,10 +213,14 @@ def flex_passes(inputs: Inputs, compiler: str = "inductor") -> Passes:
         tiles = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
         options["kernel_options"] = dict.fromkeys(tiles, 64) | {"num_warps": 4}
 
+    if sinks is not None:
+        options["return_aux"] = AuxRequest(lse=True)
+
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        result: Any = flex_attention(query, key, value, **options)
         if sinks is None:
-            return flex_attention(query, key, value, **options)
-        out, extras = flex_attention(query, key, value, return_aux=AuxRequest(lse=True), **options)
+            return result
+        out, extras = result
         share_of_keys = torch.sigmoid(extras.lse - sinks[:, None])
         return (out * share_of_keys[..., None]).to(out.dtype)
 
