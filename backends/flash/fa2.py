@@ -150,7 +150,7 @@ class Flash2Cuda(_Flash2):
     build = "CUDA"
     empty_row_lse = torch.inf
     capabilities = Capabilities(
-        devices=("sm_8?", "sm_9?", "sm_1??"),
+        devices=("sm_8?", "sm_90", "sm_1[02]?"),
         dtypes=HALF_DTYPES,
         features=_COMPILED_FEATURES | {Feature.SOFTCAP, Feature.KV_CACHE, Feature.PAGED},
         max_head_size=MAX_HEAD_SIZE,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnx._backend import Installation
 from attnx._call import Call
-from attnx._capabilities import Capabilities, Limit, Reason
+from attnx._capabilities import Capabilities, Reason
 from attnx._spec import Feature
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
@@ -39,18 +39,9 @@ class Flash3(FlashBackend):
     capabilities = Capabilities(
         devices=("sm_90",),
         dtypes=HALF_DTYPES,
-        features=COMMON_FEATURES
-        | {Feature.WINDOW, Feature.SOFTCAP, Feature.DETERMINISTIC, Feature.KV_CACHE, Feature.PAGED},
+        features=COMMON_FEATURES | {Feature.WINDOW, Feature.SOFTCAP, Feature.KV_CACHE, Feature.PAGED},
         max_head_size=MAX_HEAD_SIZE,
-        limits=(
-            *COMMON_LIMITS,
-            CACHE_WITHOUT_PADDING,
-            Limit(
-                "has a repeatable backward up to head size 192, not {spec.head_size} and {spec.value_size}",
-                features={Feature.DETERMINISTIC},
-                when=lambda spec: max(spec.head_size, spec.value_size) > 192,
-            ),
-        ),
+        limits=(*COMMON_LIMITS, CACHE_WITHOUT_PADDING),
         faults=faults.FA3_FAULTS,
     )
 
@@ -102,7 +93,6 @@ class Flash3(FlashBackend):
             dq=d_query,
             dk=d_key,
             dv=d_value,
-            deterministic=launch.call.deterministic,
         )
         return d_query, d_key, d_value
 

@@ -1,4 +1,4 @@
-"""The wrong results and crashes of flash-attn's builds, each read in the source of the releases it names."""
+"""The wrong results and crashes of flash-attn's builds, each with the source or the report that shows it."""
 
 from attnx._capabilities import Fault
 from attnx._spec import CallSpec, Feature
@@ -13,7 +13,7 @@ def _file(tag: str, path: str) -> str:
 
 _CUDA = _file("v2.8.3", "csrc/flash_attn")
 _CK = _file("v2.8.3", "csrc/flash_attn_ck")
-_TRITON_2_7 = _file("v2.7.4", "flash_attn/flash_attn_triton_amd")
+_TRITON_2_7 = _file("v2.7.4.post1", "flash_attn/flash_attn_triton_amd")
 _TRITON_2_8 = _file("v2.8.3", "flash_attn/flash_attn_triton_amd")
 _CK_ALIBI = (
     "https://github.com/ROCm/composable_kernel/blob/develop/include/ck_tile/ops/fmha/block/"
@@ -208,6 +208,11 @@ FA3_FAULTS = (
         features={Feature.KV_CACHE},
         when=_may_load_by_tma,
         source=f"{_REPOSITORY}/issues/1745",
+    ),
+    Fault(
+        "some builds ignore the deterministic flag, and the version does not tell which",
+        features={Feature.DETERMINISTIC},
+        source=f"{_REPOSITORY}/issues/2244",
     ),
     _unwritten_rows(_file("v2.8.3", "hopper/flash_api.cpp")),
 )

@@ -48,10 +48,9 @@ class WithCustomOps:
 
 def _kernel(
     *, q, k, v, softmax_scale, causal, window_size, softcap, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
-    max_seqlen_k, seqused_k=None, page_table=None, deterministic=False, **_,
+    max_seqlen_k, seqused_k=None, page_table=None, **_,
 ):
     assert q.shape[-1] == v.shape[-1] or (q.shape[-1], v.shape[-1]) == (192, 128)
-    assert not deterministic or q.shape[-1] <= 192
     assert cu_seqlens_q is None or (max_seqlen_q and max_seqlen_k)
     return Kernel(
         q, k, v, softmax_scale, side(window_size[0]), 0 if causal else side(window_size[1]), softcap,
