@@ -16,6 +16,7 @@ EDGE_CASES = (
     Case("top-left-window-wide", q_len=20, kv_len=67, window=(5, 3)),
     Case("top-left-window-tall-sinks", q_len=67, kv_len=20, window=(5, 3), return_lse=True, **_SINKS),
     Case("window-past-the-keys-far", q_len=67, kv_len=10, window=(None, 20), q_offset="bottom_right"),
+    Case("empty-rows-lse", q_len=67, kv_len=30, **_AT_END, **_LSE),
     Case("alibi-causal-lse", alibi="BH", q_len=30, kv_len=67, **_AT_END, **_LSE),
     Case("alibi-causal-sinks-empty-rows", alibi="H", q_len=67, kv_len=30, **_AT_END, **_SINKS),
     Case("alibi-one-query-lse", alibi="H", q_len=1, kv_len=30, **_AT_END, **_LSE),

@@ -51,7 +51,7 @@ def test_fa4_splits_the_keys_to_decode_on_sm_90(name, tmp_path):
         ("ck", "softcap-64"),
         ("triton-2.7", "alibi-64"),
         ("triton-2.8", "window-causal"),
-        ("triton-2.8", "lse-inference"),
+        ("triton-2.8", "empty-rows-lse"),
         ("fa3", "cache-1"),
         ("fa4", "paged-128"),
     ],
