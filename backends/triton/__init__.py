@@ -1,1 +1,5 @@
-BACKENDS = ()
+"""attnx's own kernels. Triton is imported only when one of them is probed."""
+
+from attnx.backends.triton.portable import PortableBackend
+
+BACKENDS = (PortableBackend(),)

@@ -1,0 +1,1 @@
+"""The portable kernels. `geometry` and `scores` create no tensor of their own, so Gluon shares them."""

@@ -1,0 +1,296 @@
+"""The backward pass, as one kernel over query tiles and one over key tiles.
+
+Each output element has one owner, which sums in a fixed order, so the result is bitwise repeatable.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.forward import Results
+from attnx.backends.triton.kernels.geometry import (
+    Range,
+    Schedule,
+    Sequence,
+    Spans,
+    count_tiles,
+    key_range,
+    locate,
+    nth_tile,
+    query_range,
+)
+from attnx.backends.triton.kernels.panels import (
+    accumulate,
+    load_keys,
+    load_rows,
+    row_pointers,
+    row_products,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from attnx.backends.triton.kernels.scores import (
+    INFINITY,
+    LOG2_E,
+    Head,
+    RowStats,
+    Tile,
+    distances,
+    drop,
+    dropout_keys,
+    finite_peak,
+    load_head,
+    probabilities,
+    product_gradients,
+    row_index,
+    score_gradients,
+    scores_of,
+    tile_shift,
+)
+from attnx.backends.triton.problem import Operand, Problem
+
+# The planes of `row_sums`, each [B, H, L]: every row's share of a gradient that the host then sums.
+SINK, SLOPE, FAR_LEFT, FAR_RIGHT = (tl.constexpr(plane) for plane in range(4))
+
+
+class Saved(NamedTuple):
+    """What the backward kernels read besides the Problem."""
+
+    d_out: Any
+    records: Any  # an Operand [B, H, L, 4] of RowStats, which the kernel over query tiles writes
+
+
+@triton.jit
+def split_record(record: tl.tensor, AXIS: tl.constexpr) -> RowStats:
+    """From [rows, 2, 2] to four vectors with a new axis."""
+    even, odd = tl.split(record)
+    peak, delta = tl.split(even)
+    log_total, key = tl.split(odd)
+    return RowStats(
+        tl.expand_dims(peak, AXIS),
+        tl.expand_dims(log_total, AXIS),
+        tl.expand_dims(delta, AXIS),
+        tl.expand_dims(key.to(tl.int32, bitcast=True), AXIS),
+    )
+
+
+@triton.jit
+def _records(saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    records = saved.records
+    start = records.pointer + seq.entry * records.batch_stride + head * records.head_stride
+    return start + (seq.q_start + first).to(tl.int64) * 4 + rows * 4
+
+
+@triton.jit
+def load_stats(
+    saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, AXIS: tl.constexpr, EDGE: tl.constexpr
+) -> RowStats:
+    """One wide load: Triton would have every thread fetch its own share of four narrow ones."""
+    rows = tl.arange(0, ROWS)[:, None]
+    pointers = _records(saved, seq, head, first, rows) + tl.arange(0, 4)[None, :]
+    record = tl.load(pointers, mask=rows < seq.q_len - first, other=0) if EDGE else tl.load(pointers)
+    return split_record(tl.reshape(record, [ROWS, 2, 2]), AXIS)
+
+
+@triton.jit
+def load_queries(
+    P: Problem,
+    V: tl.constexpr,
+    saved: Saved,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    QUERIES: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """A tile of queries, and the gradient of their output."""
+    rows = tl.arange(0, QUERIES)[:, None]
+    valid = first + rows < seq.q_len if EDGE else None
+    queries = load_rows(row_pointers(P.query, seq.entry, head, seq.q_start + first, rows), valid, V, False)
+    return queries, load_rows(row_pointers(saved.d_out, seq.entry, head, seq.q_start + first, rows), valid, V, True)
+
+
+@triton.jit
+def add_row_sums(
+    sums: tl.tuple,
+    d_scores: tl.tensor,
+    P: Problem,
+    seq: Sequence,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    SLOPES: tl.constexpr,
+    RELATIVE: tl.constexpr,
+) -> tl.tuple:
+    """Add a tile's share of the gradients of the slope and of the relative bias's two end values."""
+    slope, far_left, far_right = sums
+    if SLOPES:
+        slope -= tl.sum(d_scores * tl.abs(distances(seq, tile, tl.float32)), 1)
+    if RELATIVE and EDGE:
+        diagonal = tile.rows - tile_shift(seq, tile)
+        far_left += tl.sum(tl.where(tile.columns <= diagonal - P.radius, d_scores, 0.0), 1)
+        far_right += tl.sum(tl.where(tile.columns >= diagonal + tl.maximum(P.radius, 1), d_scores, 0.0), 1)
+    elif RELATIVE:
+        whole, is_right = tl.sum(d_scores, 1), tile_shift(seq, tile) > 0
+        far_left += tl.where(is_right, 0.0, whole)
+        far_right += tl.where(is_right, whole, 0.0)
+    return slope, far_left, far_right
+
+
+@triton.jit
+def store_row_sums(
+    sums: tl.tuple, row_sums: tl.tensor, plane_stride: tl.tensor, valid: tl.tensor, SLOPES: tl.constexpr, RELATIVE: tl.constexpr
+) -> None:
+    if SLOPES:
+        tl.store(row_sums + SLOPE * plane_stride, sums[0][:, None], mask=valid)
+    if RELATIVE:
+        tl.store(row_sums + FAR_LEFT * plane_stride, sums[1][:, None], mask=valid)
+        tl.store(row_sums + FAR_RIGHT * plane_stride, sums[2][:, None], mask=valid)
+
+
+@triton.jit
+def _visit_keys(
+    state: tl.tuple,
+    rows_held: tl.tuple,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    first_row: tl.tensor,
+    tiles: Range,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+    SLOPES: tl.constexpr,
+    RELATIVE: tl.constexpr,
+) -> tl.tuple:
+    d_queries, sums = state
+    queries, d_out, stats = rows_held
+    rows, columns = tl.arange(0, queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
+    kv_head = head.number.to(tl.int32) // P.group
+    for step in range(count_tiles(tiles, EDGE)):
+        first = nth_tile(P, tiles, step, EDGE) * KEYS
+        keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
+        tile = Tile(first_row, rows, first, columns)
+        scores, capped = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)
+        column_keys = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        weights = probabilities(P, V, scores, stats)
+        d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
+        sums = add_row_sums(sums, d_scores, P, seq, tile, EDGE, SLOPES, RELATIVE)
+        d_queries = accumulate(d_queries, product_gradients(P, d_scores, capped), keys, V)
+    return d_queries, sums
+
+
+@triton.jit
+def query_gradients(
+    P: Problem,
+    order: Schedule,
+    spans: Spans,
+    saved: Saved,
+    forward: Results,
+    d_lse: tl.tensor,
+    d_query: Operand,
+    row_sums: tl.tensor,
+    V: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SLOPES: tl.constexpr,
+    RELATIVE: tl.constexpr,
+) -> None:
+    """One program takes a tile of queries: their delta and, given `d_query`, their gradient and row sums."""
+    seq, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
+    head, first_row = load_head(P, V, seq, head_number), tile * QUERIES
+    rows = tl.arange(0, QUERIES)[:, None]
+    valid, index = first_row + rows < seq.q_len, row_index(P, seq, head.number, first_row + rows)
+    queries, d_out = load_queries(P, V, saved, seq, head.number, first_row, QUERIES, True)
+
+    outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, True)
+    delta = tl.zeros([QUERIES, 1], tl.float32)
+    for i in tl.static_range(len(outputs)):
+        delta += tl.sum(outputs[i].to(tl.float32) * d_out[i].to(tl.float32), 1)[:, None]
+    if d_lse is not None:
+        row_lse = tl.load(forward.lse + index, mask=valid, other=0)
+        delta -= tl.where(row_lse == -INFINITY, 0.0, tl.load(d_lse + index, mask=valid, other=0))
+    # An infinite sum gives the rows past the end weights of 0.
+    peak = tl.load(forward.stats + index, mask=valid, other=0)
+    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
+    stats = RowStats(peak, log_total, delta, dropout_keys(P, seq, head.number, first_row, rows, False, True))
+    record = _records(saved, seq, head.number, first_row, rows)
+    for i in tl.static_range(4):
+        tl.store(record + i, stats[i].to(tl.float32, bitcast=True), mask=valid)
+    if P.sinks is not None:
+        exponent = tl.load(P.sinks + head.number) - finite_peak(tl.load(forward.lse + index, mask=valid, other=0))
+        tl.store(row_sums + SINK * forward.stats_stride + index, -tl.exp2(exponent * LOG2_E) * delta, mask=valid)
+
+    if d_query is not None:
+        held = queries, d_out, stats
+        tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
+        zeros = tl.zeros([QUERIES], tl.float32)
+        state = zero_rows(QUERIES, V, False), (zeros, zeros, zeros)
+        for edge in tl.static_range(2):
+            state = _visit_keys(state, held, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE)
+        pointers = row_pointers(d_query, seq.entry, head.number, seq.q_start + first_row, rows)
+        store_rows(pointers, valid, scale_rows(state[0], P.scale), V.head_size)
+        if SLOPES or RELATIVE:
+            store_row_sums(state[1], row_sums + index, forward.stats_stride, valid, SLOPES, RELATIVE)
+
+
+@triton.jit
+def _visit_queries(
+    state: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    P: Problem,
+    V: tl.constexpr,
+    saved: Saved,
+    seq: Sequence,
+    head: Head,
+    first_column: tl.tensor,
+    tiles: Range,
+    QUERIES: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """Works on transposed scores, which are then the left operand of both sums as they stand."""
+    d_keys, d_values = state
+    rows, columns = tl.arange(0, QUERIES)[None, :], tl.arange(0, keys[0].shape[0])[:, None]
+    column_keys = dropout_keys(P, seq, head.number, first_column, columns, True, True)
+    for step in range(count_tiles(tiles, EDGE)):
+        first = nth_tile(P, tiles, step, EDGE) * QUERIES
+        queries, d_out = load_queries(P, V, saved, seq, head.number, first, QUERIES, EDGE)
+        stats = load_stats(saved, seq, head.number, first, QUERIES, 0, EDGE)
+        tile = Tile(first, rows, first_column, columns)
+        scores, capped = scores_of(row_products(keys, queries, V), P, V, seq, head, tile, EDGE)
+        weights = probabilities(P, V, scores, stats)
+        d_values = accumulate(d_values, drop(P, V, weights, stats.dropout_key, column_keys), d_out, V)
+        d_scores = score_gradients(P, weights, row_products(values, d_out, V), stats, column_keys)
+        d_keys = accumulate(d_keys, product_gradients(P, d_scores, capped), queries, V)
+    return d_keys, d_values
+
+
+@triton.jit
+def key_gradients(
+    P: Problem,
+    order: Schedule,
+    spans: Spans,
+    saved: Saved,
+    d_key: Operand,
+    d_value: Operand,
+    V: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program takes a tile of keys and values, and sums their gradients over the heads of its group."""
+    seq, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
+    first_column = tile * KEYS
+    keys, values = load_keys(P, V, seq, kv_head, first_column, KEYS, True)
+    state = zero_rows(KEYS, V, False), zero_rows(KEYS, V, True)
+    for member in range(P.group):
+        head = load_head(P, V, seq, kv_head * P.group + member)
+        tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
+        for edge in tl.static_range(2):
+            state = _visit_queries(state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, edge == 1)
+
+    rows = tl.arange(0, KEYS)[:, None]
+    valid, start = first_column + rows < seq.k_len, seq.k_start + first_column
+    d_values = state[1] if P.dropout_keys is None else scale_rows(state[1], P.keep_scale)
+    store_rows(row_pointers(d_key, seq.entry, kv_head, start, rows), valid, scale_rows(state[0], P.scale), V.head_size)
+    store_rows(row_pointers(d_value, seq.entry, kv_head, start, rows), valid, d_values, V.value_size)

@@ -1,0 +1,187 @@
+"""The forward pass: an online softmax over tiles of keys."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.geometry import (
+    Range,
+    Schedule,
+    Sequence,
+    Spans,
+    count_tiles,
+    find_sequence,
+    key_range,
+    locate,
+    nth_tile,
+    share_of,
+)
+from attnx.backends.triton.kernels.panels import (
+    accumulate,
+    load_keys,
+    load_rows,
+    row_pointers,
+    row_products,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from attnx.backends.triton.kernels.scores import (
+    INFINITY,
+    Head,
+    Tile,
+    drop,
+    dropout_keys,
+    finish_softmax,
+    finite_peak,
+    load_head,
+    row_index,
+    scores_of,
+    weight_of,
+)
+from attnx.backends.triton.problem import Operand, Problem
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    stats: Any  # [2, B, H, L]
+    stats_stride: Any
+
+
+class Partials(NamedTuple):
+    """Unnormalised results of programs that each took a share of the keys."""
+
+    sums: Any  # an Operand [1, B * H * L, parts, Dv]
+    peaks: Any  # [B * H * L, parts]
+    totals: Any
+    parts: Any
+
+
+@triton.jit
+def store_softmax(
+    P: Problem, V: tl.constexpr, results: Results, seq: Sequence, head: tl.tensor, rows: tl.tensor, softmax: tl.tuple
+) -> tl.tensor:
+    """Store the rows' lse and statistics, and return the factor that normalises their output."""
+    factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
+    index, valid = row_index(P, seq, head, rows), rows < seq.q_len
+    tl.store(results.lse + index, lse, mask=valid)
+    tl.store(results.stats + index, peak, mask=valid)
+    tl.store(results.stats + results.stats_stride + index, log_total, mask=valid)
+    return factor
+
+
+@triton.jit
+def _store_results(
+    P: Problem, V: tl.constexpr, results: Results, seq: Sequence, head: tl.tensor, rows: tl.tensor, state: tl.tuple
+) -> None:
+    factor = store_softmax(P, V, results, seq, head, rows, (state[1][:, None], state[2][:, None]))
+    pointers = row_pointers(results.out, seq.entry, head, seq.q_start + rows, 0)
+    store_rows(pointers, rows < seq.q_len, scale_rows(state[0], factor), V.value_size)
+
+
+@triton.jit
+def _visit_keys(
+    state: tl.tuple,
+    queries: tl.tuple,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    kv_head: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    tiles: Range,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    sums, peak, total = state
+    columns = tl.arange(0, KEYS)[None, :]
+    row_keys = dropout_keys(P, seq, head.number, first_row, rows, False, True)
+    for step in range(count_tiles(tiles, EDGE)):
+        first = nth_tile(P, tiles, step, EDGE) * KEYS
+        keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
+        tile = Tile(first_row, rows, first, columns)
+        scores = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)[0]
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        base = finite_peak(new_peak)
+        weights, decay = weight_of(P, V, scores, base[:, None]), weight_of(P, V, peak, base)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        column_keys = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        weights = drop(P, V, weights, row_keys, column_keys)
+        sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V)
+    return sums, peak, total
+
+
+@triton.jit
+def attend(
+    P: Problem,
+    order: Schedule,
+    spans: Spans,
+    results: Results,
+    partials: Partials,
+    V: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    MIXES_HEADS: tl.constexpr,
+) -> None:
+    """One program takes a tile of queries, and all their keys or, given `partials`, a share of them.
+
+    With MIXES_HEADS the tile's rows run over the heads of a group, then over tokens, so that a decoding
+    step reads each key once for the whole group.
+    """
+    program = tl.program_id(0)
+    if partials is not None:
+        program, part = program // partials.parts, program % partials.parts
+    seq, head_number, tile = locate(P, order, program, QUERIES, False)
+    rows = tl.arange(0, QUERIES)[:, None]
+    if MIXES_HEADS:
+        kv_head, slots = head_number, tile * QUERIES + rows
+        first_row, end_row = tile * QUERIES // P.group, tl.cdiv(tile * QUERIES + QUERIES, P.group)
+        head, rows = load_head(P, V, seq, kv_head * P.group + slots % P.group), slots // P.group - first_row
+    else:
+        kv_head, first_row, end_row = head_number // P.group, tile * QUERIES, tile * QUERIES + QUERIES
+        head = load_head(P, V, seq, head_number)
+    tiles = key_range(P, spans, seq, head_number, tile, (first_row, end_row), KEYS)
+    if partials is not None:
+        tiles = share_of(tiles, part, partials.parts)
+
+    valid = first_row + rows < seq.q_len
+    queries = load_rows(row_pointers(P.query, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, False)
+    state = zero_rows(QUERIES, V, True), tl.full([QUERIES], -INFINITY, tl.float32), tl.zeros([QUERIES], tl.float32)
+    for edge in tl.static_range(2):
+        state = _visit_keys(state, queries, P, V, seq, head, kv_head, first_row, rows, tiles, KEYS, edge == 1)
+
+    if partials is None:
+        _store_results(P, V, results, seq, head.number, first_row + rows, state)
+    else:
+        index = row_index(P, seq, head.number, first_row + rows)
+        tl.store(partials.peaks + index * partials.parts + part, state[1][:, None], mask=valid)
+        tl.store(partials.totals + index * partials.parts + part, state[2][:, None], mask=valid)
+        store_rows(_partial_sums(partials.sums, index, part), valid, state[0], V.value_size)
+
+
+@triton.jit
+def _partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor:
+    return sums.pointer + index * sums.head_stride + part * sums.row_stride
+
+
+@triton.jit
+def merge_partials(P: Problem, results: Results, partials: Partials, V: tl.constexpr, PARTS: tl.constexpr) -> None:
+    """One program merges the at most PARTS partial results of one row."""
+    index = tl.program_id(0)
+    row, head = index % P.q_rows, index // P.q_rows % P.heads
+    seq = find_sequence(P, index // (P.q_rows * P.heads), False)
+    index, parts = index.to(tl.int64), tl.arange(0, PARTS)[:, None]
+    valid = parts < partials.parts
+    peaks = tl.load(partials.peaks + index * partials.parts + parts, mask=valid, other=-INFINITY)
+    totals = tl.load(partials.totals + index * partials.parts + parts, mask=valid, other=0)
+    peak = tl.max(peaks, 0)
+    weights = weight_of(P, V, peaks, finite_peak(peak)[None, :])
+    shares = scale_rows(load_rows(_partial_sums(partials.sums, index, parts), valid, V, True), weights)
+    sums = (tl.sum(shares[0], 0)[None, :],)
+    if len(shares) == 2:
+        sums = (sums[0], tl.sum(shares[1], 0)[None, :])
+    state = sums, peak, tl.sum(totals * weights, 0)
+    _store_results(P, V, results, seq, head, row + tl.zeros([1, 1], tl.int32), state)

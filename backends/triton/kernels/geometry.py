@@ -1,0 +1,234 @@
+"""Which sequence and tile a program works on, and which tiles of the other axis it must visit."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx._call import MAX_OFFSET
+from attnx.backends.triton.problem import Problem
+
+_MAX_OFFSET = tl.constexpr(MAX_OFFSET)
+
+
+class Schedule(NamedTuple):
+    """The order of the programs. A slice is one head of one batch entry."""
+
+    tiles: Any  # in a slice
+    heads: Any
+    section: Any  # slices that run together, tile by tile, so that the longest tiles of all start first
+    batch_is_inner: Any  # 1 keeps together the slices that read the same bias
+
+
+class Spans(NamedTuple):
+    """For each tile of a mask, four int32s: the range in which anything is visible, and one in which all is."""
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    tile_stride: Any
+
+
+class Sequence(NamedTuple):
+    """One sequence's place in the tensors. Whatever the offsets and lengths hold, it lies inside them."""
+
+    number: Any
+    entry: Any  # int64 index into the batch dimension
+    q_start: Any
+    q_len: Any
+    k_start: Any
+    k_len: Any
+    offset: Any  # the key position of query 0
+
+
+class Range(NamedTuple):
+    """Six rising tile numbers. Tiles from `first` to `end` are visited.
+
+    Those from `full_first` to `full_end`, less the band, are interior: wholly visible, with one relative
+    bias throughout. The others are edge tiles.
+    """
+
+    first: Any
+    full_first: Any
+    band_first: Any
+    band_end: Any
+    full_end: Any
+    end: Any
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def ceil_div(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    return (x + (divisor - 1)) // divisor
+
+
+@triton.jit
+def _packed_rows(offsets: tl.tensor, number: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Start and length of a packed sequence. Number `count` stands for the rows past the last offset."""
+    start = clamp(tl.load(offsets + number), 0, rows)
+    end = clamp(tl.load(offsets + number + 1, mask=number < count, other=rows), start, rows)
+    return start, end - start
+
+
+@triton.jit
+def find_sequence(P: Problem, number: tl.tensor, BY_KEYS: tl.constexpr) -> Sequence:
+    zero = number * 0
+    entry = number.to(tl.int64)
+    q_start, q_len, k_start, k_len = zero, P.q_rows, zero, P.k_rows
+    if P.cu_seqlens_q is not None:
+        entry = entry * 0
+        q_start, q_len = _packed_rows(P.cu_seqlens_q, number, P.batch, P.q_rows)
+        k_start, k_len = _packed_rows(P.cu_seqlens_k, number, P.batch, P.k_rows)
+        # The rows past the last offset have nothing on the other side, and so get their zeros.
+        if BY_KEYS:
+            q_len = tl.where(number < P.batch, q_len, 0)
+        else:
+            k_len = tl.where(number < P.batch, k_len, 0)
+        number = tl.minimum(number, P.batch - 1)
+    if P.cache_seqlens is not None:
+        k_len = clamp(tl.load(P.cache_seqlens + number), 0, P.k_rows)
+    if P.q_offsets is not None:
+        offset = clamp(tl.load(P.q_offsets + number), -_MAX_OFFSET, _MAX_OFFSET).to(tl.int32)
+    elif P.q_offset is not None:
+        offset = P.q_offset
+    else:
+        offset = k_len - q_len
+    return Sequence(number, entry, q_start, q_len, k_start, k_len, offset)
+
+
+@triton.jit
+def _first_packed_tile(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A numbering that leaves every sequence room for its tiles, and wastes at most one program on each."""
+    return clamp(tl.load(offsets + number), 0, rows) // BLOCK + number
+
+
+@triton.jit
+def locate(P: Problem, order: Schedule, program: tl.tensor, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr) -> tl.tuple:
+    """A program's sequence, head and tile. In a packed call the tile may lie past the sequence's end."""
+    entries = P.batch if P.cu_seqlens_q is None else 1
+    first_slice = program // (order.section * order.tiles) * order.section
+    within = program - first_slice * order.tiles
+    width = tl.minimum(order.section, entries * order.heads - first_slice)
+    tile = within // width
+    if not BY_KEYS:
+        tile = order.tiles - 1 - tile  # under a causal mask, the last queries and the first keys work longest
+    index = first_slice + within % width
+    number = tl.where(order.batch_is_inner != 0, index % entries, index // order.heads)
+    head = tl.where(order.batch_is_inner != 0, index // entries, index % order.heads)
+    if P.cu_seqlens_q is not None:
+        offsets = P.cu_seqlens_k if BY_KEYS else P.cu_seqlens_q
+        rows = P.k_rows if BY_KEYS else P.q_rows
+        last = P.batch
+        while number < last:
+            middle = (number + last + 1) // 2
+            is_reached = _first_packed_tile(offsets, middle, rows, BLOCK) <= tile
+            number = tl.where(is_reached, middle, number)
+            last = tl.where(is_reached, last, middle - 1)
+        tile = tl.maximum(tile - _first_packed_tile(offsets, number, rows, BLOCK), 0)
+    return find_sequence(P, number, BY_KEYS), head, tile
+
+
+@triton.jit
+def load_span(P: Problem, spans: Spans, seq: Sequence, head: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    entry = seq.entry // P.mask.batch_group
+    span = spans.pointer + entry * spans.batch_stride + head * spans.head_stride + tile * spans.tile_stride
+    return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+
+
+@triton.jit
+def _tile_range(
+    P: Problem, low: tl.tensor, high: tl.tensor, reach: tl.tuple, span: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr
+) -> Range:
+    """The tiles of the other axis for a tile whose diagonal runs from `low` to `high` on that axis."""
+    before, after = reach
+    any_start = clamp(tl.maximum(low - before, span[0]), 0, length)
+    any_end = clamp(tl.minimum(high + after + 1, span[1]), 0, length)
+    all_start = clamp(tl.maximum(high - before, span[2]), 0, length)
+    all_end = clamp(tl.minimum(low + after + 1, span[3]), 0, length)
+    first = any_start // BLOCK
+    end = tl.where(any_start < any_end, ceil_div(any_end, BLOCK), first)
+    full_first = clamp(ceil_div(all_start, BLOCK), first, end)
+    full_end = clamp(all_end // BLOCK, full_first, end)
+    band_first, band_end = full_end, full_end
+    if P.relative_bias is not None:
+        band_first = clamp(tl.maximum(low - P.radius + 1, 0) // BLOCK, full_first, full_end)
+        band_end = clamp(ceil_div(tl.maximum(high + P.radius, 0), BLOCK), band_first, full_end)
+    return Range(first, full_first, band_first, band_end, full_end, end)
+
+
+@triton.jit
+def key_range(
+    P: Problem, spans: Spans, seq: Sequence, head: tl.tensor, tile: tl.tensor, rows: tl.tuple, KEYS: tl.constexpr
+) -> Range:
+    """The key tiles for the queries from rows[0] up to rows[1]."""
+    low, high = rows[0] + seq.offset, tl.minimum(rows[1], seq.q_len) - 1 + seq.offset
+    length = tl.where(rows[0] < seq.q_len, seq.k_len, 0)
+    span = (0, length, 0, length) if spans is None else load_span(P, spans, seq, head, tile)
+    return _tile_range(P, low, high, (P.left, P.right), span, length, KEYS)
+
+
+@triton.jit
+def query_range(
+    P: Problem,
+    spans: Spans,
+    seq: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> Range:
+    """The query tiles for one tile of keys."""
+    start, end = tile * KEYS, tile * KEYS + KEYS
+    any_start, any_end, all_start, all_end = 0, seq.q_len, 0, seq.q_len
+    if spans is not None:
+        span = load_span(P, spans, seq, head, tile)
+        if P.mask.row_stride is None:  # the span runs along the keys
+            any_end = tl.where((start < span[1]) & (end > span[0]), any_end, 0)
+            all_end = tl.where((start >= span[2]) & (end <= span[3]), all_end, 0)
+        else:
+            any_start, any_end, all_start, all_end = span
+    all_end = tl.where(end <= seq.k_len, all_end, 0)
+    low, high = start - seq.offset, tl.minimum(end, seq.k_len) - 1 - seq.offset
+    length = tl.where(start < seq.k_len, seq.q_len, 0)
+    return _tile_range(P, low, high, (P.right, P.left), (any_start, any_end, all_start, all_end), length, QUERIES)
+
+
+@triton.jit
+def share_of(tiles: Range, part: tl.tensor, parts: tl.tensor) -> Range:
+    """One of several nearly equal stretches of a range."""
+    size = ceil_div(tiles.end - tiles.first, parts)
+    first = tl.minimum(tiles.first + part * size, tiles.end)
+    end = tl.minimum(first + size, tiles.end)
+    return Range(
+        first,
+        clamp(tiles.full_first, first, end),
+        clamp(tiles.band_first, first, end),
+        clamp(tiles.band_end, first, end),
+        clamp(tiles.full_end, first, end),
+        end,
+    )
+
+
+@triton.jit
+def count_tiles(tiles: Range, EDGE: tl.constexpr) -> tl.tensor:
+    interior = (tiles.band_first - tiles.full_first) + (tiles.full_end - tiles.band_end)
+    return tiles.end - tiles.first - interior if EDGE else interior
+
+
+@triton.jit
+def nth_tile(P: Problem, tiles: Range, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    """Edge tiles, or interior ones, numbered without gaps so that one pipelined loop visits them all."""
+    if EDGE:
+        tile = tiles.first + step
+        tile += tl.where(tile >= tiles.full_first, tiles.band_first - tiles.full_first, 0)
+        if P.relative_bias is not None:
+            tile += tl.where(tile >= tiles.band_end, tiles.full_end - tiles.band_end, 0)
+    else:
+        tile = tiles.full_first + step
+        if P.relative_bias is not None:
+            tile += tl.where(tile >= tiles.band_first, tiles.band_end - tiles.band_first, 0)
+    return tile

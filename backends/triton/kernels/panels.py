@@ -1,0 +1,99 @@
+"""Rows of queries, keys or values, held as a tuple of one or two panels whose widths are powers of two."""
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.geometry import Sequence, clamp
+from attnx.backends.triton.kernels.scores import usable_keys
+from attnx.backends.triton.problem import Operand, Problem
+
+
+@triton.jit
+def row_pointers(x: Operand, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """`rows` count from `first` within one tile, so that 32 bits hold their offsets."""
+    start = x.pointer + entry * x.batch_stride + head.to(tl.int64) * x.head_stride
+    return start + first.to(tl.int64) * x.row_stride + rows * x.row_stride.to(tl.int32)
+
+
+@triton.jit
+def _load_panel(
+    pointers: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    columns = START + tl.arange(0, WIDTH)[None, :]
+    if START + WIDTH > SIZE:
+        panel = tl.load(pointers + columns, mask=columns < SIZE if valid is None else valid & (columns < SIZE), other=0)
+    elif valid is not None:
+        panel = tl.load(pointers + columns, mask=valid, other=0)
+    else:
+        panel = tl.load(pointers + columns)
+    return panel
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, valid: tl.tensor, V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tuple:
+    """Load from [rows, 1] pointers. Rows that are not `valid` read as zeros; None means that all are."""
+    SIZE: tl.constexpr = V.value_size if OF_VALUES else V.head_size
+    WIDTH: tl.constexpr = V.value_panel if OF_VALUES else V.head_panel
+    REST: tl.constexpr = V.value_rest if OF_VALUES else V.head_rest
+    panels = (_load_panel(pointers, valid, 0, WIDTH, SIZE),)
+    if REST > 0:
+        panels = (panels[0], _load_panel(pointers, valid, WIDTH, REST, SIZE))
+    return panels
+
+
+@triton.jit
+def store_rows(pointers: tl.tensor, valid: tl.tensor, panels: tl.tuple, SIZE: tl.constexpr) -> None:
+    for i in tl.static_range(len(panels)):
+        columns = i * panels[0].shape[1] + tl.arange(0, panels[i].shape[1])[None, :]
+        tl.store(pointers + columns, panels[i].to(pointers.dtype.element_ty), mask=valid & (columns < SIZE))
+
+
+@triton.jit
+def zero_rows(ROWS: tl.constexpr, V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tuple:
+    WIDTH: tl.constexpr = V.value_panel if OF_VALUES else V.head_panel
+    REST: tl.constexpr = V.value_rest if OF_VALUES else V.head_rest
+    panels = (tl.zeros([ROWS, WIDTH], tl.float32),)
+    if REST > 0:
+        panels = (panels[0], tl.zeros([ROWS, REST], tl.float32))
+    return panels
+
+
+@triton.jit
+def scale_rows(panels: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return (panels[0] * factor,) if len(panels) == 1 else (panels[0] * factor, panels[1] * factor)
+
+
+@triton.jit
+def row_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    """left @ right.T"""
+    product = tl.dot(left[0], tl.trans(right[0]), input_precision=V.precision)
+    if len(left) == 2:
+        product = tl.dot(left[1], tl.trans(right[1]), product, input_precision=V.precision)
+    return product
+
+
+@triton.jit
+def accumulate(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    """sums + weights @ rows"""
+    weights = weights.to(rows[0].dtype)
+    result = (tl.dot(weights, rows[0], sums[0], input_precision=V.precision),)
+    if len(rows) == 2:
+        result = (result[0], tl.dot(weights, rows[1], sums[1], input_precision=V.precision))
+    return result
+
+
+@triton.jit
+def load_keys(
+    P: Problem, V: tl.constexpr, seq: Sequence, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr, EDGE: tl.constexpr
+) -> tl.tuple:
+    """A tile of keys and one of values, of a key head."""
+    rows = tl.arange(0, KEYS)[:, None]
+    valid = usable_keys(P, V, seq, first, rows) if EDGE else None
+    if P.block_table is None:
+        entry, start = seq.entry, seq.k_start + first
+    else:
+        slots = P.block_table + seq.entry * (P.k_rows // V.page_size) + (first + rows) // V.page_size
+        pages = tl.load(slots, mask=valid, other=0) if EDGE else tl.load(slots)
+        entry, start, rows = clamp(pages, 0, P.pages - 1).to(tl.int64), (first + rows) % V.page_size, 0
+    keys = load_rows(row_pointers(P.key, entry, head, start, rows), valid, V, False)
+    return keys, load_rows(row_pointers(P.value, entry, head, start, rows), valid, V, True)

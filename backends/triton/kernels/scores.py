@@ -1,0 +1,308 @@
+"""The formula for one tile, from the product of queries and keys on, in either orientation.
+
+A weight is exp2((score - peak) * exponent_scale). Subtracting first costs one operation more than a fused
+multiply-add, but is exact for the peak itself however large it is, where the fused form overflows.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.geometry import Sequence, clamp
+from attnx.backends.triton.problem import LARGEST_TILE, TABLE_MARGIN, Problem, Term
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INFINITY = tl.constexpr(float("inf"))
+_KEEP_PTX = tl.constexpr("{ .reg .pred keep; setp.ge.s32 keep, $2, $3; selp.f32 $0, $1, 0f00000000, keep; }")
+_LARGEST_TILE = tl.constexpr(LARGEST_TILE)
+_TABLE_MARGIN = tl.constexpr(TABLE_MARGIN)
+
+
+class Tile(NamedTuple):
+    """Positions within a sequence. `rows` and `columns` count from the firsts, and broadcast together."""
+
+    first_row: Any
+    rows: Any
+    first_column: Any
+    columns: Any
+
+
+class Head(NamedTuple):
+    """What a tile needs of its query head: scalars, or a value for each row where rows mix heads."""
+
+    number: Any  # int64
+    slope: Any
+    table: Any  # points at the relative bias of distance 0
+    far_left: Any
+    far_right: Any
+
+
+class RowStats(NamedTuple):
+    """What the backward needs of each query row."""
+
+    peak: Any
+    log_total: Any  # base 2
+    delta: Any  # the mean, under the softmax, of the weights' gradient, less the lse's
+    dropout_key: Any
+
+
+@triton.jit
+def score_unit(P: Problem, V: tl.constexpr) -> tl.tensor:
+    """What a score must be multiplied by to give the formula's."""
+    return 1.0 if V.natural_units else (P.scale if P.softcap is None else P.softcap)
+
+
+@triton.jit
+def load_head(P: Problem, V: tl.constexpr, seq: Sequence, number: tl.tensor) -> Head:
+    number = number.to(tl.int64)
+    slope, table, far_left, far_right = 0.0, 0, 0.0, 0.0
+    if P.slopes is not None:
+        slope = tl.load(P.slopes + seq.number.to(tl.int64) * P.slopes_stride + number) / score_unit(P, V)
+    if P.relative_bias is not None:
+        centre = P.radius + _TABLE_MARGIN
+        table = P.relative_bias + number * (2 * centre + 1) + centre
+        far_left, far_right = tl.load(table - P.radius), tl.load(table + P.radius)
+    return Head(number, slope, table, far_left, far_right)
+
+
+@triton.jit
+def row_index(P: Problem, seq: Sequence, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Where a row lies in a contiguous [B, H, L] tensor."""
+    return (seq.entry * P.heads + head) * P.q_rows + seq.q_start + row
+
+
+@triton.jit
+def tile_shift(seq: Sequence, tile: Tile) -> tl.tensor:
+    """The distance at the tile's first row and column."""
+    return tile.first_column - (tile.first_row + seq.offset)
+
+
+@triton.jit
+def distances(seq: Sequence, tile: Tile, DTYPE: tl.constexpr) -> tl.tensor:
+    # The shift goes onto the axis of which a thread holds few entries.
+    shift, rows, columns = tile_shift(seq, tile).to(DTYPE), tile.rows.to(DTYPE), tile.columns.to(DTYPE)
+    return columns - (rows - shift) if rows.shape[1] == 1 else (columns + shift) - rows
+
+
+@triton.jit
+def load_term(
+    term: Term, VECTOR: tl.constexpr, seq: Sequence, head: tl.tensor, tile: Tile, EDGE: tl.constexpr
+) -> tl.tensor:
+    """A tile of a mask or bias. Rows past the end repeat the last, and columns past it read 0."""
+    start = term.pointer + seq.entry // term.batch_group * term.batch_stride
+    if term.head_stride is not None:
+        start += head * term.head_stride
+    rows, columns = tile.rows, tile.columns
+    if term.row_stride is not None and rows.shape[0] < rows.shape[1]:
+        # Triton prefetches a tile through shared memory only if it is loaded the way it is stored.
+        rows, columns = tl.arange(0, rows.shape[1])[:, None], tl.arange(0, columns.shape[0])[None, :]
+    step = 1 if term.column_stride is None else term.column_stride
+    start += tile.first_column.to(tl.int64) * step
+    if term.row_stride is not None:
+        if EDGE or tile.rows.shape[1] == 1:
+            start += tl.minimum(tile.first_row + rows, seq.q_len - 1).to(tl.int64) * term.row_stride
+        else:
+            start += tile.first_row.to(tl.int64) * term.row_stride
+            start += rows.to(tl.int64) * term.row_stride
+    pointers = start + (columns if term.column_stride is None else columns.to(tl.int64) * step)
+    if EDGE:
+        # Rounding changes nothing for an aligned term, but shows the compiler that vectors stay whole.
+        length = seq.k_len // VECTOR * VECTOR
+        values = tl.load(pointers, mask=columns < length - tile.first_column, other=0)
+    else:
+        values = tl.load(pointers)
+    if term.row_stride is not None and tile.rows.shape[0] < tile.rows.shape[1]:
+        values = tl.trans(values)
+    return values
+
+
+@triton.jit
+def usable_keys(P: Problem, V: tl.constexpr, seq: Sequence, first: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Keys that are neither past the end nor padding. The others may hold NaN, and must be read as zeros."""
+    usable = columns < seq.k_len - first
+    if V.mask_layout == "padding":
+        usable = load_term(P.mask, V.mask_vector, seq, 0, Tile(first, columns, first, columns), True) != 0
+    return usable
+
+
+@triton.jit
+def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.has_ptx and V.is_half:  # good to 2^-11, the rounding of a half-precision score
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+        large = (1 - decay) / (1 + decay)
+        square = x * x  # near 0 that quotient cancels, and the series does not
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+        result = tl.where(square < 0.09, series, tl.where(x < 0, -large, large))
+    return result
+
+
+@triton.jit
+def _relative_bias(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr) -> tl.tensor:
+    shift = tile_shift(seq, tile)
+    if EDGE:
+        shift = clamp(shift, -P.radius - _LARGEST_TILE, P.radius + _LARGEST_TILE)
+        if tile.rows.shape[1] == 1:
+            pointers = head.table + (shift - tile.rows) + tile.columns
+        else:
+            pointers = head.table + (shift + tile.columns) - tile.rows
+        if V.has_ptx:  # unlike tl.load, this reads in the scores' own layout, with no trip through shared memory
+            address = pointers.to(tl.int64)
+            bias = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1)
+        else:
+            bias = tl.load(pointers)
+    else:
+        bias = tl.where(shift > 0, head.far_right, head.far_left)
+    return bias
+
+
+@triton.jit
+def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """low <= x <= high for an x of at least 0, in one unsigned comparison."""
+    low = tl.maximum(low, 0)
+    return (x - low).to(tl.uint32) < (tl.maximum(high + 1, low) - low).to(tl.uint32)
+
+
+@triton.jit
+def _visible(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
+    shift = tile_shift(seq, tile)
+    last_row, last_column = seq.q_len - 1 - tile.first_row, seq.k_len - 1 - tile.first_column
+    if tile.rows.shape[1] == 1:
+        diagonal = tile.rows - shift
+        high = tl.where(tile.rows <= last_row, tl.minimum(diagonal + P.right, last_column), -1)
+        visible = _within(tile.columns, diagonal - P.left, high)
+    else:
+        diagonal = tile.columns + shift
+        high = tl.where(tile.columns <= last_column, tl.minimum(diagonal + P.left, last_row), -1)
+        visible = _within(tile.rows, diagonal - P.right, high)
+    if V.has_bool_mask:
+        visible &= load_term(P.mask, V.mask_vector, seq, head.number, tile, True) != 0
+    return visible
+
+
+@triton.jit
+def scores_of(
+    product: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    bias: tl.tensor = None,
+    float_mask: tl.tensor = None,
+) -> tl.tuple:
+    """The scores, -inf where hidden, and the product after the softcap's tanh.
+
+    A caller that already holds this tile of the bias or of the float mask passes it in.
+    """
+    capped = product if P.softcap is None else _tanh(product * (P.scale / P.softcap), V)
+    scores = capped
+    if V.natural_units:
+        added = 0.0
+        if V.has_bias:
+            dense = load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE) if bias is None else bias
+            added = dense.to(tl.float32)
+        if P.relative_bias is not None:
+            relative = _relative_bias(P, V, seq, head, tile, EDGE)
+            added = added + relative if V.has_bias else relative
+        # Fused by hand, so that every kernel rounds a score alike.
+        scores = tl.fma(capped, P.scale if P.softcap is None else P.softcap, added)
+    if P.slopes is not None:
+        scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
+    if V.has_float_mask:
+        mask = load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE) if float_mask is None else float_mask
+        scores += mask.to(tl.float32)
+    if EDGE:
+        scores = tl.where(_visible(P, V, seq, head, tile), scores, -INFINITY)
+    return scores, capped
+
+
+@triton.jit
+def dropout_keys(
+    P: Problem,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    positions: tl.tensor,
+    OF_KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """The dropout keys of some rows or columns, counted from `first`; a placeholder without dropout."""
+    keys = positions
+    if P.dropout_keys is not None:
+        start = P.dropout_keys + (seq.entry * P.heads + head) * (P.q_rows + P.k_rows)
+        pointers = start + ((P.q_rows + seq.k_start if OF_KEYS else seq.q_start) + first) + positions
+        if EDGE:
+            keys = tl.load(pointers, mask=positions < (seq.k_len if OF_KEYS else seq.q_len) - first, other=0)
+        else:
+            keys = tl.load(pointers)
+    return keys
+
+
+@triton.jit
+def drop(P: Problem, V: tl.constexpr, weights: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor) -> tl.tensor:
+    """The weights with the dropped ones zeroed. The caller applies keep_scale, once, to its sum."""
+    if P.dropout_keys is None:
+        kept = weights
+    elif V.has_ptx:  # LLVM would move a tl.where past the cast to 16 bits, where it costs three instructions
+        products = row_keys * column_keys
+        kept = tl.inline_asm_elementwise(_KEEP_PTX, "=f,f,r,r", [weights, products, P.keep_threshold], tl.float32, True, 1)
+    else:
+        kept = tl.where(row_keys * column_keys >= P.keep_threshold, weights, 0.0)
+    return kept
+
+
+@triton.jit
+def finite_peak(peak: tl.tensor) -> tl.tensor:
+    """0 for a row that has seen nothing, so that its weights come out as 0 and not NaN."""
+    return tl.where(peak == -INFINITY, 0.0, peak)
+
+
+@triton.jit
+def weight_of(P: Problem, V: tl.constexpr, scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return tl.exp2((scores - peak) * (score_unit(P, V) * LOG2_E))
+
+
+@triton.jit
+def finish_softmax(P: Problem, V: tl.constexpr, head: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """From a row's running peak and sum: its output's factor, its lse, and the two parts of RowStats."""
+    peak = finite_peak(peak)
+    lse = peak * score_unit(P, V) + tl.log2(total) * LN_2
+    if P.sinks is not None:
+        sink = tl.load(P.sinks + head)
+        larger = finite_peak(tl.maximum(lse, sink))
+        lse = larger + tl.log2(tl.exp2((lse - larger) * LOG2_E) + tl.exp2((sink - larger) * LOG2_E)) * LN_2
+        total += tl.exp2((sink - peak * score_unit(P, V)) * LOG2_E)
+    total = tl.where(total == 0, 1.0, total)
+    return (1.0 if P.dropout_keys is None else P.keep_scale) / total, lse, peak, tl.log2(total)
+
+
+@triton.jit
+def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStats) -> tl.tensor:
+    exponent = (scores - stats.peak) * (score_unit(P, V) * LOG2_E) - stats.log_total
+    if not V.is_half:  # a float32 product may round differently when transposed
+        exponent = tl.where(exponent > 0, 0.0, exponent)
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def score_gradients(
+    P: Problem, weights: tl.tensor, d_dropped: tl.tensor, stats: RowStats, column_keys: tl.tensor
+) -> tl.tensor:
+    """The gradient of the formula's scores, from that of the weights after dropout."""
+    if P.dropout_keys is None:
+        centred = d_dropped - stats.delta
+    else:
+        is_kept = stats.dropout_key * column_keys >= P.keep_threshold
+        centred = tl.where(is_kept, d_dropped * P.keep_scale - stats.delta, -stats.delta)
+    return weights * centred
+
+
+@triton.jit
+def product_gradients(P: Problem, d_scores: tl.tensor, capped: tl.tensor) -> tl.tensor:
+    """The gradient of the product, short of the factor `scale`."""
+    return d_scores if P.softcap is None else d_scores * (1 - capped * capped)

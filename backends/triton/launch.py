@@ -1,0 +1,143 @@
+"""Compiles and launches kernels.
+
+Triton's own launcher compiles anew whenever an integer becomes 1 or a multiple of 16, which lengths do all
+the time. Here the signature follows from the arguments' types alone, which also makes a launch cheaper.
+"""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from attnx._device import Device
+from attnx.backends.triton.problem import TERM_VECTOR, AlignedTerm, Operand, Problem
+from attnx.backends.triton.tiles import Tiles
+
+_TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+Path = tuple[int, ...]
+
+
+class _Signature:
+    """The types, constants and alignments of a kernel's arguments, in the form that ASTSource takes."""
+
+    def __init__(self, names: list[str], arguments: tuple[Any, ...], constants: tuple[Any, ...]) -> None:
+        self.constants: dict[Path, Any] = {(len(arguments) + i,): value for i, value in enumerate(constants)}
+        self.attributes: dict[Path, Any] = {}
+        self.types = dict.fromkeys(names, "constexpr")
+        for i, value in enumerate(arguments):
+            self.types[names[i]] = self._type(names[i], value, (i,))
+
+    def _type(self, name: str, value: Any, path: Path) -> Any:
+        if value is None:
+            self.constants[path] = None
+            return "constexpr"
+        if isinstance(value, Tensor):
+            return "*" + _TYPE_NAMES[value.dtype]
+        if isinstance(value, float):
+            return "fp32"
+        if isinstance(value, int):
+            return "i64" if name.endswith("stride") else "i32"
+        if not isinstance(value, tuple):
+            return value.type_name
+        if isinstance(value, Operand | AlignedTerm):
+            vector = 16 // value.pointer.element_size() if isinstance(value, Operand) else TERM_VECTOR
+            for i, multiple in enumerate((16, vector, vector, vector)):
+                self.attributes[(*path, i)] = [["tt.divisibility", multiple]]
+        fields = value._fields  # type: ignore[attr-defined]
+        types = [self._type(field, value[i], (*path, i)) for i, field in enumerate(fields)]
+        return collections.namedtuple(type(value).__name__, fields)(*types)
+
+
+def gpu_target(device: Device) -> GPUTarget:
+    if device.kind == "rocm":
+        return GPUTarget("hip", device.arch, device.wave_size)
+    return GPUTarget("cuda", device.sm, 32)
+
+
+def compile_kernel(
+    kernel: Any, device: Device, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
+) -> Any:
+    """Compile for `device`, which need not be present, with as many of the stages as its memory holds."""
+    signature = _Signature(kernel.arg_names, arguments, constants)
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
+    source = source_type(kernel, signature.types, signature.constants, signature.attributes)
+    options: dict[str, Any] = {"num_warps": tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {})}
+    for stages in range(tiles.stages, 0, -1):
+        compiled = triton.compile(source, target=gpu_target(device), options={**options, "num_stages": stages})
+        if compiled.metadata.shared <= device.shared_memory:
+            break
+    return compiled
+
+
+class Launcher:
+    """Runs kernels on one GPU. A kernel's parameters are its run-time arguments, then its constants."""
+
+    def __init__(self, device: Device, index: int | None = None) -> None:
+        self.device = device
+        self.index = index
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
+    ) -> None:
+        # Each tensor's dtype and each Term's layout follow from the constants, which include the Variant.
+        fields = arguments[0] if type(arguments[0]) is Problem else ()
+        key = (id(kernel), tiles, constants, *map(type, arguments), *map(type, fields))
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = self._compiled[key] = compile_kernel(kernel, self.device, tiles, arguments, constants)
+        stream = torch._C._cuda_getCurrentRawStream(self.index)  # type: ignore[arg-type]
+        if torch._C._cuda_getDevice() == self.index:
+            compiled[programs, 1, 1](*arguments, *constants, stream=stream)
+        else:
+            with torch.cuda.device(self.index):
+                compiled[programs, 1, 1](*arguments, *constants, stream=stream)
+
+
+class Interpreter(Launcher):
+    """Runs kernels in Triton's interpreter."""
+
+    _one_at_a_time = threading.Lock()  # the interpreter patches triton.language while it runs
+
+    def __call__(
+        self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
+    ) -> None:
+        import numpy
+
+        with self._one_at_a_time, numpy.errstate(all="ignore"), _scalars_as_indices():
+            kernel[(programs,)](*arguments, *constants)
+
+
+@contextlib.contextmanager
+def _scalars_as_indices() -> Iterator[None]:
+    """Triton 3.6's interpreter calls int() on one-element arrays, which numpy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+    try:
+        yield
+    finally:
+        interpreter._patch_lang_tensor = original
