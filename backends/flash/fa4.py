@@ -144,8 +144,6 @@ class Flash4(FlashBackend):
     ) -> tuple[Tensor, ...]:
         if launch.sinks is not None and _device.probe(d_out.device).matches(_WITHOUT_TMA):
             launch = launch._replace(sinks=None)  # these kernels have no gradient for them
-        if launch.is_packed and d_out.shape[0] * d_out.stride(0) >= 2**31:
-            d_out = d_out.contiguous()
         return self.library._flash_attn_bwd(
             **_arguments(launch),
             out=forward.out,

@@ -227,8 +227,8 @@ FA4_FAULTS = (
     Fault(
         "a packed backward's 32-bit offset overflows if the output's gradient is a slice of a wider tensor",
         features={Feature.PACKED, Feature.BACKWARD},
+        versions="<4.0.0b43",
         source=f"{_REPOSITORY}/issues/2611",
-        cure="a gradient that spans 2^31 elements is made contiguous",
     ),
     _unwritten_rows(_file("main", "flash_attn/cute/interface.py")),
 )
