@@ -76,7 +76,6 @@ SHAPES = {
     "no-queries": ((2, 3, 0, 8), KV),
     "no-value-size": (Q, KV, (2, 3, 6, 0)),
     "no-keys": (Q, (2, 3, 0, 8)),
-    "no-keys-query-batch-1": ((1, 3, 4, 8), (2, 3, 0, 8)),
     "no-head-size": ((2, 3, 4, 0), (2, 3, 6, 0), KV),
 }
 
@@ -85,6 +84,11 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(name, is_causal):
     assert_like_torch(*operands(*SHAPES[name]), is_causal=is_causal)
+
+
+def test_without_keys_the_query_is_not_broadcast():
+    """As in torch 2.13. torch 2.11 does broadcast it."""
+    assert torch.equal(attention(*operands((1, 3, 4, 8), (2, 3, 0, 8))), torch.zeros(1, 3, 4, 8))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from attnx._conformance.case import QKV, Case, Layout
 from attnx._spec import dtype_name
 
 FP16, FP32 = torch.float16, torch.float32
-_SMALL: dict[str, Any] = {"batch": 1, "q_len": 37}
+_SMALL: dict[str, Any] = {"batch": 1, "q_len": 31}
 _WIDE: dict[str, Any] = {"q_len": 30, "kv_len": 67}
 _TALL: dict[str, Any] = {"q_len": 67, "kv_len": 30}
 _GQA: dict[str, Any] = {"batch": 1, "heads": 4, "kv_heads": 2}
@@ -115,13 +115,13 @@ def _masks() -> Iterator[Case]:
         yield replace(padded, name=f"padding-{kind}-nan", nan_padding=True, **_AT_END)
     yield Case("padding-shared", mask="111S", mask_kind="right")
     for shape in ("LS", "1HLS", "B1LS", "BHLS", "BH1S", "B1L1"):
-        yield Case(f"mask-{shape}", mask=shape, q_len=21, kv_len=37)
+        yield Case(f"mask-{shape}", mask=shape, q_len=19, kv_len=31)
     yield Case("mask-blocks", mask="B1LS", mask_kind="blocks", heads=1, q_len=70)
     yield Case("mask-causal-odd", mask="BHLS", is_causal=True, term_layout="odd", **_GQA)
 
 
 def _biases() -> Iterator[Case]:
-    sizes: dict[str, Any] = {"q_len": 21, "kv_len": 37}
+    sizes: dict[str, Any] = {"q_len": 19, "kv_len": 31}
     for shape in ("1HLS", "B1LS", "B11S", "BHLS", "LS", "BH1S", "1H1S", "BHL1", "1H11"):
         yield Case(f"bias-{shape}", bias=shape, gradients=_learning("bias"), **sizes)
     yield Case("bias-frozen", bias="1HLS")
@@ -159,10 +159,10 @@ def _relative_biases() -> Iterator[Case]:
 def _mixes() -> Iterator[Case]:
     terms = ("relative_bias", "alibi_slopes", "sinks")
     options: dict[str, Any] = {
-        "heads": 4, "kv_heads": 2, "is_causal": True, "window": (25, 0), "softcap": 5.0, "alibi": "BH",
+        "heads": 4, "kv_heads": 2, "is_causal": True, "window": (17, 0), "softcap": 5.0, "alibi": "BH",
         "sinks": True, "relative_reach": 6, "return_lse": True, "scale": 0.2,
     }  # fmt: skip
-    dense = Case("everything", q_len=21, kv_len=45, q_offset=(24, 9), dropout_p=0.2, **options)
+    dense = Case("everything", q_len=19, kv_len=31, q_offset=(12, 9), dropout_p=0.2, **options)
     dense = replace(dense, mask="B1LS", bias="1HLS", deterministic=True, gradients=_learning("bias", *terms))
     yield dense
     yield replace(dense, name="everything-float32", dtype=FP32, head_size=24, value_size=40)

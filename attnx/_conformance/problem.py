@@ -66,7 +66,8 @@ class Problem:
 
     def as_call(self) -> Call:
         """The call as a backend would receive it."""
-        raw = Call(**{"scale": None, **self.arguments})
+        fields: dict[str, Any] = {"scale": None, **self.arguments}
+        raw = Call(**fields)
         if self.is_dense:
             return fold(*check_dense(raw, enable_gqa=True))
         operands: dict[str, Any] = {name: self.folded(self.arguments[name]) for name in QKV}

@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
     tensor: str
     error: float
     allowance: float
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     actual: float
     expected: float
     wrong: int
@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.tensor}: error {self.error:.3g}, allowed {self.allowance:.3g}, at {list(self.index)} "
+            f"{self.tensor}: error {self.error:.3g}, allowed {self.allowance:.3g}, at {list(self.position)} "
             f"({self.actual:.6g} for {self.expected:.6g}); {self.wrong} of {self.size} elements are wrong"
         )
 
