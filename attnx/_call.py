@@ -58,7 +58,7 @@ class Call(NamedTuple):
     @property
     def key_capacity(self) -> int:
         """How many keys one batch entry has room for."""
-        return self.key.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
+        return self.key.shape[-2] * (1 if self.block_table is None else self.block_table.shape[1])
 
     @property
     def reach(self) -> Window:

@@ -24,14 +24,13 @@ class RowPass(NamedTuple):
     saved: Saved
     forward: Forward
     d_lse: Tensor | None
-    d_query: Tensor | None
     row_sums: Tensor | None
     slopes: bool
     relative: bool
 
 
 class Backward:
-    """One backward pass. A subclass may replace either of the two main kernels."""
+    """One backward pass. A subclass may find the gradients of query, key and value in another way."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -41,16 +40,8 @@ class Backward:
         rows = call.query.shape[:3]
         saved = Saved(operand(d_out), operand(plan.floats(*rows, 4)))
         slopes, relative = "alibi_slopes" in wanted, "relative_bias" in wanted
-        visits_keys = "query" in wanted or slopes or relative
-        d_query = empty_like_heads(call.query, plan.variant.head_size) if visits_keys else None
         sums = plan.floats(4, *rows) if slopes or relative or call.sinks is not None else None
-        self.over_queries(RowPass(saved, forward, d_lse, d_query, sums, slopes, relative))
-
-        found = {"query": d_query}
-        if "key" in wanted or "value" in wanted:
-            found["key"] = d_key = empty_like_heads(call.key, plan.variant.head_size)
-            found["value"] = d_value = empty_like_heads(call.value, plan.variant.value_size)
-            self.over_keys(saved, d_key, d_value)
+        found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)
         for name in ("attn_mask", "bias"):
             if name in wanted:
                 found[name] = _term_gradient(plan, saved, name)
@@ -61,12 +52,24 @@ class Backward:
                 found["alibi_slopes"] = _slope_gradient(plan, sums[kernels.SLOPE.value])
             if relative:
                 found["relative_bias"] = _relative_gradient(plan, saved, sums)
-        return Gradients(**{name: _like(found[name], getattr(call, name)) for name in wanted})
+        return Gradients(**{name: found[name].to(getattr(call, name).dtype) for name in wanted})
 
-    def over_queries(self, work: RowPass) -> None:
+    def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
+        call, variant, found = self.plan.call, self.plan.variant, {}
+        if "query" in wanted or work.slopes or work.relative:
+            found["query"] = empty_like_heads(call.query, variant.head_size)
+        self.over_queries(work, found.get("query"))
+        if "key" in wanted or "value" in wanted:
+            found["key"] = empty_like_heads(call.key, variant.head_size)
+            found["value"] = empty_like_heads(call.value, variant.value_size)
+            self.over_keys(work.saved, found["key"], found["value"])
+        return found
+
+    def over_queries(self, work: RowPass, gradient: Tensor | None) -> None:
+        """Writes the rows' records, which every other kernel reads, and the queries' gradient if given."""
         plan, problem, tiles = self.plan, self.plan.problem, self.plan.tiles.query_gradients
         order, programs = plan.schedule(problem.q_rows, tiles.queries, problem.heads)
-        d_query = None if work.d_query is None else operand(work.d_query)
+        d_query = None if gradient is None else operand(gradient)
         spans = None if d_query is None else plan.spans(tiles.queries)
         results = (as_results(work.forward), work.d_lse, d_query, work.row_sums)
         constants = (plan.variant, tiles.queries, tiles.keys, work.slopes, work.relative)
@@ -76,11 +79,7 @@ class Backward:
         plan, problem, tiles = self.plan, self.plan.problem, self.plan.tiles.key_gradients
         order, programs = plan.schedule(problem.k_rows, tiles.keys, d_key.shape[1])
         arguments = (problem, order, plan.spans(tiles.keys, by_keys=True), saved, operand(d_key), operand(d_value))
-        plan.launch(kernels.key_gradients, programs, tiles, arguments, (plan.variant, tiles.queries, tiles.keys))
-
-
-def _like(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
-    return gradient if gradient is None or gradient.dtype == tensor.dtype else gradient.to(tensor.dtype)
+        plan.launch(kernels.key_gradients, programs, tiles, arguments, (plan.variant, tiles.queries, tiles.keys, tiles.upright))
 
 
 def _count_parts(plan: Plan, programs: int, steps: int) -> int:

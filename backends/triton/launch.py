@@ -53,7 +53,7 @@ class _Signature:
         if isinstance(value, int):
             return "i64" if name.endswith("stride") else "i32"
         if not isinstance(value, tuple):
-            return value.type_name
+            return triton.runtime.jit.mangle_type(value)  # a tensor descriptor
         if isinstance(value, Operand | AlignedTerm):
             vector = 16 // value.pointer.element_size() if isinstance(value, Operand) else TERM_VECTOR
             for i, multiple in enumerate((16, vector, vector, vector)):
@@ -121,23 +121,31 @@ class Interpreter(Launcher):
     ) -> None:
         import numpy
 
-        with self._one_at_a_time, numpy.errstate(all="ignore"), _scalars_as_indices():
+        with self._one_at_a_time, numpy.errstate(all="ignore"), _mended_interpreter():
             kernel[(programs,)](*arguments, *constants)
 
 
 @contextlib.contextmanager
-def _scalars_as_indices() -> Iterator[None]:
-    """Triton 3.6's interpreter calls int() on one-element arrays, which numpy 2.4 refuses."""
+def _mended_interpreter() -> Iterator[None]:
     from triton.runtime import interpreter
 
-    original = interpreter._patch_lang_tensor
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    scopes: dict[bool, Any] = {}
 
-    def patch(tensor: Any, scope: Any) -> None:
-        original(tensor, scope)
+    def with_scalar_indices(tensor: Any, scope: Any) -> None:
+        # Triton 3.6 calls int() on one-element arrays, which numpy 2.4 refuses.
+        patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch
+    def once_a_launch(function: Any) -> Any:
+        # Triton patches the language anew for each nested call, which takes most of the run.
+        is_ours = function.__module__.startswith("attnx")
+        if is_ours not in scopes:
+            scopes[is_ours] = patch_language(function)
+        return scopes[is_ours]
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang = with_scalar_indices, once_a_launch
     try:
         yield
     finally:
-        interpreter._patch_lang_tensor = original
+        interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language

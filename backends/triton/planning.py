@@ -31,7 +31,7 @@ class Plan:
     def floats(self, *shape: int) -> Tensor:
         return self.call.query.new_empty(shape, dtype=torch.float32)
 
-    def schedule(self, rows: int, tile: int, heads: int) -> tuple[Schedule, int]:
+    def schedule(self, rows: int, tile: int, heads: int, one_pass: bool = False) -> tuple[Schedule, int]:
         """The order of the programs that cover `rows` rows of `heads` heads, and how many there are."""
         call, problem = self.call, self.problem
         if call.cu_seqlens_q is not None:
@@ -39,6 +39,8 @@ class Plan:
             return Schedule(tiles, heads, heads, 0), tiles * heads
         tiles, slices = ceil_div(rows, tile), problem.batch * heads
         key_bytes = problem.k_rows * (call.key.shape[3] + call.value.shape[3]) * call.key.element_size()
+        if one_pass:  # streams the queries, the output's gradient and a float32 sum, for a whole group
+            key_bytes = 2 * key_bytes * problem.group
         section = min(max(_SECTION_BYTES // key_bytes, 1) * (heads // call.key.shape[1]), slices)
         shares_bias = any(
             term is not None and term.row_stride is not None and term.batch_stride == 0 and term.head_stride != 0

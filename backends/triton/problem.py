@@ -96,6 +96,7 @@ class Variant:
     bias_dtype: torch.dtype | None
     bias_layout: str
     page_size: int
+    may_hold_garbage: bool  # in rows of keys and values that are hidden from every query
 
     def __post_init__(self) -> None:
         # Plain attributes, since a kernel can read those but call no method.
@@ -220,5 +221,6 @@ def state_problem(call: Call, device: Device) -> tuple[Problem, Variant]:
         None if call.bias is None else call.bias.dtype,
         bias_layout,
         0 if table is None else call.key.shape[2],
+        mask_layout == "padding" or call.cu_seqlens_k is not None or call.cache_seqlens is not None,
     )
     return problem, variant

@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
+    upright: bool = False  # the kernel over keys works on scores that are not transposed
 
 
 class TileSet(NamedTuple):

@@ -247,22 +247,28 @@ def _visit_queries(
     first_column: tl.tensor,
     tiles: Range,
     QUERIES: tl.constexpr,
+    UPRIGHT: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    """Works on transposed scores, which are then the left operand of both sums as they stand."""
+    """Transposed scores are the left operand of both sums as they stand. UPRIGHT ones suit a dense bias."""
     d_keys, d_values = state
-    rows, columns = tl.arange(0, QUERIES)[None, :], tl.arange(0, keys[0].shape[0])[:, None]
+    AXIS: tl.constexpr = 1 if UPRIGHT else 0
+    rows = tl.expand_dims(tl.arange(0, QUERIES), AXIS)
+    columns = tl.expand_dims(tl.arange(0, keys[0].shape[0]), 1 - AXIS)
     column_keys = dropout_keys(P, seq, head.number, first_column, columns, True, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * QUERIES
         queries, d_out = load_queries(P, V, saved, seq, head.number, first, QUERIES, EDGE)
-        stats = load_stats(saved, seq, head.number, first, QUERIES, 0, EDGE)
-        tile = Tile(first, rows, first_column, columns)
-        scores, capped = scores_of(row_products(keys, queries, V), P, V, seq, head, tile, EDGE)
+        stats = load_stats(saved, seq, head.number, first, QUERIES, AXIS, EDGE)
+        product = row_products(queries, keys, V) if UPRIGHT else row_products(keys, queries, V)
+        scores, capped = scores_of(product, P, V, seq, head, Tile(first, rows, first_column, columns), EDGE)
         weights = probabilities(P, V, scores, stats)
-        d_values = accumulate(d_values, drop(P, V, weights, stats.dropout_key, column_keys), d_out, V)
-        d_scores = score_gradients(P, weights, row_products(values, d_out, V), stats, column_keys)
-        d_keys = accumulate(d_keys, product_gradients(P, d_scores, capped), queries, V)
+        dropped = drop(P, V, weights, stats.dropout_key, column_keys).to(keys[0].dtype)
+        d_values = accumulate(d_values, tl.trans(dropped) if UPRIGHT else dropped, d_out, V)
+        d_dropped = row_products(d_out, values, V) if UPRIGHT else row_products(values, d_out, V)
+        d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
+        d_products = product_gradients(P, d_scores, capped).to(keys[0].dtype)
+        d_keys = accumulate(d_keys, tl.trans(d_products) if UPRIGHT else d_products, queries, V)
     return d_keys, d_values
 
 
@@ -277,6 +283,7 @@ def key_gradients(
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    UPRIGHT: tl.constexpr,
 ) -> None:
     """One program takes a tile of keys and values, and sums their gradients over the heads of its group."""
     seq, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
@@ -287,7 +294,7 @@ def key_gradients(
         head = load_head(P, V, seq, kv_head * P.group + member)
         tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
         for edge in tl.static_range(2):
-            state = _visit_queries(state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, edge == 1)
+            state = _visit_queries(state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, UPRIGHT, edge == 1)
 
     rows = tl.arange(0, KEYS)[:, None]
     valid, start = first_column + rows < seq.k_len, seq.k_start + first_column

@@ -232,3 +232,21 @@ def nth_tile(P: Problem, tiles: Range, step: tl.tensor, EDGE: tl.constexpr) -> t
         if P.relative_bias is not None:
             tile += tl.where(tile >= tiles.band_first, tiles.band_end - tiles.band_first, 0)
     return tile
+
+
+@triton.jit
+def is_edge(P: Problem, tiles: Range, tile: tl.tensor) -> tl.tensor:
+    at_edge = (tile < tiles.full_first) | (tile >= tiles.full_end)
+    if P.relative_bias is not None:
+        at_edge |= (tile >= tiles.band_first) & (tile < tiles.band_end)
+    return at_edge
+
+
+@triton.jit
+def usable_span(P: Problem, spans: Spans, seq: Sequence) -> tl.tuple:
+    """A range of keys of which none is padding or past the end. The mask, if any, is key padding."""
+    start, end = 0, seq.k_len
+    if spans is not None:
+        span = load_span(P, spans, seq, 0, 0)
+        start, end = span[2], span[3]
+    return start, end

@@ -95,9 +95,6 @@ def load_term(
     if term.head_stride is not None:
         start += head * term.head_stride
     rows, columns = tile.rows, tile.columns
-    if term.row_stride is not None and rows.shape[0] < rows.shape[1]:
-        # Triton prefetches a tile through shared memory only if it is loaded the way it is stored.
-        rows, columns = tl.arange(0, rows.shape[1])[:, None], tl.arange(0, columns.shape[0])[None, :]
     step = 1 if term.column_stride is None else term.column_stride
     start += tile.first_column.to(tl.int64) * step
     if term.row_stride is not None:
@@ -113,8 +110,6 @@ def load_term(
         values = tl.load(pointers, mask=columns < length - tile.first_column, other=0)
     else:
         values = tl.load(pointers)
-    if term.row_stride is not None and tile.rows.shape[0] < tile.rows.shape[1]:
-        values = tl.trans(values)
     return values
 
 

@@ -1,0 +1,56 @@
+"""The backend `triton.hopper`: warp-specialised Gluon kernels for sm_90."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from attnx._call import Gradients
+from attnx._capabilities import Limit
+from attnx._spec import Feature
+from attnx.backends.kernel import Forward
+from attnx.backends.triton.portable import LENGTH_LIMIT, PortableBackend
+
+if TYPE_CHECKING:
+    from attnx.backends.triton.planning import Plan
+
+_PORTABLE = "use backend='triton', which includes triton.portable"
+_NOT_OFFERED = {Feature.BOOL_MASK, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS, Feature.PAGED}
+
+
+class HopperBackend(PortableBackend):
+    """Each pass runs on the portable kernel instead where that is faster, or where TMA cannot read a layout."""
+
+    name = "triton.hopper"
+    capabilities = replace(
+        PortableBackend.capabilities,
+        devices=("sm_90",),
+        dtypes=(torch.float16, torch.bfloat16),
+        features=PortableBackend.capabilities.features - _NOT_OFFERED,
+        limits=(
+            # Gluon's interface is experimental, so a version is admitted once the kernels compile on it.
+            Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
+            Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),
+            Limit(
+                "takes head sizes above 32, not {spec.head_size} and {spec.value_size}",
+                _PORTABLE,
+                when=lambda spec: min(spec.head_size, spec.value_size) <= 32,
+            ),
+            LENGTH_LIMIT,
+        ),
+    )
+
+    def run_forward(self, plan: "Plan", trains: bool) -> Forward:
+        from attnx.backends.triton.hopper import passes
+
+        return passes.run_forward(plan) if passes.takes_forward(plan, trains) else super().run_forward(plan, trains)
+
+    def run_backward(
+        self, plan: "Plan", forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    ) -> Gradients:
+        from attnx.backends.triton.hopper import passes
+
+        if passes.takes_backward(plan, d_out, wanted):
+            return passes.OnePassBackward(plan).run(forward, d_out, d_lse, wanted)
+        return super().run_backward(plan, forward, d_out, d_lse, wanted)

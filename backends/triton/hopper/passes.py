@@ -1,0 +1,126 @@
+"""Launches the Hopper kernels."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from attnx._call import empty_like_heads
+from attnx.backends.kernel import Forward
+from attnx.backends.triton.backward import Backward, RowPass
+from attnx.backends.triton.forward import allocate_results, is_decoding
+from attnx.backends.triton.hopper.backward import KEYS, hopper_gradients
+from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, Queue
+from attnx.backends.triton.planning import Plan
+from attnx.backends.triton.problem import Problem, Variant, operand
+from attnx.backends.triton.tiles import Tiles
+
+_ROWS = GROUP_ROWS.value
+_REGISTERS = {2: 168, 3: 128}  # at the launch, by warpgroups: the whole register file
+
+
+class ForwardShape(NamedTuple):
+    groups: int
+    keys: int
+    stages: int
+    takes_turns: bool
+
+
+def _width(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), 64)
+
+
+def forward_shape(problem: Problem, variant: Variant) -> ForwardShape:
+    """Tuned on an H100."""
+    if variant.value_size > 128:
+        return ForwardShape(2, 64, 2, True)
+    if variant.head_size > 192 or (variant.value_size > 64 and problem.dropout_keys is not None):
+        return ForwardShape(2, 64, 3, True)
+    return ForwardShape(2, 128, 2, True)
+
+
+def backward_shape(problem: Problem, variant: Variant) -> tuple[int, int]:
+    """The queries in a tile, and the stages. Tuned on an H100."""
+    return (128, 2) if max(variant.head_size, variant.value_size) <= 64 else (64, 2)
+
+
+def _suits_tma(*tensors: Tensor) -> bool:
+    return all(0 not in x.stride() for x in tensors)
+
+
+def takes_forward(plan: Plan, trains: bool) -> bool:
+    call = plan.call
+    return _suits_tma(call.query, call.key, call.value) and not is_decoding(plan, trains)
+
+
+def takes_backward(plan: Plan, d_out: Tensor, wanted: frozenset[str]) -> bool:
+    """Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers."""
+    call, variant = plan.call, plan.variant
+    is_one_pass = {"query", "key", "value"} <= wanted <= {"query", "key", "value", "sinks"} and not call.deterministic
+    fits = max(variant.head_size, variant.value_size) <= 128
+    return is_one_pass and fits and _suits_tma(call.query, call.key, call.value, d_out)
+
+
+@functools.cache
+def _layout(swizzle: int, bits: int) -> NVMMASharedLayout:
+    return NVMMASharedLayout(swizzle, bits, rank=4)
+
+
+def _descriptor(x: Tensor, rows: int, columns: int, swizzle: int = 128) -> TensorDescriptor:
+    """TMA reads zeros beyond the tensor's edges, and writes nothing there."""
+    return TensorDescriptor(x, x.shape, x.stride(), [1, 1, rows, columns], _layout(swizzle, 8 * x.itemsize))
+
+
+def _queue(plan: Plan, size: int) -> tuple[Queue, int]:
+    return Queue(plan.call.query.new_zeros(1, dtype=torch.int32), size), min(size, plan.processors)
+
+
+def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
+    call, problem, variant = plan.call, plan.problem, plan.variant
+    forward, results = allocate_results(plan)
+    shape = shape or forward_shape(problem, variant)
+    tiles = Tiles(shape.groups * _ROWS, shape.keys, 4, 1, _REGISTERS[shape.groups])
+    order, size = plan.schedule(problem.q_rows, tiles.queries, problem.heads)
+    queue, programs = _queue(plan, size)
+    descriptors = (
+        _descriptor(call.query, _ROWS, PANEL.value),
+        _descriptor(call.key, shape.keys, PANEL.value),
+        _descriptor(call.value, shape.keys, _width(variant.value_size)),
+    )
+    arguments = (problem, order, plan.spans(tiles.queries), queue, results, *descriptors)
+    plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.groups, shape.stages, shape.takes_turns))
+    return forward
+
+
+class OnePassBackward(Backward):
+    def __init__(self, plan: Plan, shape: tuple[int, int] | None = None) -> None:
+        super().__init__(plan)
+        self.shape = shape or backward_shape(plan.problem, plan.variant)
+
+    def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
+        plan, call, problem, variant = self.plan, self.plan.call, self.plan.problem, self.plan.variant
+        self.over_queries(work, None)
+        sums = torch.zeros_like(call.query, dtype=torch.float32)
+        d_key, d_value = empty_like_heads(call.key, variant.head_size), empty_like_heads(call.value, variant.value_size)
+
+        queries, stages = self.shape
+        head, value = _width(variant.head_size), _width(variant.value_size)
+        half = head if queries > _ROWS else head // 2
+        order, size = plan.schedule(problem.k_rows, KEYS.value, d_key.shape[1], one_pass=True)
+        queue, programs = _queue(plan, size)
+        descriptors = (
+            _descriptor(call.query, queries, head),
+            _descriptor(call.key, KEYS.value, head, min(2 * half, 128)),
+            _descriptor(call.value, _ROWS, value),
+            _descriptor(work.saved.d_out.pointer, queries, value),
+            _descriptor(work.saved.records.pointer, queries, 4, 0),
+            _descriptor(sums, _ROWS, half),
+        )
+        arguments = (problem, order, plan.spans(KEYS.value, True), queue, operand(d_key), operand(d_value), *descriptors)
+        tiles = Tiles(queries, KEYS.value, 4, 1, _REGISTERS[2])
+        plan.launch(hopper_gradients, programs, tiles, arguments, (variant, stages))
+        return {"query": sums, "key": d_key, "value": d_value}

@@ -1,0 +1,185 @@
+"""How a loading warp and the computing warpgroups of one program hand buffers and work to each other."""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
+
+GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
+
+# Triton 3.7 and later renamed these.
+sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@builtin
+def _add_async(descriptor: Any, position: Any, source: Any, _semantic: Any = None) -> None:
+    """Triton 3.6 has the operation, but no function for it."""
+    position = _semantic._convert_to_ir_values(position, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, position, source.handle)
+
+
+add_async = getattr(tma, "async_atomic_add", _add_async)
+
+
+class Ring(NamedTuple):
+    """Barriers for buffers that are filled in turn. The n-th filling, ever, goes to slot n % slots."""
+
+    ready: Any
+    free: Any
+
+
+class Queue(NamedTuple):
+    """The work of a persistent grid. Programs draw tile numbers from a counter, and so stay evenly loaded."""
+
+    counter: Any  # int32, zero at the launch
+    size: Any
+
+
+@gluon.jit
+def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    found = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(SLOTS):
+        mbarrier.init(found.index(i), count=ARRIVALS)
+    return found
+
+
+@gluon.jit
+def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    return Ring(barriers(SLOTS, 1), barriers(SLOTS, READERS))
+
+
+@gluon.jit
+def slot_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % ring.ready.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // ring.ready.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def acquire(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Wait until the slot is free, and return the barrier on which its BYTES are to arrive."""
+    mbarrier.wait(ring.free.index(slot_of(ring, count)), _lap(ring, count) ^ 1)
+    ready = ring.ready.index(slot_of(ring, count))
+    if BYTES > 0:
+        mbarrier.expect(ready, BYTES)
+    return ready
+
+
+@gluon.jit
+def await_slot(ring: Ring, count: gl.tensor) -> gl.tensor:
+    mbarrier.wait(ring.ready.index(slot_of(ring, count)), _lap(ring, count))
+    return slot_of(ring, count)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(slot_of(ring, count)))
+
+
+@gluon.jit
+def computed_by_now(x: gl.tensor, ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Keeps the work on `x` ahead of the next wait for a product, which both compilers would move it past.
+
+    Neither wait here blocks: one product at most is under way, and the slot is full. The first binds LLVM,
+    and the second's loop binds ptxas.
+    """
+    x = warpgroup_mma_wait(1, deps=[x])
+    await_slot(ring, count)
+    return x
+
+
+@gluon.constexpr_function
+def _everywhere(warps: int) -> Any:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def make_mailbox(READERS: gl.constexpr) -> gl.tuple:
+    return make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def draw_work(queue: Queue, mailbox: gl.tuple, count: gl.tensor) -> gl.tensor:
+    """For the loading warp: take the next tile, and tell the warpgroups."""
+    work = gl.atomic_add(queue.counter, 1, sem="relaxed") + gl.num_programs(0)
+    ready = acquire(mailbox[0], count, 0)
+    mailbox[1].index(slot_of(mailbox[0], count)).store(gl.full([1], work, gl.int32, _everywhere(1)))
+    mbarrier.arrive(ready)
+    return work
+
+
+@gluon.jit
+def receive_work(mailbox: gl.tuple, count: gl.tensor) -> gl.tensor:
+    work = gl.max(mailbox[1].index(await_slot(mailbox[0], count)).load(_everywhere(4)), 0)
+    sync_warpgroup()
+    release(mailbox[0], count)
+    return work
+
+
+@gluon.jit
+def allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = descriptor.block_shape
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, shape[2], shape[3]], descriptor.layout)
+
+
+@gluon.jit
+def matrix(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    return tiles.index(index).reshape([tiles.shape[3], tiles.shape[4]])
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(result_columns: int) -> Any:
+    return gl.DotOperandLayout(0, product_layout(result_columns), 2)
+
+
+@gluon.constexpr_function
+def sector_layout(columns: int) -> Any:
+    """One exchange between neighbouring lanes away from a product's layout, with whole sectors to store."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, int(columns).bit_length() - 1))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, int(columns)])
+
+
+@gluon.jit
+def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """0 to SIZE along one axis of a two-dimensional layout."""
+    return gl.expand_dims(gl.arange(0, SIZE, gl.SliceLayout(1 - AXIS, LAYOUT)), 1 - AXIS)
+
+
+@gluon.jit
+def store_product(
+    start: gl.tensor, row_stride: gl.tensor, rows_left: gl.tensor, product: gl.tensor, SIZE: gl.constexpr
+) -> None:
+    LAYOUT: gl.constexpr = sector_layout(product.shape[1])
+    values = gl.convert_layout(product.to(start.dtype.element_ty), LAYOUT)
+    rows, columns = indices(GROUP_ROWS, 0, LAYOUT), indices(product.shape[1], 1, LAYOUT)
+    gl.store(start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < SIZE))
+
+
+@gluon.constexpr_function
+def scrub_layout(columns: int) -> Any:
+    lanes = max(int(columns) // 8, 1)
+    return gl.BlockedLayout([1, min(int(columns), 8)], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def scrub(rows: gl.shared_memory_descriptor, usable: gl.tensor) -> None:
+    """Zero the rows that are not usable. TMA copied whatever they held, and no weight cancels a NaN.
+
+    Warpgroups that share the buffer all write the same values, so they need not wait for each other.
+    """
+    values = rows.load(usable.type.layout)
+    rows.store(gl.where(usable, values, gl.zeros_like(values)))
+    fence_async_shared()
