@@ -1,0 +1,12 @@
+"""Imported ahead of transformers' internals, so that an old release fails with a reason."""
+
+import transformers
+from packaging.version import Version
+
+OLDEST = "5.17"
+
+if Version(transformers.__version__).release < Version(OLDEST).release:
+    raise ImportError(
+        f"transformers is {transformers.__version__}, but attnx needs {OLDEST} or later. "
+        f"Run: pip install 'transformers>={OLDEST}'"
+    )

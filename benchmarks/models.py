@@ -1,0 +1,249 @@
+"""Time and peak memory of whole training steps in transformers, with attnx and without.
+
+    python -m benchmarks.models [--only t5 long llama] [--json models.json]
+    python -m benchmarks.models --toy       # tiny models and inputs, for a CPU
+
+The models are random, so nothing is downloaded. A step is forward, backward and AdamW, all in bf16.
+"""
+
+import argparse
+import gc
+import json
+import math
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from attnx import _router
+from attnx._bench.timing import wall_ms
+from attnx._text import format_table
+from attnx._transformers import register_name
+
+STOCK = ("eager", "sdpa")
+SHORTER_INPUTS = 8  # a stock setting that runs out of memory retries at 7/8 of the length, then 6/8...
+
+
+class Sizes(NamedTuple):
+    t5: dict[str, int]
+    llama: dict[str, int]
+    t5_length: int
+    long_length: int
+    target_length: int
+    llama_batch: tuple[int, int]
+
+
+FULL = Sizes(
+    t5={"d_model": 768, "d_kv": 64, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
+    llama={
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    t5_length=8192,
+    long_length=65536,
+    target_length=128,
+    llama_batch=(2, 4096),
+)
+TOY = Sizes(
+    t5={"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2, "vocab_size": 64},
+    llama={
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "vocab_size": 64,
+    },
+    t5_length=64,
+    long_length=256,
+    target_length=8,
+    llama_batch=(2, 32),
+)
+
+
+class Result(NamedTuple):
+    workload: str
+    attention: str
+    tokens: int
+    ms: float | None = None  # the median step; None if it ran out of memory
+    peak_gib: float | None = None  # weights and optimizer included; None off a GPU
+    backends: tuple[str, ...] = ()
+
+
+class Run:
+    """A model in training, with its optimizer."""
+
+    def __init__(self, model_class: Any, config: Any, attention: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        with device:
+            model = model_class.from_config(config, attn_implementation=attention, dtype=torch.bfloat16)
+        self.model, self.device = model.train(), device
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def tokens(self, *shape: int) -> torch.Tensor:
+        return torch.randint(self.model.config.vocab_size, shape, device=self.device)
+
+    def step_ms(self, inputs: dict[str, torch.Tensor]) -> float:
+        losses = []
+
+        def step() -> None:
+            losses.append(self.model(**inputs, use_cache=False).loss)
+            losses[0].backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+        ms = wall_ms(step, self.device)
+        if not math.isfinite(losses[0].item()):
+            raise FloatingPointError(f"The loss is {losses[0].item()}.")
+        return ms
+
+    def observed_step(self, inputs: dict[str, torch.Tensor]) -> tuple[float, float | None, tuple[str, ...]]:
+        """One step's time, its peak memory in GiB, and the attnx backends that it ran on."""
+        is_gpu = self.device.type == "cuda"
+        if is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        routes: list[_router.Route] = []
+        _router.observers.append(routes.append)
+        try:
+            ms = self.step_ms(inputs)
+        finally:
+            _router.observers.pop()
+        peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
+        return ms, peak, tuple(sorted({route.backend.name for route in routes}))
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def t5_run(sizes: Sizes, attention: str, device: torch.device) -> Run:
+    free_memory()
+    config = transformers.T5Config(**sizes.t5, dropout_rate=0.1, decoder_start_token_id=0)
+    return Run(transformers.AutoModelForSeq2SeqLM, config, attention, device)
+
+
+def t5_inputs(run: Run, sizes: Sizes, length: int) -> dict[str, torch.Tensor]:
+    return {"input_ids": run.tokens(1, length), "labels": run.tokens(1, sizes.target_length)}
+
+
+def time_t5(run: Run, sizes: Sizes, length: int, steps: int) -> Result:
+    attention, inputs = run.model.config._attn_implementation, t5_inputs(run, sizes, length)
+    try:
+        run.step_ms(inputs)
+        times, peaks, backends = zip(*(run.observed_step(inputs) for _ in range(steps)), strict=True)
+    except torch.OutOfMemoryError:
+        run.optimizer.zero_grad()
+        return Result("t5", attention, length)
+    return Result("t5", attention, length, statistics.median(times), peaks[-1], backends[-1])
+
+
+def t5(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
+    """Each stock setting at the longest input it fits, then attnx at the full length and at each of those."""
+    lengths = {sizes.t5_length}
+    for attention in STOCK:
+        run = t5_run(sizes, attention, device)
+        for eighths in range(SHORTER_INPUTS, 0, -1):
+            result = time_t5(run, sizes, sizes.t5_length * eighths // SHORTER_INPUTS, steps)
+            yield result
+            if result.ms is not None:
+                lengths.add(result.tokens)
+                break
+            free_memory()
+        del run
+    run = t5_run(sizes, "attnx", device)
+    for length in sorted(lengths, reverse=True):
+        yield time_t5(run, sizes, length, steps)
+
+
+def long(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
+    """A single step, since it takes seconds. A short one compiles the kernels first."""
+    run = t5_run(sizes, "attnx", device)
+    run.model.gradient_checkpointing_enable()
+    run.step_ms(t5_inputs(run, sizes, sizes.t5_length))
+    measured = run.observed_step(t5_inputs(run, sizes, sizes.long_length))
+    yield Result("t5, checkpointed", "attnx", sizes.long_length, *measured)
+
+
+def llama(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
+    """The two settings take turns on one model, so that a drifting clock favours neither."""
+    free_memory()
+    run = Run(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**sizes.llama), "sdpa", device)
+    tokens = run.tokens(*sizes.llama_batch)
+    inputs = {"input_ids": tokens, "labels": tokens}
+    times: dict[str, list[float]] = {"sdpa": [], "attnx": []}
+    observed = {}
+    for turn in range(2 + 2 * steps):
+        for attention in sorted(times, reverse=turn % 2 == 0):
+            run.model.set_attn_implementation(attention)
+            if turn < 2:  # the second has the optimizer's state in its peak
+                observed[attention] = run.observed_step(inputs)[1:]
+            else:
+                times[attention].append(run.step_ms(inputs))
+    for attention, samples in times.items():
+        yield Result("llama", attention, tokens.numel(), statistics.median(samples), *observed[attention])
+
+
+WORKLOADS = {"t5": t5, "long": long, "llama": llama}
+
+
+def table(results: list[Result]) -> str:
+    """Each stock row ends with how attnx compares at the same length."""
+    ours = {(result.workload, result.tokens): result for result in results if result.attention == "attnx"}
+    rows = []
+    for result in results:
+        remark = ", ".join(result.backends)
+        rival = ours.get((result.workload, result.tokens))
+        if rival is not None and rival is not result and result.ms and rival.ms:
+            remark = f"attnx is {result.ms / rival.ms:.2f}x as fast"
+            if result.peak_gib and rival.peak_gib:
+                remark += f", in {rival.peak_gib / result.peak_gib:.2f}x the memory"
+        ms = "out of memory" if result.ms is None else f"{result.ms:.1f}"
+        peak = "" if result.peak_gib is None else f"{result.peak_gib:.1f}"
+        rows.append([result.workload, result.attention, str(result.tokens), ms, peak, remark])
+    return format_table(["workload", "attention", "tokens", "ms", "peak GiB", ""], rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Measure training steps of T5 and Llama in transformers.")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=3, help="timed steps; Llama takes twice as many")
+    parser.add_argument("--json", type=Path, help="write the results here, and not to the output")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script")
+    options = parser.parse_args(arguments)
+    if options.steps < 1:
+        parser.error(f"--steps is {options.steps}, but must be at least 1")
+    if not torch.cuda.is_available() and not options.toy:
+        parser.error("the full sizes need a GPU; pass --toy")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    register_name()
+
+    report: dict[str, Any] = {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "results": [],
+    }
+    results = []
+    for name in options.only:
+        for result in WORKLOADS[name](TOY if options.toy else FULL, device, options.steps):
+            print(result, file=sys.stderr, flush=True)
+            results.append(result)
+            report["results"].append(result._asdict())
+            if options.json:  # after every result, so that a run cut short keeps what it measured
+                options.json.write_text(json.dumps(report, indent=1))
+    if not options.json:
+        print(json.dumps(report))
+    print(table(results))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
