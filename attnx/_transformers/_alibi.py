@@ -80,7 +80,9 @@ def _bloom_forward(
     options = {
         "scale": self.inv_norm_factor,
         "dropout_p": self.attention_dropout.p if self.training else 0.0,
-        **_alibi_over_real_tokens(attention_mask, key, lambda: alibi_slopes(self.num_heads)),
+        **_alibi_over_real_tokens(
+            attention_mask, key, lambda: alibi_slopes(self.num_heads, device=key.device)
+        ),
     }
     context = attend(query, key, value, attention_mask, options).flatten(2)
     is_sliced = self.pretraining_tp > 1 and self.slow_but_exact  # Bloom then leaves the bias out
@@ -134,7 +136,9 @@ def _falcon_forward(
     if self.config.alibi:
         # Falcon rounds its slopes to bf16, and scales them along with the scores.
         options |= _alibi_over_real_tokens(
-            attention_mask, key, lambda: alibi_slopes(self.num_heads).bfloat16().float() * scale
+            attention_mask,
+            key,
+            lambda: alibi_slopes(self.num_heads, device=key.device).bfloat16().float() * scale,
         )
     return self.dense(attend(query, key, value, attention_mask, options).flatten(2)), None
 
@@ -153,10 +157,10 @@ def _alibi_over_real_tokens(
     between real tokens. Where it does or might, the bias is a tensor with one value for each key.
     """
     if not isinstance(mask, Mask):
-        return _bias_by_key(make_slopes().to(key.device), key, None)
+        return _bias_by_key(make_slopes(), key, None)
     if key.device in mask.alibi:
         return mask.alibi[key.device]
-    slopes = make_slopes().to(key.device)
+    slopes = make_slopes()
     real = None if mask.allowed is None else mask.allowed.any(2, keepdim=True).to(key.device)
     if mask.is_causal and (real is None or (mask.may_read and not _has_gaps(real))):
         options = {"alibi_slopes": slopes}

@@ -108,9 +108,9 @@ def attend(
     """The [B, L, H, Dv] result under `mask`. `options` are those of scaled_dot_product_attention."""
     batch, _, length, _ = query.shape
     keys = key.shape[2]
+    if isinstance(mask, Mask) and mask.device != query.device:
+        mask = mask.to(query.device)
     if isinstance(mask, Mask) and mask.additive is None and mask.shape[2] == length and mask.shape[3] == keys:
-        if mask.device != query.device:
-            mask = mask.to(query.device)
         options = {**options, "is_causal": mask.is_causal, "window": mask.window}
         packing = mask.packing if packing is None else packing
         if packing is not None and mask.allowed is None and "bias" not in options:

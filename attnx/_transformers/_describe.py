@@ -101,7 +101,7 @@ def describe_mask(
     use_vmap: bool = False,
     **hints: Any,
 ) -> Mask:
-    """Runs once in a forward pass for each kind of layer, and is the only place that may wait for the GPU."""
+    """Runs once in a forward pass for each kind of layer, so it may wait for the GPU, as layers may not."""
     if isinstance(attention_mask, Mask):  # generate() made it ahead of the model
         return attention_mask
     mask = Mask(torch.Size((batch_size, 1, q_length, kv_length)), dtype, torch.device(device))

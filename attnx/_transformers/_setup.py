@@ -114,7 +114,7 @@ def _is_reached(model: nn.Module) -> bool:
     return any(_calls_attnx(type(module)) for module in model.modules())
 
 
-def _calls_attnx(layer_class: type[nn.Module]) -> bool:
+def _calls_attnx(layer_class: Any) -> bool:
     is_adapted = any(layer_class.forward is adapted.forward for adapted in _adapted)  # type: ignore[attr-defined]
     return is_adapted or _uses_interface(layer_class)
 

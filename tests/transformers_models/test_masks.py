@@ -3,13 +3,14 @@
 import pytest
 import torch
 from transformers import DataCollatorWithFlattening
-from transformers.masking_utils import create_causal_mask
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
 import attnx
 from attnx._transformers import _attend
 from tests.transformers_models.families import (
     LENGTH,
     VOCABULARY,
+    WINDOW,
     assert_close,
     assert_same_step,
     batch,
@@ -18,6 +19,12 @@ from tests.transformers_models.families import (
     logits_and_gradients,
     pair,
 )
+
+
+@pytest.fixture
+def _fresh_compiler():
+    """Every model's forward starts in the same decorator, whose recompilations would add up."""
+    torch.compiler.reset()
 
 
 def packed_batch():
@@ -155,7 +162,8 @@ def test_a_write_to_the_mask_counts():
     assert_close(logits(ours), logits(stock))
 
 
-@pytest.mark.parametrize("name", ["mistral", "bloom", "t5"])
+@pytest.mark.parametrize("name", ["mistral", "modernbert", "bloom", "mpt", "falcon_alibi", "t5"])
+@pytest.mark.usefixtures("_fresh_compiler")
 def test_a_full_graph(name):
     stock, ours = pair(name)
     inputs = batch(name, "left") | {"use_cache": False}
@@ -163,6 +171,24 @@ def test_a_full_graph(name):
     assert_close(logits_and_gradients(ours, inputs), logits_and_gradients(stock, inputs))
 
 
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_a_window_stays_structure_in_a_full_graph():
+    model = build("mistral", "attnx")
+    arguments = (model.config, torch.empty(2, LENGTH, 1), None, None)
+    mask = torch.compile(create_sliding_window_causal_mask, fullgraph=True, backend="eager")(*arguments)
+    assert (mask.is_causal, mask.window, mask.allowed) == (True, (WINDOW - 1, None), None)
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_generation_over_a_static_cache_in_a_full_graph():
+    """What generate() does on a GPU. The mask is made outside the graph, and is one of its inputs."""
+    stock, ours = pair("llama")
+    inputs = batch("llama", "left") | {"max_new_tokens": 5}
+    ours.compile(fullgraph=True, backend="eager")
+    assert torch.equal(ours.generate(**inputs, cache_implementation="static"), stock.generate(**inputs))
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
 def test_packing_in_a_full_graph():
     stock, ours = pair("llama")
     ours.compile(fullgraph=True, backend="eager")
