@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from attnx._call import MAX_OFFSET, Call, Window
-from attnx._errors import InvalidInputError
-from attnx._forcing import is_switched_on
+from attnx._errors import InvalidInputError, UnsupportedError
+from attnx._tracing import is_known
 from attnx.backends.math import FLOAT_DTYPES
 
 INTEGER_DTYPES = (torch.int32, torch.int64)
@@ -20,9 +20,10 @@ _WIDEST_WINDOW = 2**30
 
 
 def check_flag(name: str, flag: Any) -> bool:
+    """A symbolic flag such as `L > 1` stays so: an exported program would not notice it change."""
     if not isinstance(flag, bool | torch.SymBool):
         raise TypeError(f"{name} must be a bool, not {flag!r}.")
-    return True if flag else False  # noqa: SIM210  (under torch.compile, bool() leaves it symbolic)
+    return flag  # type: ignore[return-value]
 
 
 def check_number(name: str, number: Any) -> float:
@@ -64,27 +65,82 @@ def is_integer(number: Any) -> bool:
     return isinstance(number, int | torch.SymInt | numbers.Integral) and not isinstance(number, bool)
 
 
+def as_integer(number: Any) -> int:
+    """NumPy's integers as Python's. A symbolic one stays so."""
+    return number if isinstance(number, int | torch.SymInt) else int(number)  # type: ignore[return-value]
+
+
 def check_window(window: Any) -> Window | None:
     if window is None:
         return None
     is_pair = isinstance(window, tuple | list) and len(window) == 2
-    if not is_pair or not all(side is None or (is_integer(side) and side >= 0) for side in window):
+    if not is_pair or not all(
+        side is None or (is_integer(side) and not is_known(side < 0)) for side in window
+    ):
         raise InvalidInputError(
             f"window is {window!r}, but must be (left, right), each an integer of at least 0. Pass None, not "
             "-1, for an open side. The last W tokens, the query's own included, are (W - 1, 0)."
         )
-    left, right = (None if side is None else min(int(side), _WIDEST_WINDOW) for side in window)
+    left, right = (None if side is None else _window_side(side) for side in window)
     return None if left is None and right is None else (left, right)
+
+
+def _window_side(side: Any) -> int:
+    return _WIDEST_WINDOW if is_known(side > _WIDEST_WINDOW) else as_integer(side)
 
 
 def check_offset(q_offset: Any) -> int | Tensor:
     if isinstance(q_offset, Tensor):
         return q_offset
-    if not is_integer(q_offset) or not -MAX_OFFSET <= q_offset <= MAX_OFFSET:
+    if not is_integer(q_offset) or is_known(q_offset < -MAX_OFFSET) or is_known(q_offset > MAX_OFFSET):
         raise InvalidInputError(
             f"q_offset is {q_offset!r}, but must be an integer within ±{MAX_OFFSET}, or a tensor [B]."
         )
-    return q_offset if isinstance(q_offset, int | torch.SymInt) else int(q_offset)  # type: ignore[return-value]
+    return as_integer(q_offset)
+
+
+def check_longest(side: str, longest: Any) -> int:
+    if not is_integer(longest) or is_known(longest < 0):
+        raise InvalidInputError(
+            f"max_seqlen_{side} is {longest!r}, but must be a Python integer of at least 0. Any upper bound "
+            "will do, such as the number of tokens."
+        )
+    return as_integer(longest)
+
+
+def with_known_sizes(call: Call) -> Call:
+    """Finish the checks that tracing left open, where a guard would have narrowed the graph's lengths."""
+    if call.cu_seqlens_q is not None:
+        check_longest("q", call.max_seqlen_q)
+        check_longest("k", call.max_seqlen_k)
+    if call.q_offset is not None:
+        check_offset(call.q_offset)
+    if call.window is not None:
+        call = call._replace(window=check_window(call.window))
+    return without_idle_causality(call)
+
+
+def without_idle_causality(call: Call) -> Call:
+    """A dense decoding step sees every key, so any kernel will do."""
+    offset = call.q_offset
+    if offset is None or isinstance(offset, Tensor) or call.cu_seqlens_q is not None:
+        return call
+    sees_all = is_known(call.query.shape[-2] == 1) and is_known(offset >= call.key.shape[-2] - 1)
+    return call._replace(is_causal=False) if sees_all else call
+
+
+def is_sharded(x: Any) -> bool:
+    """Whether `x` is a DTensor, whose module is slow to import."""
+    return isinstance(x, Tensor) and type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
+def check_unsharded(call: Call) -> None:
+    for name, x in zip(Call._fields, call, strict=True):
+        if is_sharded(x):
+            raise UnsupportedError(
+                f"{name} is a DTensor, which only scaled_dot_product_attention takes, and only with a "
+                "DTensor query. Pass each rank's shard, from .to_local()."
+            )
 
 
 def check_tensor(name: str, tensor: Any, query: Tensor, dtypes: Sequence[torch.dtype]) -> None:
@@ -160,25 +216,13 @@ def check_head_terms(call: Call, batch: Sequence[int], heads: int) -> None:
 def with_sequence_terms(call: Call) -> Call:
     """A packed or cached call with its per-head options checked, and slopes [1, H] taken as [H]."""
     check_head_terms(call, (call.sequences,), call.query.shape[1])
+    return with_shared_slopes(call)
+
+
+def with_shared_slopes(call: Call) -> Call:
     slopes = call.alibi_slopes
     is_shared = slopes is not None and slopes.dim() == 2 and slopes.shape[0] == 1
     return call._replace(alibi_slopes=slopes[0]) if slopes is not None and is_shared else call
-
-
-def as_int32(indices: Tensor) -> Tensor:
-    """Contiguous int32, as kernels read offsets, lengths and page numbers."""
-    return (indices if indices.dtype == torch.int32 else indices.int()).contiguous()
-
-
-def may_read(indices: Tensor) -> bool:
-    """Whether to check the tensor's values: where that is free, and on a GPU under ATTNX_CHECK=1."""
-    if torch.compiler.is_compiling() or type(indices) is not Tensor or indices.is_meta:
-        return False
-    if indices.device.type == "cpu":
-        return True
-    return is_switched_on("ATTNX_CHECK") and not (
-        indices.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
 
 
 def cast_for_autocast(query: Any, *others: Any) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from attnx._dispatch import dispatch
 from attnx._errors import InvalidInputError
 from attnx._forcing import Forced
 from attnx._shapes import Shapes, can_fold, check_shapes, fold, split_first_dimension, unfold
+from attnx._tracing import is_known
 
 
 def check_scalars(raw: Call) -> Call:
@@ -34,14 +35,7 @@ def check_dense(raw: Call, enable_gqa: Any) -> tuple[Call, Shapes]:
     if is_causal_bias(call.attn_mask):
         call = _without_causal_bias(call, call.attn_mask)
     shapes = check_shapes(call, _checks.check_flag("enable_gqa", enable_gqa))
-    keys = call.key.shape[-2]
-    if (
-        call.query.shape[-2] == 1
-        and not isinstance(call.q_offset, Tensor | None)
-        and call.q_offset >= keys - 1
-    ):
-        call = call._replace(is_causal=False)  # a decoding step sees every key, so any kernel will do
-    return call, shapes
+    return _checks.without_idle_causality(call), shapes
 
 
 def is_causal_bias(mask: Any) -> bool:
@@ -72,9 +66,9 @@ def needs_splitting(call: Call, shapes: Shapes) -> bool:
 
 def attend_dense(call: Call, shapes: Shapes, forced: Forced) -> tuple[Tensor, Tensor | None]:
     """Run a checked call of any rank."""
-    if call.key.shape[-2] == 0:
+    if is_known(call.key.shape[-2] == 0):
         call, shapes = _without_keys(call, shapes)
-    if 0 in shapes.batch:
+    if any(is_known(size == 0) for size in shapes.batch):
         call = call._replace(attn_mask=_emptied(call.attn_mask, shapes), bias=_emptied(call.bias, shapes))
     elif needs_splitting(call, shapes):
         inner = shapes._replace(leading=shapes.leading[1:])

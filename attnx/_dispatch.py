@@ -1,39 +1,58 @@
-"""Takes a checked, four-dimensional call to its backend."""
+"""Takes a checked, four-dimensional call to its backend: at once, or through the operators of a graph."""
 
 import functools
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
-from attnx import _registry, _router
-from attnx._call import Call
+from attnx import _checkpoint, _checks, _forcing, _ops, _registry, _router
+from attnx._backend import Backend
+from attnx._call import DIFFERENTIABLE_FIELDS, Call, Gradients
 from attnx._device import Device, probe
-from attnx._forcing import Forced, forced_names
+from attnx._dropout import with_dropout_keys
+from attnx._errors import UnsupportedError
+from attnx._forcing import AUTOMATIC, Forced, forced_names, split_names
+from attnx._indices import check_indices, with_int32_indices
 from attnx._router import Route
-from attnx._spec import CallSpec, describe, needed_gradients
+from attnx._spec import CallSpec, describe, needed_gradients, under_transform
+from attnx._tracing import is_known, is_tracing, may_recompute_anything
+from attnx.backends.kernel import Forward, KernelBackend, gradients_by_autograd, is_opaque
 from attnx.backends.math import MathBackend
 
 ROUTE_CACHE_SIZE = 1024
+_OPERANDS = frozenset(DIFFERENTIABLE_FIELDS[:3])
+_MATH = MathBackend()
 
 
 def has_nothing_to_compute(call: Call) -> bool:
     """Whether a dimension is empty or the tensors have no data. The formula alone gives such a result."""
-    operands = (call.query, call.key, call.value)
-    return call.query.is_meta or call.key_capacity == 0 or any(x.numel() == 0 for x in operands)
+    sizes = (call.key_capacity, call.query.numel(), call.key.numel(), call.value.numel())
+    return call.query.is_meta or any(is_known(size == 0) for size in sizes)
 
 
 def routing_spec(call: Call, device: Device, forced: Forced) -> CallSpec:
-    """The description by which the call is routed."""
-    gradients = needed_gradients(call)
-    if call.dropout_p and not forced_names(forced):
-        # Reentrant checkpointing runs the call once without gradients and once with them. Both runs must
-        # take the same route, or the backward would see another library's dropout mask.
-        learnable = {
-            name: getattr(call, name) for name in ("query", "attn_mask", "bias", "relative_bias", "sinks")
-        }
-        gradients |= {name for name, x in learnable.items() if x is not None and x.is_floating_point()}
-        if call.alibi_slopes is not None and call.alibi_slopes.requires_grad:
-            gradients |= {"alibi_slopes"}
-    return describe(call, device, gradients)
+    """The description by which an eager call is routed."""
+    allowed = [_registry.backends()[m] for name in forced_names(forced) for m in _registry.members(name)]
+    if len(allowed) != 1:
+        for gradients in _foreseen_gradients(call):
+            spec = describe(call, device, gradients)
+            if not allowed or any(_registry.fits(backend, spec) for backend in allowed):
+                return spec
+    return describe(call, device, needed_gradients(call))
+
+
+def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:
+    """A reentrant checkpoint runs a call without gradients, then with them. Both must take one route."""
+    given = {name: x for name in DIFFERENTIABLE_FIELDS if (x := getattr(call, name)) is not None}
+    learned = _OPERANDS | {name for name, x in given.items() if x.requires_grad}
+    if call.dropout_p:
+        # The first run cannot see that a computed bias will need a gradient, and another library's dropout
+        # mask in the second would be silently wrong. So neither run's route depends on what is needed.
+        yield frozenset(name for name, x in given.items() if x.is_floating_point())
+        yield learned
+    elif call.cache_seqlens is None and not torch.is_grad_enabled() and _checkpoint.is_first_of_two_runs():
+        yield learned
 
 
 _choose = functools.lru_cache(ROUTE_CACHE_SIZE)(_router.choose)
@@ -45,10 +64,86 @@ def find_route(call: Call, forced: Forced) -> Route:
 
 
 def dispatch(call: Call, forced: Forced) -> tuple[Tensor, Tensor | None]:
-    """Route the call and run it: the output and, if it asks for one, the lse."""
+    """Route the call and run it: the output and, if it asks for one, the lse. Indices may be int64."""
+    if is_tracing() or any(map(is_opaque, call)) or torch.jit.is_tracing() or _checkpoint.is_selective():
+        return _record(call, forced)
+    check_indices(call)
+    call = with_int32_indices(call)
     if has_nothing_to_compute(call):
         forced_names(forced)
-        return MathBackend().attend(call)
+        return _MATH.attend(call)
     route = find_route(call, forced)
     _router.announce(route)
     return route.backend.attend(call)
+
+
+def _record(call: Call, forced: Forced) -> tuple[Tensor, Tensor | None]:
+    """Express the call in operators, for a tracer, a tensor subclass or a checkpoint's policy to see."""
+    _checks.check_unsharded(call)
+    call, names = _with_recorded_dropout_keys(call), split_names(forced)
+    if under_transform() or torch.jit.is_tracing():
+        if names and names != [AUTOMATIC] and _MATH.name not in names:
+            raise UnsupportedError(
+                f"The call is forced to {forced}, but only math runs a traced torch.func transform, "
+                "forward-mode AD or torch.jit.trace. Add 'math' to the list, or let attnx choose the backend."
+            )
+        return _MATH.attend(call)
+    if names == [_MATH.name] or has_nothing_to_compute(call):
+        return _MATH.attend(call)
+    out, lse, _ = _ops.attention(*_ops.flatten(call, forced))
+    return out, lse if call.return_lse else None
+
+
+def _with_recorded_dropout_keys(call: Call) -> Call:
+    if not (call.dropout_p and torch.compiler.is_dynamo_compiling() and may_recompute_anything()):
+        return with_dropout_keys(call)
+    # To save memory the backward may repeat any operator, and it restores the generator only for those
+    # within a checkpoint (pytorch/pytorch#190758).
+    keys = torch.utils.checkpoint.checkpoint(
+        lambda: _ops.redraw_keys(with_dropout_keys(call).dropout_keys), use_reentrant=False
+    )
+    return call._replace(dropout_keys=keys)
+
+
+def _route_in_graph(call: Call, forced: Forced, wanted: frozenset[str]) -> Route:
+    spec = describe(call, probe(call.query.device), wanted)
+    if has_nothing_to_compute(call):
+        return Route(_MATH, spec, "a dimension is empty")
+    return _choose(spec, forced)
+
+
+def _forward_in_graph(call: Call, forced: Forced, wanted: frozenset[str]) -> tuple[Forward, Backend]:
+    call = _checks.with_known_sizes(call)
+    check_indices(call)
+    call = with_int32_indices(call)
+    _forcing.carry_into_checkpoints()
+    route = _route_in_graph(call, forced, wanted)
+    _router.announce(route)
+    if isinstance(route.backend, KernelBackend):
+        return route.backend.forward(call, bool(wanted)), route.backend
+    return Forward(*route.backend.attend(call)), route.backend
+
+
+def _backward_in_graph(
+    call: Call,
+    forced: Forced,
+    wanted: frozenset[str],
+    forward: Forward,
+    author: Backend | None,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+) -> Gradients:
+    call = with_int32_indices(_checks.with_known_sizes(call))
+    backend = author or _route_in_graph(call, forced, wanted).backend
+    if isinstance(backend, KernelBackend):
+        return backend.backward(call, forward, d_out, d_lse, wanted)
+    # Any other backend is run again under autograd, which the dispatcher has switched off down here.
+    leaves = {name: getattr(call, name).detach().requires_grad_() for name in wanted}
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False),
+        torch.no_grad(),
+    ):
+        return gradients_by_autograd(backend, call._replace(**leaves), d_out, d_lse, wanted)
+
+
+_ops.implement(_forward_in_graph, _backward_in_graph)

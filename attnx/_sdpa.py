@@ -1,42 +1,23 @@
-"""The drop-in call, and the cache that lets a repeated call skip its checks and its routing."""
+"""The drop-in call."""
 
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from attnx import _registry
 from attnx._call import Call, Window
-from attnx._checks import cast_for_autocast
+from attnx._checks import cast_for_autocast, is_sharded
 from attnx._dense import attend_dense, check_dense, needs_splitting
-from attnx._dispatch import ROUTE_CACHE_SIZE, find_route, has_nothing_to_compute
 from attnx._forcing import BackendChoice, Forced, forced_by
-from attnx._jagged import attend_jagged
-from attnx._router import Route, announce, observers
-from attnx._shapes import Shapes, fold, unfold
-from attnx._spec import under_transform
+from attnx._jagged import attend_jagged, is_jagged
+from attnx._router import announce, observers
+from attnx._shapes import fold, unfold
+from attnx._sharded import attend_sharded
+from attnx._signature import Signature, plans, remember, signature_of
 
-
-class _Plan(NamedTuple):
-    """What checking and routing found for one signature."""
-
-    route: Route
-    scale: float
-    is_causal: bool
-    shapes: Shapes | None  # None if the tensors need no folding
-
-
-_plans: dict[tuple[object, ...], _Plan] = {}
-_registry.change_listeners.append(_plans.clear)
-
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_PLAIN_NUMBERS = (float, int, type(None))
-_SIDES = (int, type(None))
-_is_compiling = torch.compiler.is_compiling
 _is_autocasting = torch._C._is_any_autocast_enabled
-_is_grad_enabled = torch.is_grad_enabled
-_is_deterministic = torch._C._get_deterministic_algorithms
-_PLAIN_LAYOUT = (None,) * 3 + (0, 0, None, None)  # the fields of Call that only other layouts set
+_new_tuple = tuple.__new__  # skips the constructor of Call, which is written in Python
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 @overload
@@ -115,48 +96,24 @@ def scaled_dot_product_attention(  # type: ignore[misc]
         deterministic = _is_deterministic()
     if _is_autocasting():
         query, key, value, attn_mask = cast_for_autocast(query, key, value, attn_mask)
-    forced = forced_by(backend)
-
-    plan = signature = None
-    # Exact types keep out what hashes by identity (a tensor scale) or like a valid value (1 for True).
-    if (
-        not _is_compiling()
-        and type(query) is type(key) is type(value) is Tensor
-        and type(is_causal) is type(enable_gqa) is type(return_lse) is type(deterministic) is bool
-        and type(dropout_p) in _PLAIN_NUMBERS
-        and type(scale) in _PLAIN_NUMBERS
-        and type(softcap) in _PLAIN_NUMBERS
-        and (window is None or _is_plain_window(window))
-        and not under_transform()
-    ):
-        try:
-            signature = (
-                query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype,
-                query.device, key.device, value.device,
-                _is_grad_enabled(), query.requires_grad, key.requires_grad, value.requires_grad,
-                dropout_p, is_causal, scale, enable_gqa, window, softcap, return_lse, deterministic, forced,
-                q_offset if type(q_offset) is int else _signature(q_offset),
-                None if attn_mask is None else _signature(attn_mask),
-                None if bias is None else _signature(bias),
-                None if relative_bias is None else _signature(relative_bias),
-                None if alibi_slopes is None else _signature(alibi_slopes),
-                None if sinks is None else _signature(sinks),
-            )  # fmt: skip
-            plan = _plans.get(signature)
-        except (TypeError, RuntimeError):  # no plain tensor, or a nested one, which has no shape
-            signature = None
-
+    forced = forced_by(backend, dropout_p)
+    signature = signature_of(
+        query, key, value, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap, dropout_p,
+        return_lse, deterministic, forced, "dense", enable_gqa, attn_mask, bias, q_offset,
+    )  # fmt: skip
+    plan = None if signature is None else plans.get(signature)
     if plan is not None:
-        route, scale, is_causal, shapes = plan
-    call = tuple.__new__(Call, (
-        query, key, value, scale, attn_mask, bias, relative_bias, alibi_slopes, sinks,
-        is_causal, window, q_offset, softcap, dropout_p, return_lse, deterministic, *_PLAIN_LAYOUT,
-    ))  # fmt: skip
+        route, scale, is_causal, window, softcap, dropout_p, shapes = plan
+    fields: Any = (
+        query, key, value, scale, attn_mask, bias, relative_bias, alibi_slopes, sinks, is_causal, window,
+        q_offset, softcap, dropout_p, return_lse, deterministic, None, None, None, 0, 0, None, None,
+    )  # fmt: skip
     if plan is None:
-        out, lse = _attend_unplanned(call, enable_gqa, forced, signature)
+        out, lse = _attend_unplanned(Call(*fields), enable_gqa, forced, signature)
     else:
         if observers or route.slowness:
             announce(route)
+        call = _new_tuple(Call, fields)
         if shapes is None:
             out, lse = route.backend.attend(call)
         else:
@@ -165,36 +122,17 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     return (out, lse) if return_lse else out  # type: ignore[return-value]
 
 
-def _is_plain_window(window: Any) -> bool:
-    return (
-        type(window) is tuple and len(window) == 2 and type(window[0]) in _SIDES and type(window[1]) in _SIDES
-    )
-
-
-def _signature(tensor: Any) -> tuple[object, ...]:
-    if type(tensor) not in _PLAIN_TENSORS:
-        raise TypeError("only plain tensors are planned for")
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
-
-
 def _attend_unplanned(
-    raw: Call, enable_gqa: bool, forced: Forced, signature: tuple[object, ...] | None
+    raw: Call, enable_gqa: bool, forced: Forced, signature: Signature | None
 ) -> tuple[Tensor, Tensor | None]:
-    if any(isinstance(x, Tensor) and x.is_nested for x in raw[:3]):
+    if is_jagged(raw):
         return attend_jagged(raw, enable_gqa, forced)
+    if is_sharded(raw.query):
+        return attend_sharded(raw, enable_gqa, forced)
     call, shapes = check_dense(raw, enable_gqa)
-    if signature is not None and call.window == raw.window and not needs_splitting(call, shapes):
-        _remember(signature, call, shapes, forced)
+    can_plan = signature is not None and 0 not in (*shapes.batch, call.key.shape[-2])
+    if can_plan and not needs_splitting(call, shapes):
+        folded = fold(call, shapes)
+        is_unchanged = all(before is after for before, after in zip(call, folded, strict=True))
+        remember(signature, folded, forced, None if is_unchanged else shapes)
     return attend_dense(call, shapes, forced)
-
-
-def _remember(signature: tuple[object, ...], call: Call, shapes: Shapes, forced: Forced) -> None:
-    if has_nothing_to_compute(call):
-        return
-    folded = fold(call, shapes)
-    is_unchanged = all(before is after for before, after in zip(call, folded, strict=True))
-    if len(_plans) >= ROUTE_CACHE_SIZE:
-        _plans.clear()
-    _plans[signature] = _Plan(
-        find_route(folded, forced), call.scale, call.is_causal, None if is_unchanged else shapes
-    )

@@ -1,6 +1,6 @@
 """Attention over sequences packed end to end."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -11,9 +11,28 @@ from attnx._dense import check_scalars
 from attnx._dispatch import dispatch
 from attnx._errors import InvalidInputError
 from attnx._forcing import BackendChoice, forced_by
+from attnx._signature import attend_sequences, plans, remember, signature_of
+from attnx._tracing import is_known
 
 
+@overload
 def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *arguments: Any,
+    return_lse: Literal[False] = ...,
+    **options: Any,
+) -> Tensor: ...
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_lse: bool, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def varlen_attention(  # type: ignore[misc]
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -33,7 +52,7 @@ def varlen_attention(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each of several sequences. Each one's last query sits at its last key.
 
     The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag.
@@ -50,7 +69,46 @@ def varlen_attention(
     Returns:
         [query tokens, H, Dv], zero past the last offset; with `return_lse`, also the lse [H, query tokens].
     """
-    query, key, value = _checks.cast_for_autocast(query, key, value)
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = _checks.cast_for_autocast(query, key, value)
+    forced = forced_by(backend, dropout_p)
+    signature = signature_of(
+        query, key, value, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap, dropout_p,
+        return_lse, deterministic, forced, "packed", True, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+        max_seqlen_k,
+    )  # fmt: skip
+    plan = None if signature is None else plans.get(signature)
+    if plan is None:
+        _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)
+        max_seqlen_q = _checks.check_longest("q", max_seqlen_q)
+        max_seqlen_k = _checks.check_longest("k", max_seqlen_k)
+    else:
+        route, scale, is_causal, window, softcap, dropout_p, _ = plan
+    fields: Any = (
+        _as_batch(query), _as_batch(key), _as_batch(value), scale, None, None, relative_bias, alibi_slopes,
+        sinks, is_causal, window, None, softcap, dropout_p, return_lse, deterministic, None, cu_seqlens_q,
+        cu_seqlens_k, max_seqlen_q, max_seqlen_k, None, None,
+    )  # fmt: skip
+    if plan is None:
+        call = _checks.with_sequence_terms(check_scalars(Call(*fields)))
+        out, lse = dispatch(call, forced)
+        remember(signature, call, forced)
+    else:
+        out, lse = attend_sequences(route, tuple.__new__(Call, fields))
+    # Not out[0], whose backward would copy the gradient.
+    rows = out.squeeze(0).transpose(0, 1)
+    return (rows, lse.squeeze(0)) if return_lse and lse is not None else rows
+
+
+def _as_batch(rows: Tensor) -> Tensor:
+    return rows.transpose(0, 1).unsqueeze(0)
+
+
+def _check_shapes(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
+) -> None:
     _checks.check_operands(query, key, value)
     if not query.dim() == key.dim() == value.dim() == 3 or key.shape[:2] != value.shape[:2]:
         raise InvalidInputError(
@@ -58,62 +116,14 @@ def varlen_attention(
             "[query tokens, H, D], [key tokens, Hkv, D] and [key tokens, Hkv, Dv]."
         )
     _checks.check_head_groups(query.shape[1], key.shape[1])
-    _check_offsets("q", cu_seqlens_q, max_seqlen_q, query)
-    _check_offsets("k", cu_seqlens_k, max_seqlen_k, key)
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        _checks.check_tensor(name, offsets, query, _checks.INTEGER_DTYPES)
+        if offsets.dim() != 1 or is_known(offsets.shape[0] < 2):
+            raise InvalidInputError(
+                f"{name} has shape {list(offsets.shape)}, but must be [sequences + 1], as in [0, 3, 8]."
+            )
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise InvalidInputError(
             f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets and cu_seqlens_k {cu_seqlens_k.shape[0]}, but "
             "both must have one more than there are sequences."
-        )
-    raw = Call(
-        query=query.transpose(0, 1)[None],
-        key=key.transpose(0, 1)[None],
-        value=value.transpose(0, 1)[None],
-        scale=scale,  # type: ignore[arg-type]
-        relative_bias=relative_bias,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        is_causal=is_causal,
-        window=window,
-        q_offset=None,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=torch.are_deterministic_algorithms_enabled()
-        if deterministic is None
-        else deterministic,
-        cu_seqlens_q=_checks.as_int32(cu_seqlens_q),
-        cu_seqlens_k=_checks.as_int32(cu_seqlens_k),
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-    )
-    out, lse = dispatch(_checks.with_sequence_terms(check_scalars(raw)), forced_by(backend))
-    rows = out[0].transpose(0, 1)
-    return (rows, lse[0]) if return_lse and lse is not None else rows
-
-
-def _check_offsets(side: str, offsets: Tensor, longest: int, rows: Tensor) -> None:
-    name = f"cu_seqlens_{side}"
-    _checks.check_tensor(name, offsets, rows, _checks.INTEGER_DTYPES)
-    if offsets.dim() != 1 or offsets.shape[0] < 2:
-        raise InvalidInputError(
-            f"{name} has shape {list(offsets.shape)}, but must be [sequences + 1], as in [0, 3, 8]."
-        )
-    if not _checks.is_integer(longest) or longest < 0:
-        raise InvalidInputError(
-            f"max_seqlen_{side} is {longest!r}, but must be a Python integer of at least 0. Any upper bound "
-            f"will do, such as {rows.shape[0]}."
-        )
-    if not _checks.may_read(offsets):
-        return
-    values = offsets.tolist()
-    lengths = [end - start for start, end in zip(values, values[1:], strict=False)]  # noqa: RUF007
-    if values[0] != 0 or min(lengths) < 0 or values[-1] > rows.shape[0]:
-        raise InvalidInputError(
-            f"{name} is {offsets}, but must start at 0, never fall, and end within the {rows.shape[0]} tokens. "
-            "It is the running sum of the lengths."
-        )
-    if max(lengths) > longest:
-        raise InvalidInputError(
-            f"max_seqlen_{side} is {longest}, but a sequence has {max(lengths)} tokens. Pass at least that."
         )

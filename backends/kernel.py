@@ -56,6 +56,7 @@ class KernelBackend(Backend):
 _TENSOR_FIELDS = (*DIFFERENTIABLE_FIELDS, *INDEX_FIELDS)
 _TENSOR_SLOTS = tuple(Call._fields.index(name) for name in _TENSOR_FIELDS)
 _OFFSET_SLOT = Call._fields.index("q_offset")
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 class _Attention(torch.autograd.Function):
@@ -83,10 +84,14 @@ class _Attention(torch.autograd.Function):
         out, lse, stats, *extras = saved[len(ctx.slots) :]
         needs = ctx.needs_input_grad[2:]
         wanted = frozenset(name for name, needed in zip(DIFFERENTIABLE_FIELDS, needs, strict=True) if needed)
-        if d_out is None:
-            d_out = torch.zeros_like(out)
-        if torch.is_grad_enabled() or under_transform() or _is_batched(d_out) or _is_batched(d_lse):
-            gradients = _gradients_by_formula(ctx.backend, call, d_out, d_lse, wanted)
+        d_out, d_lse = torch.zeros_like(out) if d_out is None else _arrived(d_out), _arrived(d_lse)
+        if needs_formula(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse):
+            if call.dropout_p and call.dropout_keys is None:
+                raise UnsupportedError(
+                    f"{ctx.backend.name} ran this call with its own dropout mask, so its backward can be "
+                    "neither differentiated nor batched, and takes no tensor subclass. Pass backend='math'."
+                )
+            gradients = gradients_by_autograd(MathBackend(), call, d_out, d_lse, wanted)
         else:
             gradients = ctx.backend.backward(
                 call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
@@ -94,24 +99,35 @@ class _Attention(torch.autograd.Function):
         return None, None, *[grad if needed else None for grad, needed in zip(gradients, needs, strict=True)]
 
 
+def is_opaque(x: object) -> bool:
+    """Whether `x` is a tensor subclass that handles operators itself, and may have no memory to point to."""
+    kind = type(x)
+    return kind is not Tensor and issubclass(kind, Tensor) and kind.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def _arrived(gradient: Any) -> Any:
+    """The plain tensor behind the result of an asynchronous collective."""
+    return gradient.trigger_wait() if hasattr(gradient, "trigger_wait") else gradient
+
+
+def needs_formula(d_out: Tensor, d_lse: Tensor | None) -> bool:
+    """No kernel serves create_graph or batched gradients. The formula does, in quadratic memory."""
+    return torch.is_grad_enabled() or under_transform() or _is_batched(d_out) or _is_batched(d_lse)
+
+
 def _is_batched(gradient: Tensor | None) -> bool:
     return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
-def _gradients_by_formula(
+def gradients_by_autograd(
     backend: Backend, call: Call, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
 ) -> Gradients:
-    """For create_graph and batched gradients, which no kernel can serve. Memory is quadratic in length."""
-    if call.dropout_p and call.dropout_keys is None:
-        raise UnsupportedError(
-            f"{backend.name} ran this call with its own dropout mask, so its backward can be neither "
-            "differentiated nor batched. Pass backend='math'."
-        )
+    """Run the call again on `backend`, and differentiate that."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart the gradients of a tensor that was passed twice, as in self-attention.
         inputs: dict[str, Any] = {name: getattr(call, name).view_as(getattr(call, name)) for name in wanted}
-        out, lse = MathBackend().attend(call._replace(**inputs))
+        out, lse = backend.attend(call._replace(**inputs))
     pairs = [(x, d_x) for x, d_x in ((out, d_out), (lse, d_lse)) if d_x is not None and x is not None]
     outputs, d_outputs = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
     gradients = torch.autograd.grad(outputs, list(inputs.values()), d_outputs, create_graph=create_graph)
