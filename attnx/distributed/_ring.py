@@ -1,0 +1,188 @@
+"""Ring attention: queries stay where they are, and keys and values visit every rank in turn."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._backend import Backend
+from attnx._call import Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._dropout import draw_keys
+from attnx._errors import UnsupportedError
+from attnx._forcing import Forced
+from attnx._spec import needed_gradients
+from attnx.backends.flash.sinks import share
+from attnx.distributed._blocks import Block, blocks
+from attnx.distributed._layout import Layout
+from attnx.distributed._partial import Whole, choose_backend, run_backward, run_forward
+from attnx.distributed._transport import Arrival, Ring
+
+_HEAD_TERMS = ("relative_bias", "alibi_slopes", "sinks")
+_TENSORS = ("query", "key", "value", *_HEAD_TERMS, "attn_mask", "dropout_keys")
+
+
+class Plan(NamedTuple):
+    """One rank's work. At step s it holds the keys of the rank s places before it."""
+
+    ring: Ring
+    steps: list[list[tuple[Block, Backend]]]
+    wanted: frozenset[str]  # of each block
+
+
+def plan_ring(call: Call, ring: Ring, layout: Layout, forced: Forced) -> tuple[Call, Plan]:
+    """Route every block, so that a refusal comes before the first transfer. Communicates nothing."""
+    dtype = accumulator_dtype(call.query.dtype)
+    terms = {name: term.to(dtype) for name in _HEAD_TERMS if (term := getattr(call, name)) is not None}
+    call = call._replace(**terms, dropout_keys=_own_dropout_keys(call, layout, ring.rank))
+    wanted, luggage = needed_gradients(call) - {"sinks"}, _luggage(call)
+    steps = [
+        [
+            (block, choose_backend(_block_call(call, luggage, block), wanted, forced))
+            for block in blocks(call, layout, ring.rank, (ring.rank - step) % ring.size)
+        ]
+        for step in range(ring.size)
+    ]
+    return call, Plan(ring, steps, wanted)
+
+
+def run_ring(call: Call, plan: Plan) -> Tensor:
+    return _RingAttention.apply(call, plan, *(getattr(call, name) for name in _TENSORS))
+
+
+def _own_dropout_keys(call: Call, layout: Layout, rank: int) -> Tensor | None:
+    """Each rank makes the draw of a single call, and keeps the keys of its own positions.
+
+    Equal seeds thus give that call's mask, and any seeds give each position an independent key.
+    """
+    if call.dropout_p == 0:
+        return None
+    lengths = [x.shape[2] * layout.ranks for x in (call.query, call.key)]
+    keys = draw_keys((*call.query.shape[:2], sum(lengths)), call.query.device)
+    return torch.cat([layout.take(side, 2, rank) for side in keys.split(lengths, 2)], 2)
+
+
+def _luggage(call: Call) -> dict[str, Tensor]:
+    """All that belongs to the keys, and so travels."""
+    luggage = {"key": call.key, "value": call.value}
+    if call.attn_mask is not None:
+        luggage["attn_mask"] = call.attn_mask
+    if call.dropout_keys is not None:
+        luggage["dropout_keys"] = call.dropout_keys[:, :, call.query.shape[2] :]
+    return luggage
+
+
+def _circulate(call: Call, ring: Ring) -> Iterator[dict[str, Tensor]]:
+    """Each step's luggage. The next is on its way while the caller works on this one."""
+    luggage = {name: tensor.contiguous() for name, tensor in _luggage(call).items()}
+    for _ in range(ring.size - 1):
+        arrival = ring.pass_on(list(luggage.values()))
+        yield luggage
+        luggage = dict(zip(luggage, arrival(), strict=True))
+    yield luggage
+
+
+def _block_call(call: Call, luggage: dict[str, Tensor], block: Block) -> Call:
+    mask, keys = luggage.get("attn_mask"), call.dropout_keys
+    if keys is not None:
+        keys = torch.cat([keys[:, :, block.rows], luggage["dropout_keys"][:, :, block.keys]], 2)
+    return call._replace(
+        query=call.query[:, :, block.rows],
+        key=luggage["key"][:, :, block.keys],
+        value=luggage["value"][:, :, block.keys],
+        attn_mask=None if mask is None else mask[..., block.keys],
+        dropout_keys=keys,
+        sinks=None,
+        q_offset=block.q_offset,
+        is_causal=block.is_causal,
+        window=block.window,
+        return_lse=True,
+    )
+
+
+def _forward(call: Call, plan: Plan) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """The output, the lse, and what each block's backward needs of its forward: an lse and stats."""
+    dtype, size = accumulator_dtype(call.query.dtype), call.value.shape[3]
+    out = torch.zeros_like(empty_like_heads(call.query, size), dtype=dtype)
+    lse = out.new_full(out.shape[:3], -torch.inf)
+    if call.sinks is not None:
+        lse.copy_(call.sinks[:, None])
+    kept: list[Tensor | None] = []
+    for luggage, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
+        for block, backend in step:
+            part = run_forward(backend, _block_call(call, luggage, block), bool(plan.wanted))
+            assert part.lse is not None
+            _merge(out[:, :, block.rows], lse[:, :, block.rows], part.out, part.lse)
+            kept += (part.lse, part.stats) if plan.wanted and part.stats is not None else (None, None)
+    return out.to(call.query.dtype), lse, kept
+
+
+def _merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:
+    merged = torch.logaddexp(lse, part_lse)
+    out.mul_(share(lse, merged)[..., None]).addcmul_(part_out, share(part_lse, merged)[..., None])
+    lse.copy_(merged)
+
+
+def _backward(call: Call, plan: Plan, whole: Whole, kept: Iterator[Tensor | None]) -> dict[str, Tensor]:
+    """The sums for key and value follow them one step behind, and take one more step to get home."""
+    dtype = whole.lse.dtype
+    travelling = sorted(plan.wanted & {"key", "value"})
+    sums = {name: torch.zeros_like(getattr(call, name), dtype=dtype) for name in plan.wanted - {*travelling}}
+    sums |= {name: whole.lse.new_zeros(getattr(call, name).shape) for name in travelling}
+    arrival: Arrival | None = None
+    for luggage, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
+        parts = []
+        for block, backend in step:
+            rows = Whole._make(x[:, :, block.rows] for x in whole)
+            block_call = _block_call(call, luggage, block)
+            parts.append(
+                (block, run_backward(backend, block_call, next(kept), next(kept), rows, plan.wanted))
+            )
+        if arrival is not None:
+            sums.update(zip(travelling, arrival(), strict=True))
+        while parts:
+            _add(sums, *parts.pop())
+        if travelling:
+            arrival = plan.ring.pass_on([sums[name] for name in travelling])
+    if arrival is not None:
+        sums.update(zip(travelling, arrival(), strict=True))
+    return {name: total.to(getattr(call, name).dtype) for name, total in sums.items()}
+
+
+def _add(sums: dict[str, Tensor], block: Block, gradients: Gradients) -> None:
+    spans = {"query": block.rows, "key": block.keys, "value": block.keys}
+    for name, total in sums.items():
+        (total[:, :, spans[name]] if name in spans else total).add_(getattr(gradients, name))
+
+
+def _sinks_gradient(sinks: Tensor, whole: Whole) -> Tensor:
+    delta = (whole.out.to(sinks.dtype) * whole.d_out).sum(3)
+    return -(share(sinks[:, None], whole.lse) * delta).sum((0, 2))
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, plan: Plan, *tensors: Tensor | None) -> Tensor:
+        out, lse, kept = _forward(_with_tensors(call, tensors), plan)
+        # Every tensor goes through save_for_backward, so that checkpointing can free it.
+        ctx.save_for_backward(*tensors, out, lse, *kept)
+        ctx.call, ctx.plan = _with_tensors(call, (None,) * len(tensors)), plan
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("The ring's backward cannot be differentiated. Pass strategy='ulysses'.")
+        saved = ctx.saved_tensors
+        call = _with_tensors(ctx.call, saved[: len(_TENSORS)])
+        out, lse, *kept = saved[len(_TENSORS) :]
+        whole = Whole(out, lse, d_out)
+        gradients = _backward(call, ctx.plan, whole, iter(kept)) if ctx.plan.wanted else {}
+        if call.sinks is not None and ctx.needs_input_grad[2 + _TENSORS.index("sinks")]:
+            gradients["sinks"] = _sinks_gradient(call.sinks, whole)
+        return None, None, *map(gradients.get, _TENSORS)
+
+
+def _with_tensors(call: Call, tensors: tuple[Any, ...]) -> Call:
+    detached: list[Any] = [None if tensor is None else tensor.detach() for tensor in tensors]
+    return call._replace(**dict(zip(_TENSORS, detached, strict=True)))

@@ -1,0 +1,53 @@
+"""Ulysses: the ranks trade their slice of the sequence for a slice of the heads, attend, and trade back."""
+
+import math
+
+import torch.distributed as dist
+from torch import Tensor
+
+from attnx._call import Call
+from attnx._dispatch import dispatch
+from attnx._dropout import draw_keys
+from attnx._errors import InvalidInputError
+from attnx._forcing import Forced
+from attnx.distributed._layout import Layout
+from attnx.distributed._transport import all_to_all
+
+
+def check_heads(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        raise InvalidInputError(
+            f"query has {heads} heads, but strategy='ulysses' needs a multiple of the {ranks} ranks. "
+            "Pass strategy='ring', which takes any number."
+        )
+
+
+def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout, forced: Forced) -> Tensor:
+    ranks, (batch, heads, rows, _) = layout.ranks, call.query.shape
+    own = slice(heads // ranks * group.rank(), heads // ranks * (group.rank() + 1))
+
+    def own_heads(x: Tensor) -> Tensor:
+        if x.shape[1] % ranks:  # ranks whose queries share a key head each need a copy
+            x = x.repeat_interleave(ranks // math.gcd(x.shape[1], ranks), dim=1)
+        return layout.join(all_to_all(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).unbind(), 2)
+
+    mask, keys = call.attn_mask, None
+    if mask is not None:
+        mask = layout.join(all_to_all(mask.expand(ranks, *mask.shape), group).unbind(), 3)
+    if call.dropout_p:
+        # The draw of a single call: if each rank drew for its heads alone, equal seeds would repeat masks.
+        keys = draw_keys((batch, heads, (rows + call.key.shape[2]) * ranks), call.query.device)[
+            :, own
+        ].clone()
+    whole_sequence = call._replace(
+        query=own_heads(call.query),
+        key=own_heads(call.key),
+        value=own_heads(call.value),
+        attn_mask=mask,
+        dropout_keys=keys,
+        relative_bias=None if call.relative_bias is None else call.relative_bias[own],
+        alibi_slopes=None if call.alibi_slopes is None else call.alibi_slopes[..., own],
+        sinks=None if call.sinks is None else call.sinks[own],
+    )
+    out, _ = dispatch(whole_sequence, forced)
+    return all_to_all(layout.deal(out, 2), group).movedim(0, 1).flatten(1, 2)
