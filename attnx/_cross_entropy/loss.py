@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from attnx import _checks
+from attnx import _checks, _indices
 from attnx._cross_entropy.passes import IGNORED, RowLosses
-from attnx._errors import InvalidInputError
+from attnx._errors import InvalidInputError, UnsupportedError
+from attnx._tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 
 
@@ -57,7 +58,7 @@ def cross_entropy(
     counts = target != ignore_index
     labels = torch.where(counts, target.clamp(0, classes - 1), IGNORED).contiguous()
     is_wrong = counts & (labels != target)
-    if _checks.may_read(target) and is_wrong.any():
+    if not is_tracing() and _indices._may_read(target) and is_wrong.any():
         raise InvalidInputError(
             f"target holds {int(target[is_wrong][0])}, but must lie in [0, {classes - 1}] or be "
             f"ignore_index, {ignore_index}. Check the size of the vocabulary and the label of padding."
@@ -80,6 +81,10 @@ def _check_tensors(logits: Tensor, target: Tensor) -> None:
     for name, tensor in (("input", logits), ("target", target)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if _checks.is_sharded(tensor):
+            raise UnsupportedError(
+                f"{name} is a DTensor. Pass whole rows, from .to_local() or .full_tensor()."
+            )
     if logits.dtype not in FLOAT_DTYPES or target.dtype not in _checks.INTEGER_DTYPES:
         raise InvalidInputError(
             f"input has dtype {logits.dtype} and target {target.dtype}, but they must be float logits and "

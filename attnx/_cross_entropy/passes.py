@@ -13,6 +13,8 @@ from attnx._cross_entropy import blocks
 from attnx._device import probe
 from attnx._errors import UnsupportedError
 from attnx._spec import dtype_name
+from attnx._tracing import is_tracing
+from attnx.backends.kernel import is_opaque
 
 IGNORED = -1  # every other label that gets here is a class
 
@@ -70,9 +72,13 @@ _gradient_op = torch.library.custom_op("attnx::cross_entropy_gradient", _gradien
 _gradient_op.register_fake(_empty_gradient)
 
 
+def _needs_operators(logits: Tensor) -> bool:
+    return is_tracing() or is_opaque(logits)
+
+
 def _is_safe_to_overwrite(logits: Tensor) -> bool:
     # Under saved-tensor hooks, as in checkpointing, autograd would not notice that another node needs them.
-    if torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
+    if _needs_operators(logits) or torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
         return False
     return logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]
 
@@ -88,9 +94,7 @@ class RowLosses(torch.autograd.Function):
         may_overwrite: bool,
         backend: str | None,
     ) -> Tensor:
-        statistics = (_statistics_op if torch.compiler.is_compiling() else _statistics)(
-            logits, labels, backend
-        )
+        statistics = (_statistics_op if _needs_operators(logits) else _statistics)(logits, labels, backend)
         ctx.save_for_backward(logits, labels, statistics)
         ctx.options = smoothing, z_loss, may_overwrite and _is_safe_to_overwrite(logits), backend
         peak, log_sum, picked, mean = statistics.unbind(1)
@@ -119,7 +123,7 @@ class RowLosses(torch.autograd.Function):
             _implementation(logits, backend).write_gradient(gradient, labels, terms, gradient)
             torch.autograd.graph.increment_version(logits)  # whatever else saved them now raises
         else:
-            gradient = (_gradient_op if torch.compiler.is_compiling() else _gradient)(
+            gradient = (_gradient_op if _needs_operators(logits) else _gradient)(
                 logits, labels, terms, backend
             )
         return gradient, None, None, None, None, None
