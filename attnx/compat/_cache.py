@@ -1,0 +1,153 @@
+"""What flash_attn_with_kvcache does besides attending: finding each sequence's slots, rotating, appending."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx import _checks, _indices
+from attnx._call import accumulator_dtype
+from attnx._errors import InvalidInputError
+from attnx._tracing import is_tracing
+from attnx.backends.math import FLOAT_DTYPES
+
+
+class Validity:
+    """Which sequences have sound indices. Where they can be read without waiting, any other is an error."""
+
+    def __init__(self) -> None:
+        self.mask: Tensor | None = None  # bool [B]; None while all are known to be sound
+
+    def within(self, what: str, indices: Tensor, highest: int | Tensor, remedy: str) -> Tensor:
+        """`indices`, [B] or [B, n], forced into [0, highest]."""
+        clamped = indices.clamp(max=highest).clamp(min=0)  # type: ignore[arg-type]
+        is_sound = clamped == indices
+        if is_tracing() or not _indices._may_read(indices):
+            is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
+            self.mask = is_sound if self.mask is None else self.mask & is_sound
+        elif not is_sound.all():
+            limit = int(highest[~is_sound][0]) if isinstance(highest, Tensor) else highest
+            raise InvalidInputError(
+                f"{what} is {int(indices[~is_sound][0])}, but must lie in [0, {limit}]. {remedy}"
+            )
+        return clamped
+
+    def spoil(self, result: Tensor) -> Tensor:
+        """`result` [B, ...] with NaN for each unsound sequence."""
+        if self.mask is None:
+            return result
+        return torch.where(self.mask.view(-1, *[1] * (result.dim() - 1)), result, torch.nan)
+
+
+class Cache(NamedTuple):
+    """A cache as pages. One without a block table has a single page for each sequence."""
+
+    keys: Tensor  # [pages, page size, Hkv, D]
+    values: Tensor
+    table: Tensor | None  # [B, n]; None if sequence b has page b
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def pages(self) -> Tensor:
+        return (
+            torch.arange(len(self.keys), device=self.keys.device)[:, None]
+            if self.table is None
+            else self.table
+        )
+
+    def without_left_padding(self, padding: Tensor) -> "Cache":
+        """As pages of one token, each sequence starting after its padding. No copy, if the cache is dense."""
+        slots = (padding[:, None] + torch.arange(self.capacity, device=padding.device)).clamp(
+            max=self.capacity - 1
+        )
+        keys, values = (x.flatten(0, 1)[:, None] for x in (self.keys, self.values))
+        return Cache(keys, values, self.pages() * self.capacity + slots)
+
+    def append(self, keys: Tensor, values: Tensor, lengths: Tensor, validity: Validity) -> None:
+        """Write [B, new, Hkv, D] after `lengths` tokens. An unsound sequence writes nothing."""
+        positions = lengths[:, None] + torch.arange(keys.shape[1], device=keys.device)
+        page_size, slots = self.keys.shape[1], positions % self.keys.shape[1]
+        pages = self.pages().gather(1, positions // page_size)
+        pages = validity.within("A new token's page", pages, len(self.keys) - 1, "Assign it in block_table.")
+        if (is_sound := validity.mask) is None:
+            self.keys[pages, slots], self.values[pages, slots] = keys, values
+            return
+        # Leaving out rows would wait for the GPU. So an unsound sequence repeats a sound one's write or, if
+        # there is none, writes back what is there.
+        source = torch.where(is_sound, torch.arange(len(keys), device=keys.device), is_sound.int().argmax())
+        place, writes = (pages[source], slots[source]), is_sound.any()
+        for cache, new in ((self.keys, keys), (self.values, values)):
+            cache[place] = torch.where(writes, new[source], cache[place])
+
+
+def per_sequence(name: str, indices: Tensor, query: Tensor) -> Tensor:
+    _checks.check_tensor(name, indices, query, _checks.INTEGER_DTYPES)
+    if not _checks.has_shape(indices, query.shape[:1]):
+        raise InvalidInputError(f"{name} has shape {list(indices.shape)}, but must be [B] = {[len(query)]}.")
+    return indices
+
+
+def find_cache(
+    query: Tensor, keys: Tensor, values: Tensor, rows: Tensor | None, table: Tensor | None, validity: Validity
+) -> Cache:
+    """The cache that `cache_batch_idx` (`rows`) or `block_table` describes."""
+    if table is not None:
+        _checks.check_tensor("block_table", table, query, _checks.INTEGER_DTYPES)
+        if table.dim() != 2 or len(table) != len(query):
+            raise InvalidInputError(
+                f"block_table has shape {list(table.shape)}, but must be [{len(query)}, pages]."
+            )
+        return Cache(keys, values, table)
+    if rows is not None:
+        rows = per_sequence("cache_batch_idx", rows, query)
+        rows = validity.within("cache_batch_idx", rows, len(keys) - 1, "It names a row of the cache.")
+        return Cache(keys, values, rows[:, None])
+    if len(keys) < len(query):
+        raise InvalidInputError(f"q has {len(query)} sequences, but the cache {len(keys)}. Give each a row.")
+    return Cache(keys[: len(query)], values[: len(query)], None)
+
+
+def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) -> None:
+    for name, new, old in (("k", keys, cache.keys), ("v", values, cache.values)):
+        _checks.check_tensor(name, new, query, (old.dtype,))
+        if new.dim() != 4 or new.shape != (len(query), keys.shape[1], *old.shape[2:]):
+            raise InvalidInputError(
+                f"{name} has shape {list(new.shape)}, but must be [{len(query)}, new tokens, {old.shape[2]}, "
+                f"{old.shape[3]}] to fit q and the cache, with as many tokens in k as in v."
+            )
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # [positions, rotated size / 2]
+    sin: Tensor
+    is_interleaved: bool
+
+    def check(self, query: Tensor) -> None:
+        _checks.check_tensor("rotary_cos", self.cos, query, FLOAT_DTYPES)
+        _checks.check_tensor("rotary_sin", self.sin, query, FLOAT_DTYPES)
+        if self.cos.dim() != 2 or self.cos.shape != self.sin.shape or 2 * self.cos.shape[1] > query.shape[3]:
+            raise InvalidInputError(
+                f"rotary_cos and rotary_sin have shapes {list(self.cos.shape)} and {list(self.sin.shape)}, "
+                f"but must both be [positions, n], with n at most half the head size of {query.shape[3]}."
+            )
+
+    def rotate(self, x: Tensor, first: Tensor, advances: bool, validity: Validity) -> Tensor:
+        """[B, L, H, D] at positions that start at `first` [B], and rise by 1 a token if `advances`."""
+        positions = first[:, None] + torch.arange(x.shape[1] if advances else 1, device=x.device)
+        positions = validity.within(
+            "A token's position", positions, len(self.cos) - 1, "Lengthen rotary_cos."
+        )
+        cos, sin = (
+            table[positions][:, :, None].to(accumulator_dtype(x.dtype)) for table in (self.cos, self.sin)
+        )
+        half = cos.shape[3]
+        if self.is_interleaved:
+            real, imaginary = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
+        else:
+            real, imaginary = slice(0, half), slice(half, 2 * half)
+        rotated = x.clone()
+        rotated[..., real] = x[..., real] * cos - x[..., imaginary] * sin
+        rotated[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
+        return rotated

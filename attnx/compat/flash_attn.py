@@ -1,0 +1,326 @@
+"""flash-attn 2.8's functions, with its arguments, layout and bottom-right alignment, on any device.
+
+Replace `from flash_attn import ...` with `from attnx.compat.flash_attn import ...`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnx import _checks
+from attnx._errors import InvalidInputError, UnsupportedError
+from attnx._kvcache import kvcache_attention
+from attnx._sdpa import scaled_dot_product_attention
+from attnx._varlen import varlen_attention
+from attnx.backends.math import FLOAT_DTYPES
+from attnx.compat._cache import Cache, Rotary, Validity, check_new_tokens, find_cache, per_sequence
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention of q [B, L, H, D] over k and v [B, S, Hkv, D], the last query at the last key.
+
+    Returns [B, L, H, D]; with `return_attn_probs`, also the lse [B, H, L] and an empty tensor.
+    """
+    _check_ranks(q=q, k=k, v=v)
+    result = scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        enable_gqa=True,
+        q_offset=k.shape[1] - q.shape[1],
+        **_score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        **_training_options(dropout_p, deterministic, return_attn_probs),
+    )
+    out, lse = result if return_attn_probs else (result, None)
+    return _result(out.transpose(1, 2), lse)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v stacked as [B, S, 2, Hkv, D]."""
+    k, v = _unstack("kv", kv, ("B", "S", 2, "Hkv", "D"))
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with q, k and v stacked as [B, L, 3, H, D]."""
+    q, k, v = _unstack("qkv", qkv, ("B", "L", 3, "H", "D"))
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention within packed sequences: q [tokens, H, D], k and v [key tokens, Hkv, D].
+
+    Returns [tokens, H, D]; with `return_attn_probs`, also the lse [H, tokens] and an empty tensor.
+    """
+    if block_table is not None:
+        raise UnsupportedError(
+            "attnx takes no block_table with packed queries. Pad them on the left to one length, and call "
+            "flash_attn_with_kvcache."
+        )
+    # flash-attn takes `lengths.max()` as it is.
+    longest_q, longest_k = (int(n) if isinstance(n, Tensor) else n for n in (max_seqlen_q, max_seqlen_k))
+    result = varlen_attention(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, longest_q, longest_k,
+        **_score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        **_training_options(dropout_p, deterministic, return_attn_probs),
+    )  # fmt: skip
+    return _result(*result) if return_attn_probs else _result(result, None)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v stacked as [key tokens, 2, Hkv, D]."""
+    k, v = _unstack("kv", kv, ("tokens", 2, "Hkv", "D"))
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with q, k and v stacked as [tokens, 3, H, D]."""
+    q, k, v = _unstack("qkv", qkv, ("tokens", 3, "H", "D"))
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Rotate q and k, write k and v into the caches after `cache_seqlens` tokens, and attend. No gradient.
+
+    q is [B, L, H, D]. The caches are [rows, capacity, Hkv, D], or [pages, page size, Hkv, D] with a
+    `block_table`. A sequence that would overflow its cache writes nothing. That is an error on a CPU and
+    under ATTNX_CHECK=1; where looking would wait for the GPU, the sequence's output is NaN.
+    """
+    _check_ranks(q=q, k_cache=k_cache, v_cache=v_cache)
+    if num_splits != 0:
+        raise UnsupportedError(f"num_splits is {num_splits}, but attnx chooses its own splits. Pass 0.")
+    if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
+        raise InvalidInputError("A block_table excludes cache_batch_idx and cache_leftpad. Pass it or them.")
+    _check_together(k=k, v=v, also_needed={"cache_seqlens": cache_seqlens})
+    _check_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin, also_needed={"k": k})
+    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    validity = Validity()
+    cache = find_cache(q, k_cache, v_cache, cache_batch_idx, block_table, validity)
+    if k is not None and v is not None:
+        check_new_tokens(q, cache, k, v)
+    lengths = _cached_lengths(cache_seqlens, q, cache, 0 if k is None else k.shape[1], validity)
+    if cache_leftpad is not None:
+        padding = per_sequence("cache_leftpad", cache_leftpad, q)
+        padding = validity.within("cache_leftpad", padding, lengths, "cache_seqlens counts the padding too.")
+    if k is not None and v is not None:
+        if rotary_cos is not None and rotary_sin is not None:
+            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+            rotary.check(q)
+            q = rotary.rotate(q, lengths, options["is_causal"] or options["window"] is not None, validity)
+            k = rotary.rotate(k, lengths, True, validity)
+        cache.append(k, v, lengths, validity)
+        lengths = lengths + k.shape[1]
+    if cache_leftpad is not None:
+        cache, lengths = cache.without_left_padding(padding), lengths - padding
+    query, keys, values = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
+    result = kvcache_attention(
+        query, keys, values, lengths, block_table=cache.table, return_lse=bool(return_softmax_lse), **options
+    )
+    out = validity.spoil((result[0] if return_softmax_lse else result).transpose(1, 2)).contiguous()
+    return (out, validity.spoil(_as_flash_lse(result[1]))) if return_softmax_lse else out
+
+
+def _cached_lengths(
+    given: int | Tensor | None, q: Tensor, cache: Cache, new: int, validity: Validity
+) -> Tensor:
+    """[B] lengths that leave room for `new` tokens."""
+    room = cache.capacity - new
+    remedy = (
+        f"The cache holds {cache.capacity} tokens a sequence, and {new} are new. Grow it before it is full."
+    )
+    if room < 0:
+        raise InvalidInputError(f"k has too many tokens. {remedy}")
+    if isinstance(given, Tensor):
+        return validity.within("cache_seqlens", per_sequence("cache_seqlens", given, q), room, remedy)
+    length = cache.capacity if given is None else given
+    if not _checks.is_integer(length) or not 0 <= length <= room:
+        raise InvalidInputError(f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {remedy}")
+    return q.new_full(q.shape[:1], length, dtype=torch.int32)
+
+
+def _check_together(also_needed: dict[str, object], **pair: object) -> None:
+    given = [name for name, argument in pair.items() if argument is not None]
+    missing = [name for name, argument in (pair | also_needed).items() if argument is None]
+    if given and missing:
+        raise InvalidInputError(f"{given[0]} is given, so {' and '.join(missing)} must be given too.")
+
+
+def _check_ranks(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        _checks.check_tensor(name, tensor, tensors["q"], FLOAT_DTYPES)
+        if tensor.dim() != 4:
+            raise InvalidInputError(
+                f"{name} has shape {list(tensor.shape)}, but must be [batch, length, heads, head size]. "
+                "Packed sequences go to flash_attn_varlen_func."
+            )
+
+
+def _unstack(name: str, stacked: Tensor, shape: tuple[str | int, ...]) -> tuple[Tensor, ...]:
+    _checks.check_tensor(name, stacked, stacked, FLOAT_DTYPES)
+    if stacked.dim() != len(shape) or stacked.shape[-3] != shape[-3]:
+        raise InvalidInputError(
+            f"{name} has shape {list(stacked.shape)}, but must be [{', '.join(map(str, shape))}]."
+        )
+    return stacked.unbind(-3)
+
+
+def _score_options(
+    scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, slopes: Tensor | None
+) -> dict[str, Any]:
+    is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
+    if not is_pair or not all(_checks.is_integer(side) for side in window_size):
+        raise InvalidInputError(f"window_size is {window_size!r}, but must be two integers; -1 opens a side.")
+    return {
+        "scale": scale,
+        "is_causal": bool(causal),
+        "window": _checks.check_window([None if side < 0 else side for side in window_size]),
+        "softcap": None if _checks.check_number("softcap", softcap) <= 0 else softcap,
+        "alibi_slopes": slopes,
+    }
+
+
+def _training_options(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    if return_attn_probs and dropout_p > 0:
+        raise UnsupportedError(
+            "With dropout, return_attn_probs asks for S_dmask, which attnx never stores. For the lse alone, "
+            "call attnx.scaled_dot_product_attention or attnx.varlen_attention with return_lse=True."
+        )
+    return {
+        "dropout_p": dropout_p,
+        "deterministic": True if deterministic else None,
+        "return_lse": bool(return_attn_probs),
+    }
+
+
+def _as_flash_lse(lse: Tensor) -> Tensor:
+    """flash-attn 2 gives +inf for a row that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _result(out: Tensor, lse: Tensor | None) -> Any:
+    out = out.contiguous()  # callers merge the heads with .view()
+    return out if lse is None else (out, _as_flash_lse(lse), out.new_empty(0))
