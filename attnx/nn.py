@@ -110,7 +110,10 @@ class DotProductAttention(torch.nn.Module):
         arguments of this method instead, and puts each sequence's last query at its last key.
         """
         self._check_ranks(query, key, value)
-        options = self._options(query, alibi_slopes) | {"relative_bias": relative_bias, "sinks": sinks}
+        options: dict[str, Any] = self._options(query, alibi_slopes) | {
+            "relative_bias": relative_bias,
+            "sinks": sinks,
+        }
         dense = _given(attn_mask=attn_mask, bias=bias, q_offset=q_offset)
         packed = _given(
             cu_seqlens_q=cu_seqlens_q,
@@ -124,7 +127,7 @@ class DotProductAttention(torch.nn.Module):
                     f"The call has {[*dense, *packed]}. The layout thd needs cu_seqlens_q, cu_seqlens_k, "
                     "max_seqlen_q and max_seqlen_k, and takes no attn_mask, bias or q_offset."
                 )
-            return varlen_attention(query, key, value, **packed, **options).contiguous()
+            return varlen_attention(query, key, value, return_lse=False, **packed, **options).contiguous()
         if packed:
             raise InvalidInputError(
                 f"The call has {[*packed]}, which need layout='thd', not {self.layout!r}."

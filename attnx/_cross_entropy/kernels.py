@@ -94,7 +94,7 @@ def _rows(matrix: Tensor) -> Operand | UnalignedRows:
 
 def _configuration(logits: Tensor) -> tuple[Tiles, tuple[Any, ...]]:
     block = min(triton.next_power_of_2(logits.shape[1]), _LARGEST_BLOCK)
-    return Tiles(1, block, warps=4, stages=1), (_DTYPES[logits.dtype], logits.shape[1], block)
+    return Tiles(queries=1, keys=block, warps=4, stages=1), (_DTYPES[logits.dtype], logits.shape[1], block)
 
 
 def write_statistics(

@@ -237,7 +237,7 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         cache, lengths = cache.without_left_padding(padding), lengths - padding
     query, keys, values = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
-    result = kvcache_attention(
+    result: Any = kvcache_attention(
         query, keys, values, lengths, block_table=cache.table, return_lse=bool(return_softmax_lse), **options
     )
     out = validity.spoil((result[0] if return_softmax_lse else result).transpose(1, 2)).contiguous()
