@@ -67,11 +67,10 @@ def run_trial(trial: Trial, launcher: Launcher, device: str) -> None:
     if trial.kind in plan.tiles._fields and shape:
         plan.tiles = plan.tiles._replace(**{trial.kind: Tiles(*shape)})
     forward = run_forward(plan, WORKLOADS[trial.workload].trains)
-    if trial.kind == "hopper_backward":
-        passes.OnePassBackward(plan, shape).run(forward, d_out, None, frozenset(Call._fields[:3]))
-    elif trial.kind not in ("forward", "decode"):
+    if trial.kind not in ("forward", "decode"):
         learned = [name for name in ("bias", "relative_bias") if getattr(call, name) is not None]
-        Backward(plan).run(forward, d_out, None, frozenset((*Call._fields[:3], *learned)))
+        backward = passes.OnePassBackward(plan, shape) if trial.kind == "hopper_backward" else Backward(plan)
+        backward.run(forward, d_out, None, frozenset((*Call._fields[:3], *learned)))
 
 
 def compile_trial(trial: Trial, device: Device) -> str:
@@ -112,7 +111,9 @@ def time_trial(trial: Trial, recorder: Recorder) -> float:
 def sweep(trials: Sequence[Trial]) -> Iterator[tuple[Trial, float | None, str]]:
     device = probe(torch.device("cuda", 0))
     # The kernels that run before the timed one have their usual tiles.
-    defaults = [Trial(name, "key_gradients", ()) for name in {x.workload for x in trials if "decode" not in x}]
+    defaults = [
+        Trial(name, "key_gradients", ()) for name in {x.workload for x in trials if "decode" not in x}
+    ]
     with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         notes = list(pool.map(compile_trial, [*defaults, *trials], itertools.repeat(device)))
     recorder = Recorder(device, 0)
@@ -123,7 +124,9 @@ def sweep(trials: Sequence[Trial]) -> Iterator[tuple[Trial, float | None, str]]:
 def candidates(name: str) -> Iterator[Trial]:
     workload = WORKLOADS[name]
     if not workload.trains:
-        yield from (Trial(name, "decode", (16, *x)) for x in itertools.product((32, 64, 128), (2, 4), (2, 3, 5)))
+        yield from (
+            Trial(name, "decode", (16, *x)) for x in itertools.product((32, 64, 128), (2, 4), (2, 3, 5))
+        )
         return
     kinds = ["forward", "query_gradients", "key_gradients"]
     for kind in kinds + ["bias_gradients"] * (workload.bias or workload.radius is not None):

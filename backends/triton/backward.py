@@ -73,31 +73,64 @@ class Backward:
         spans = None if d_query is None else plan.spans(tiles.queries)
         results = (as_results(work.forward), work.d_lse, d_query, work.row_sums)
         constants = (plan.variant, tiles.queries, tiles.keys, work.slopes, work.relative)
-        plan.launch(kernels.query_gradients, programs, tiles, (problem, order, spans, work.saved, *results), constants)
+        plan.launch(
+            kernels.query_gradients, programs, tiles, (problem, order, spans, work.saved, *results), constants
+        )
 
     def over_keys(self, saved: Saved, d_key: Tensor, d_value: Tensor) -> None:
         plan, problem, tiles = self.plan, self.plan.problem, self.plan.tiles.key_gradients
         order, programs = plan.schedule(problem.k_rows, tiles.keys, d_key.shape[1])
-        arguments = (problem, order, plan.spans(tiles.keys, by_keys=True), saved, operand(d_key), operand(d_value))
-        plan.launch(kernels.key_gradients, programs, tiles, arguments, (plan.variant, tiles.queries, tiles.keys, tiles.upright))
+        arguments = (
+            problem,
+            order,
+            plan.spans(tiles.keys, by_keys=True),
+            saved,
+            operand(d_key),
+            operand(d_value),
+        )
+        plan.launch(
+            kernels.key_gradients,
+            programs,
+            tiles,
+            arguments,
+            (plan.variant, tiles.queries, tiles.keys, tiles.upright),
+        )
 
 
 def _count_parts(plan: Plan, programs: int, steps: int) -> int:
     """Into how many parts to cut each program's sum, so that the GPU is full."""
-    return max(min(ceil_div(_PROGRAMS_PER_PROCESSOR * plan.processors, programs), steps // _MIN_PART_STEPS), 1)
+    return max(
+        min(ceil_div(_PROGRAMS_PER_PROCESSOR * plan.processors, programs), steps // _MIN_PART_STEPS), 1
+    )
 
 
 def _term_gradient(plan: Plan, saved: Saved, name: str) -> Tensor:
     problem, tiles, term = plan.problem, plan.tiles.bias_gradients, getattr(plan.call, name)
     entries, heads, height, width = term.shape
-    whole = (problem.batch, problem.heads, ceil_div(problem.q_rows, tiles.queries), ceil_div(problem.k_rows, tiles.keys))
+    whole = (
+        problem.batch,
+        problem.heads,
+        ceil_div(problem.q_rows, tiles.queries),
+        ceil_div(problem.k_rows, tiles.keys),
+    )
     owned = Extents(entries, heads, ceil_div(height, tiles.queries), ceil_div(width, tiles.keys))
     summed = Extents(*(count // own for count, own in zip(whole, owned, strict=True)))
     programs = owned.entries * owned.heads * owned.rows * owned.columns
     parts = _count_parts(plan, programs, summed.entries * summed.heads * summed.rows * summed.columns)
     result = term.new_empty((parts, *term.shape), dtype=term.dtype if parts == 1 else torch.float32)
-    constants = (plan.variant, tiles.queries, tiles.keys, name == "attn_mask", height > 1, width > 1, result.dtype)
-    plan.launch(term_gradient, programs * parts, tiles, (problem, saved, result, owned, summed, parts), constants)
+    constants = (
+        plan.variant,
+        tiles.queries,
+        tiles.keys,
+        name == "attn_mask",
+        heads > 1,
+        height > 1,
+        width > 1,
+        result.dtype,
+    )
+    plan.launch(
+        term_gradient, programs * parts, tiles, (problem, saved, result, owned, summed, parts), constants
+    )
     return result[0] if parts == 1 else result.sum(0)
 
 

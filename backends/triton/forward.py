@@ -10,7 +10,8 @@ from attnx.backends.triton.tiles import Tiles
 MAX_DECODE_TOKENS = 16
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
-_DECODE_PROGRAMS_PER_PROCESSOR = 4
+# Programs for each processor. A cache's sequences differ in length, which finer parts even out.
+_DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
 _MERGE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
 
@@ -53,8 +54,9 @@ def _decode(plan: Plan, results: Results) -> None:
         tiles = tiles._replace(queries=min(64, plan.tiles.forward.queries))
     order, programs = plan.schedule(rows, tiles.queries, problem.heads // problem.group)
     visible_keys = min(problem.k_rows, problem.left + problem.q_rows)
+    is_ragged = plan.variant.may_hold_garbage and problem.batch > 1
     parts = min(
-        _DECODE_PROGRAMS_PER_PROCESSOR * plan.processors // programs,
+        (_CACHE_PROGRAMS if is_ragged else _DENSE_PROGRAMS) * plan.processors // programs,
         ceil_div(visible_keys, tiles.keys * _MIN_PART_TILES),
         _MAX_PARTS,
     )

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from attnx._device import Device
-from attnx.backends.triton.problem import TERM_VECTOR, AlignedTerm, Operand, Problem
+from attnx.backends.triton.problem import TERM_VECTOR, AlignedTerm, Operand
 from attnx.backends.triton.tiles import Tiles
 
 _TYPE_NAMES = {
@@ -78,9 +78,14 @@ def compile_kernel(
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
     source = source_type(kernel, signature.types, signature.constants, signature.attributes)
-    options: dict[str, Any] = {"num_warps": tiles.warps, **({"maxnreg": tiles.registers} if tiles.registers else {})}
+    options: dict[str, Any] = {
+        "num_warps": tiles.warps,
+        **({"maxnreg": tiles.registers} if tiles.registers else {}),
+    }
     for stages in range(tiles.stages, 0, -1):
-        compiled = triton.compile(source, target=gpu_target(device), options={**options, "num_stages": stages})
+        compiled = triton.compile(
+            source, target=gpu_target(device), options={**options, "num_stages": stages}
+        )
         if compiled.metadata.shared <= device.shared_memory:
             break
     return compiled
@@ -98,8 +103,8 @@ class Launcher:
         self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
     ) -> None:
         # Each tensor's dtype and each Term's layout follow from the constants, which include the Variant.
-        fields = arguments[0] if type(arguments[0]) is Problem else ()
-        key = (id(kernel), tiles, constants, *map(type, arguments), *map(type, fields))
+        types = [tuple(map(type, x)) if isinstance(x, tuple) else type(x) for x in arguments]
+        key = (id(kernel), tiles, constants, *types)
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = compile_kernel(kernel, self.device, tiles, arguments, constants)

@@ -10,8 +10,9 @@ from attnx.backends.triton.launch import Launcher
 from attnx.backends.triton.problem import state_problem
 from attnx.backends.triton.tiles import Tiles, choose_tiles
 
-# The keys and values of the slices that run together should stay in the L2 cache. Half an H100's.
-_SECTION_BYTES = 24 * 2**20
+# Tiles in the last section, for each processor, when their lengths differ. Tuned on an H100.
+_LAST_SECTION_TILES = 2
+_MOST_BIAS_SHARERS = 8
 _SPAN_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
 
@@ -31,25 +32,27 @@ class Plan:
     def floats(self, *shape: int) -> Tensor:
         return self.call.query.new_empty(shape, dtype=torch.float32)
 
-    def schedule(self, rows: int, tile: int, heads: int, one_pass: bool = False) -> tuple[Schedule, int]:
+    def schedule(self, rows: int, tile: int, heads: int) -> tuple[Schedule, int]:
         """The order of the programs that cover `rows` rows of `heads` heads, and how many there are."""
-        call, problem = self.call, self.problem
-        if call.cu_seqlens_q is not None:
-            tiles = rows // tile + problem.batch + 1
-            return Schedule(tiles, heads, heads, 0), tiles * heads
-        tiles, slices = ceil_div(rows, tile), problem.batch * heads
-        key_bytes = problem.k_rows * (call.key.shape[3] + call.value.shape[3]) * call.key.element_size()
-        if one_pass:  # streams the queries, the output's gradient and a float32 sum, for a whole group
-            key_bytes = 2 * key_bytes * problem.group
-        section = min(max(_SECTION_BYTES // key_bytes, 1) * (heads // call.key.shape[1]), slices)
+        problem = self.problem
+        section = heads * problem.group // problem.heads  # the slices that read the same keys
+        if problem.cu_seqlens_q is None:
+            tiles, slices = ceil_div(rows, tile), problem.batch * heads
+        else:
+            tiles, slices = rows // tile + problem.batch + 1, heads
         shares_bias = any(
-            term is not None and term.row_stride is not None and term.batch_stride == 0 and term.head_stride != 0
+            term is not None
+            and term.row_stride is not None
+            and term.batch_stride == 0
+            and term.head_stride != 0
             for term in (problem.bias, problem.mask)
         )
         if shares_bias:
-            section = min(section, problem.batch)
-        section = ceil_div(slices, ceil_div(slices, section))  # a short last section would end on long tiles
-        return Schedule(tiles, heads, section, int(shares_bias)), tiles * slices
+            section = min(problem.batch, _MOST_BIAS_SHARERS)
+        is_triangular = problem.right < problem.k_rows <= 2 * problem.left
+        last = ceil_div(int(_LAST_SECTION_TILES * self.processors), tiles) if is_triangular else 1
+        last_section = max(slices - last, 0) // section * section
+        return Schedule(tiles, heads, section, last_section, int(shares_bias)), tiles * slices
 
     def spans(self, tile: int, by_keys: bool = False) -> Spans | None:
         """The mask's spans for tiles of queries, or of keys. A mask without rows has one span for all."""
@@ -69,5 +72,7 @@ class Plan:
         heads = mask.shape[1] if problem.mask.head_stride else 1
         spans = mask.new_empty((entries, heads, tiles, 4), dtype=torch.int32)
         arguments = (problem.mask, spans, heads, tiles, problem.q_rows, problem.k_rows)
-        self.launch(find_spans, entries * heads * tiles, _SPAN_TILES, arguments, (self.variant, lines, step, by_keys))
+        self.launch(
+            find_spans, entries * heads * tiles, _SPAN_TILES, arguments, (self.variant, lines, step, by_keys)
+        )
         return Spans(spans, heads * tiles * 4 if entries > 1 else 0, tiles * 4 if heads > 1 else 0, 4)

@@ -44,11 +44,15 @@ class PortableBackend(KernelBackend):
 
     def probe(self, device: Device) -> Installation:
         if importlib.util.find_spec("triton") is None:
-            return Installation(problem=Reason("Triton is not installed", "install a GPU build of torch for Linux"))
+            return Installation(
+                problem=Reason("Triton is not installed", "install a GPU build of torch for Linux")
+            )
         import triton
 
         if device.kind == "cpu" and not triton.knobs.runtime.interpret:
-            problem = Reason("runs on a CPU only in Triton's interpreter", "set TRITON_INTERPRET=1 before starting")
+            problem = Reason(
+                "runs on a CPU only in Triton's interpreter", "set TRITON_INTERPRET=1 before starting"
+            )
             return Installation(triton.__version__, problem)
         return Installation(triton.__version__)
 
@@ -70,7 +74,9 @@ class PortableBackend(KernelBackend):
         if plan.call is call:
             return gradients
         given = {name: getattr(call, name) for name in wanted}
-        return Gradients(**{n: unpadded(getattr(gradients, n), x.shape[-1]).to(x.dtype) for n, x in given.items()})
+        return Gradients(
+            **{n: unpadded(getattr(gradients, n), x.shape[-1]).to(x.dtype) for n, x in given.items()}
+        )
 
     def run_forward(self, plan: "Plan", trains: bool) -> Forward:
         from attnx.backends.triton.forward import run_forward
@@ -101,14 +107,20 @@ def _plan(call: Call) -> "Plan":
 
     launcher = launcher_for(call.query.device)
     if launcher.device.kind == "cpu":  # the interpreter's bfloat16 arithmetic is silently wrong
-        tensors = {n: x for n, x in call._asdict().items() if isinstance(x, Tensor) and x.dtype == torch.bfloat16}
+        tensors = {
+            n: x for n, x in call._asdict().items() if isinstance(x, Tensor) and x.dtype == torch.bfloat16
+        }
         call = call._replace(**{name: x.float() for name, x in tensors.items()})  # type: ignore[arg-type]
     return Plan(_with_operands(call), launcher)
 
 
 def _with_operands(call: Call) -> Call:
     dtype = call.query.dtype
-    query, key, value = _as_operand(call.query, dtype), _as_operand(call.key, dtype), _as_operand(call.value, dtype)
+    query, key, value = (
+        _as_operand(call.query, dtype),
+        _as_operand(call.key, dtype),
+        _as_operand(call.value, dtype),
+    )
     if query is call.query and key is call.key and value is call.value:
         return call
     return call._replace(query=query, key=key, value=value)

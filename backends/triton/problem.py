@@ -41,7 +41,7 @@ class Term(NamedTuple):
     head_stride: Any  # None for key padding
     row_stride: Any  # None if all rows are the same
     column_stride: Any  # None if 1
-    batch_group: Any  # how many batch entries share one of its own
+    batch_group: Any  # how many batch entries share one of its own; None if one or all
 
 
 class AlignedTerm(Term):
@@ -95,6 +95,7 @@ class Variant:
     mask_layout: str  # "", "padding", "keys", "aligned", "rows" or "strided"
     bias_dtype: torch.dtype | None
     bias_layout: str
+    grouped_terms: tuple[bool, ...]
     page_size: int
     may_hold_garbage: bool  # in rows of keys and values that are hidden from every query
 
@@ -137,7 +138,7 @@ def _term(tensor: Tensor | None, batch: int, keys: int) -> tuple[Term | None, st
         return None, ""
     sizes = tensor.shape
     entry, head, row, column = (s if size > 1 else 0 for size, s in zip(sizes, tensor.stride(), strict=True))
-    group = batch // sizes[0]
+    group = batch // sizes[0] if 1 < sizes[0] < batch else None
     data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
     if row == 0 and head == 0 and tensor.dtype == torch.bool:
         return Term(data, entry, None, None, column, group), "padding"
@@ -161,10 +162,10 @@ def _extended_table(table: Tensor | None) -> Tensor | None:
 
 
 def _precision(dtype: torch.dtype, device: Device) -> str:
-    """Three TF32 products carry float32's precision, at several times the speed of plain arithmetic."""
+    """Six bfloat16 products carry float32's precision, at several times the speed of plain arithmetic."""
     if dtype != torch.float32 or device.sm < 80:
         return "ieee"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
 
 
 def state_problem(call: Call, device: Device) -> tuple[Problem, Variant]:
@@ -220,6 +221,7 @@ def state_problem(call: Call, device: Device) -> tuple[Problem, Variant]:
         mask_layout,
         None if call.bias is None else call.bias.dtype,
         bias_layout,
+        tuple([term is not None and term.batch_group is not None for term in (mask, bias)]),
         0 if table is None else call.key.shape[2],
         mask_layout == "padding" or call.cu_seqlens_k is not None or call.cache_seqlens is not None,
     )

@@ -44,7 +44,11 @@ class HopperBackend(PortableBackend):
     def run_forward(self, plan: "Plan", trains: bool) -> Forward:
         from attnx.backends.triton.hopper import passes
 
-        return passes.run_forward(plan) if passes.takes_forward(plan, trains) else super().run_forward(plan, trains)
+        return (
+            passes.run_forward(plan)
+            if passes.takes_forward(plan, trains)
+            else super().run_forward(plan, trains)
+        )
 
     def run_backward(
         self, plan: "Plan", forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]

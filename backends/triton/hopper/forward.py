@@ -1,32 +1,37 @@
 """The Hopper forward: one warp loads through TMA, and each warpgroup takes 64 queries of a tile.
 
-A warpgroup starts the next tile's scores and the last tile's weighted sum together, and runs the softmax
-while the second is still under way.
+The softmax is cut in two, so that a warpgroup always has a product under way: it finds a tile's peak during
+the last tile's weighted sum, and takes the exponentials during the next tile's scores.
 """
 
 from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
+from attnx.backends.triton.hopper.jobs import (
+    Job,
+    Queue,
+    draw_tile,
+    make_mailbox,
+    post_end,
+    post_job,
+    receive_job,
+)
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
-    Queue,
     acquire,
     allocate_tiles,
     await_slot,
-    barriers,
+    by_lane,
     computed_by_now,
-    draw_work,
     indices,
     load_async,
-    make_mailbox,
     make_ring,
     matrix,
     operand_layout,
     product_layout,
-    receive_work,
     release,
     scrub,
     scrub_layout,
@@ -36,10 +41,8 @@ from attnx.backends.triton.hopper.pipeline import (
 )
 from attnx.backends.triton.kernels.forward import Results, store_softmax
 from attnx.backends.triton.kernels.geometry import (
-    Range,
-    Schedule,
     Sequence,
-    Spans,
+    find_sequence,
     is_edge,
     key_range,
     locate,
@@ -48,228 +51,257 @@ from attnx.backends.triton.kernels.geometry import (
 from attnx.backends.triton.kernels.panels import row_pointers
 from attnx.backends.triton.kernels.scores import (
     INFINITY,
-    Head,
+    Frame,
     Tile,
+    decay_between,
     drop,
     dropout_keys,
-    finite_peak,
+    exponents,
+    frame_at,
     load_head,
-    scores_of,
+    scores_at,
     usable_keys,
-    weight_of,
 )
 from attnx.backends.triton.problem import Problem
 
-PANEL = gl.constexpr(64)  # queries and keys are held in panels this wide, so that 192 costs three and not four
+PANEL = gl.constexpr(
+    64
+)  # queries and keys are held in panels this wide, so that 192 costs three and not four
 
 
 class Buffers(NamedTuple):
-    query: Any  # [warpgroups * panels]
+    query: Any  # [slots * warpgroups * panels]
     key: Any  # [stages * panels]
     value: Any  # [stages]
     query_ring: Any
     key_ring: Any
     value_ring: Any
-    turns: Any
     mailbox: Any
 
 
-class Work(NamedTuple):
-    P: Any
-    order: Any
-    spans: Any
-    queue: Any
+class Rows(NamedTuple):
+    """A warpgroup's share of a job."""
+
+    job: Any
+    seq: Any
+    head: Any
+    first: Any
+    dropout_keys: Any
+    panel: Any  # where its queries start in the buffer
 
 
 @gluon.jit
-def _find_tile(work: Work, number: gl.tensor, buffers: Buffers) -> gl.tuple:
-    QUERIES: gl.constexpr = buffers.turns.shape[0] * GROUP_ROWS
-    seq, head, tile = locate(work.P, work.order, number, QUERIES, False)
-    first = tile * QUERIES
-    return seq, head, first, key_range(work.P, work.spans, seq, head, tile, (first, first + QUERIES), buffers.key.shape[3])
-
-
-@gluon.jit
-def _load(work: Work, buffers: Buffers, descriptors: gl.tuple) -> None:
+def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, GROUPS: gl.constexpr) -> None:
     queries, keys, values = descriptors
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
+    QUERIES: gl.constexpr = GROUPS * GROUP_ROWS
     KEYS: gl.constexpr = buffers.key.shape[3]
-    number, done, step = gl.program_id(0), 0, 0
-    while number < work.queue.size:
-        seq, head, first_row, tiles = _find_tile(work, number, buffers)
-        entry, kv_head = seq.entry.to(gl.int32), head // work.P.group
-        ready = acquire(buffers.query_ring, done, buffers.query.shape[0] * queries.block_type.nbytes)
-        for i in gl.static_range(buffers.turns.shape[0] * PANELS):
-            row = seq.q_start + first_row + i // PANELS * GROUP_ROWS
-            load_async(queries, [entry, head, row, i % PANELS * PANEL], ready, buffers.query.index(i))
+    work, done, step = gl.program_id(0), 0, 0
+    while work < queue.size:
+        number, head, own_tile = locate(P, queue.order, work, QUERIES, False)
+        seq, first = find_sequence(P, number, False), own_tile * QUERIES
+        entry, kv_head = seq.entry.to(gl.int32), head // P.group
+        ready = acquire(buffers.query_ring, done, GROUPS * PANELS * queries.block_type.nbytes)
+        for i in gl.static_range(GROUPS * PANELS):
+            position = [entry, head, seq.q_start + first + i // PANELS * GROUP_ROWS, i % PANELS * PANEL]
+            load_async(
+                queries,
+                position,
+                ready,
+                buffers.query.index(slot_of(buffers.query_ring, done) * GROUPS * PANELS + i),
+            )
+        tiles = key_range(P, queue.spans, seq, head, own_tile, (first, first + QUERIES), KEYS)
+        post_job(buffers.mailbox, done, Job(number, head, first, *usable_span(P, queue.spans, seq), tiles))
         for tile in range(tiles.first, tiles.end):
             row, slot = seq.k_start + tile * KEYS, slot_of(buffers.key_ring, step)
-            ready = acquire(buffers.key_ring, step, PANELS * keys.block_type.nbytes)
+            keys_ready = acquire(buffers.key_ring, step, PANELS * keys.block_type.nbytes)
             for i in gl.static_range(PANELS):
-                load_async(keys, [entry, kv_head, row, i * PANEL], ready, buffers.key.index(slot * PANELS + i))
-            ready = acquire(buffers.value_ring, step, values.block_type.nbytes)
-            load_async(values, [entry, kv_head, row, 0], ready, buffers.value.index(slot))
+                load_async(
+                    keys, [entry, kv_head, row, i * PANEL], keys_ready, buffers.key.index(slot * PANELS + i)
+                )
+            values_ready = acquire(buffers.value_ring, step, values.block_type.nbytes)
+            load_async(values, [entry, kv_head, row, 0], values_ready, buffers.value.index(slot))
             step += 1
-        number = draw_work(work.queue, buffers.mailbox, done)
-        done += 1
+        work, done = draw_tile(queue), done + 1
+    post_end(buffers.mailbox, done)
 
 
 @gluon.jit
-def _start_scores(buffers: Buffers, step: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+def _start_scores(buffers: Buffers, rows: Rows, step: gl.tensor) -> gl.tensor:
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
     KEYS: gl.constexpr = buffers.key.shape[3]
     slot = await_slot(buffers.key_ring, step)
     product = gl.zeros([GROUP_ROWS, KEYS], gl.float32, product_layout(KEYS))
     for i in gl.static_range(PANELS):
         keys = matrix(buffers.key, slot * PANELS + i).permute((1, 0))
-        product = warpgroup_mma(matrix(buffers.query, GROUP * PANELS + i), keys, product, use_acc=i > 0, is_async=True)
+        product = warpgroup_mma(
+            matrix(buffers.query, rows.panel + i), keys, product, use_acc=i > 0, is_async=True
+        )
     return product
 
 
 @gluon.jit
-def _start_sum(buffers: Buffers, step: gl.tensor, weights: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    return warpgroup_mma(weights, matrix(buffers.value, await_slot(buffers.value_ring, step)), sums, is_async=True)
-
-
-@gluon.jit
 def _scrub_values(
-    P: Problem, V: gl.constexpr, buffers: Buffers, seq: Sequence, usable: gl.tuple, tile: gl.tensor, step: gl.tensor
+    P: Problem, V: gl.constexpr, seq: Sequence, values: gl.shared_memory_descriptor, first: gl.tensor
 ) -> None:
-    if V.may_hold_garbage:
-        KEYS: gl.constexpr = buffers.value.shape[3]
-        if (tile * KEYS < usable[0]) | (tile * KEYS + KEYS > usable[1]):
-            values = matrix(buffers.value, await_slot(buffers.value_ring, step))
-            rows = indices(32, 0, scrub_layout(values.shape[1]))
-            for i in gl.static_range(KEYS // 32):
-                scrub(values.slice(i * 32, 32), usable_keys(P, V, seq, tile * KEYS + i * 32, rows))
-            sync_warpgroup()
+    PART: gl.constexpr = 2048 // values.shape[1]
+    rows, usable = indices(PART, 0, scrub_layout(values.shape[1])), ()
+    for i in gl.static_range(values.shape[0] // PART):  # all the loads first, so that they overlap
+        usable += (usable_keys(P, V, seq, first + i * PART, rows),)
+    for i in gl.static_range(len(usable)):
+        scrub(values.slice(i * PART, PART), usable[i])
+    sync_warpgroup()
 
 
 @gluon.jit
-def _softmax_step(
-    product: gl.tensor,
-    state: gl.tuple,
+def _find_exponents(
+    product: gl.tensor, frame: Frame, P: Problem, V: gl.constexpr, rows: Rows, number: gl.tensor
+) -> gl.tuple:
+    """The first half of a tile's softmax: its exponents, its frame, and what the earlier sums decay by."""
+    KEYS: gl.constexpr = product.shape[1]
+    SCORES: gl.constexpr = product.type.layout
+    tile = Tile(rows.first, indices(GROUP_ROWS, 0, SCORES), number * KEYS, indices(KEYS, 1, SCORES))
+    scores = scores_at(product, P, V, rows.seq, rows.head, tile, is_edge(P, rows.job.tiles, number))[0]
+    peak = gl.convert_layout(gl.max(gl.max(gl.max(by_lane(scores), 1), 2), 1), gl.SliceLayout(1, SCORES))
+    new_frame = frame_at(P, V, gl.maximum(frame.peak, peak))
+    return exponents(scores, new_frame), new_frame, decay_between(frame, new_frame)
+
+
+@gluon.jit
+def _weigh(
+    powers: gl.tensor,
+    decay: gl.tensor,
+    totals: gl.tensor,
     P: Problem,
     V: gl.constexpr,
-    seq: Sequence,
-    head: Head,
-    tile: Tile,
-    at_edge: gl.tensor,
-    keys: gl.tuple,
+    rows: Rows,
+    number: gl.tensor,
 ) -> gl.tuple:
-    """The tile's weights, what the earlier ones decay by, and the new peak and sum."""
-    peak, total = state
-    if at_edge:
-        scores = scores_of(product, P, V, seq, head, tile, True)[0]
-    else:
-        scores = scores_of(product, P, V, seq, head, tile, False)[0]
-    new_peak = gl.maximum(peak, gl.max(scores, 1))
-    base = finite_peak(new_peak)
-    weights, decay = weight_of(P, V, scores, base[:, None]), weight_of(P, V, peak, base)
-    return drop(P, V, weights, keys[0], keys[1]), decay, (new_peak, total * decay + gl.sum(weights, 1))
+    """The second half: the weights after dropout, and the new totals."""
+    KEYS: gl.constexpr = powers.shape[1]
+    columns = indices(KEYS, 1, product_layout(KEYS))
+    column_keys = dropout_keys(P, rows.seq, rows.head.number, number * KEYS, columns, True, True)
+    weights = gl.exp2(powers)
+    totals *= gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))[:, None]
+    totals += gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), totals.type.layout)
+    return drop(P, V, weights, rows.dropout_keys, column_keys), totals
 
 
 @gluon.jit
-def _attend_tile(
+def _sum_operands(
+    sums: gl.tensor,
+    weights: gl.tensor,
+    decay: gl.tensor,
     P: Problem,
     V: gl.constexpr,
     buffers: Buffers,
-    seq: Sequence,
-    head: Head,
-    first_row: gl.tensor,
-    tiles: Range,
-    usable: gl.tuple,
-    counts: gl.tuple,
-    GROUP: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    rows: Rows,
+    number: gl.tensor,
+    step: gl.tensor,
 ) -> gl.tuple:
-    KEYS: gl.constexpr = buffers.key.shape[3]
-    WIDTH: gl.constexpr = buffers.value.shape[4]
-    SCORES: gl.constexpr = product_layout(KEYS)
-    SUMS: gl.constexpr = product_layout(WIDTH)
-    done, step = counts
-    rows, columns = indices(GROUP_ROWS, 0, SCORES), indices(KEYS, 1, SCORES)
-    zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-    state, sums = (zeros - INFINITY, zeros), gl.zeros([GROUP_ROWS, WIDTH], gl.float32, SUMS)
-    row_keys = dropout_keys(P, seq, head.number, first_row, rows, False, True)
+    first = number * weights.shape[1]
+    sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
+    weights = gl.convert_layout(weights.to(buffers.value.dtype), operand_layout(sums.shape[1]))
+    values = matrix(buffers.value, await_slot(buffers.value_ring, step))
+    if V.may_hold_garbage:  # noqa: SIM102  (one test is made at compile time, the other at run time)
+        if (first < rows.job.usable_start) | (first + weights.shape[1] > rows.job.usable_end):
+            _scrub_values(P, V, rows.seq, values, first)
+    return weights, values, sums
 
+
+@gluon.constexpr_function
+def _totals_layout() -> Any:
+    """A partial sum in each of the four lanes that share a row."""
+    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
+
+
+@gluon.jit
+def _attend_rows(
+    P: Problem,
+    V: gl.constexpr,
+    buffers: Buffers,
+    rows: Rows,
+    done: gl.tensor,
+    step: gl.tensor,
+    SPLITS: gl.constexpr,
+) -> gl.tuple:
+    WIDTH: gl.constexpr = buffers.value.shape[4]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(buffers.key.shape[3]))
+    PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
+    tiles = rows.job.tiles
+    sums = gl.zeros([GROUP_ROWS, WIDTH], gl.float32, product_layout(WIDTH))
+    frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, BY_ROW))
+    totals = gl.zeros([GROUP_ROWS, 4], gl.float32, _totals_layout())
     await_slot(buffers.query_ring, done)
     if tiles.first < tiles.end:
-        _await_turn(buffers, step, GROUP, TAKES_TURNS)
-        pending = _start_scores(buffers, step, GROUP)
-        _pass_turn(buffers, GROUP, TAKES_TURNS)
-        first = tiles.first * KEYS
-        keys = row_keys, dropout_keys(P, seq, head.number, first, columns, True, True)
-        product = warpgroup_mma_wait(0, deps=[pending])
+        product = warpgroup_mma_wait(0, deps=[_start_scores(buffers, rows, step)])
         release(buffers.key_ring, step)
-        tile = Tile(first_row, rows, first, columns)
-        exact, decay, state = _softmax_step(product, state, P, V, seq, head, tile, is_edge(P, tiles, tiles.first), keys)
-        weights = gl.convert_layout(exact.to(buffers.value.dtype), operand_layout(WIDTH))
-        for number in range(tiles.first + 1, tiles.end):
-            _scrub_values(P, V, buffers, seq, usable, number - 1, step)
-            _await_turn(buffers, step + 1, GROUP, TAKES_TURNS)
-            next_scores = _start_scores(buffers, step + 1, GROUP)
-            next_sums = _start_sum(buffers, step, weights, sums)
-            _pass_turn(buffers, GROUP, TAKES_TURNS)
-            next_keys = row_keys, dropout_keys(P, seq, head.number, number * KEYS, columns, True, True)
-            next_product = warpgroup_mma_wait(1, deps=[next_scores])
+        tile, frame, decay = _find_exponents(product, frame, P, V, rows, tiles.first)
+        if not SPLITS:
+            tile, totals = _weigh(tile, decay, totals, P, V, rows, tiles.first)
+        for number in range(tiles.first, tiles.end - 1):
+            if SPLITS:
+                next_product = _start_scores(buffers, rows, step + 1)
+                tile, decay = computed_by_now((tile, decay), buffers.value_ring, step, PANELS)
+                tile, totals = _weigh(tile, decay, totals, P, V, rows, number)
+            operands = _sum_operands(sums, tile, decay, P, V, buffers, rows, number, step)
+            if not SPLITS:
+                next_product = _start_scores(buffers, rows, step + 1)
+            next_sums = warpgroup_mma(*operands, is_async=True)
+            product = warpgroup_mma_wait(1, deps=[next_product])
             release(buffers.key_ring, step + 1)
-            next_tile = Tile(first_row, rows, number * KEYS, columns)
-            at_edge = is_edge(P, tiles, number)
-            exact, decay, state = _softmax_step(next_product, state, P, V, seq, head, next_tile, at_edge, next_keys)
-            exact = computed_by_now(exact, buffers.value_ring, step)
-            sums = warpgroup_mma_wait(0, deps=[next_sums, weights])[0]
+            tile, frame, decay = _find_exponents(product, frame, P, V, rows, number + 1)
+            if not SPLITS:
+                tile, totals = _weigh(tile, decay, totals, P, V, rows, number + 1)
+            tile, totals = computed_by_now((tile, totals), buffers.value_ring, step, 1)
+            sums = warpgroup_mma_wait(0, deps=[next_sums, operands[0]])[0]
             release(buffers.value_ring, step)
-            weights = gl.convert_layout(exact.to(buffers.value.dtype), operand_layout(WIDTH))
-            sums *= gl.convert_layout(decay, gl.SliceLayout(1, SUMS))[:, None]
             step += 1
         release(buffers.query_ring, done)
-        _scrub_values(P, V, buffers, seq, usable, tiles.end - 1, step)
-        sums = warpgroup_mma_wait(0, deps=[_start_sum(buffers, step, weights, sums), weights])[0]
+        if SPLITS:
+            tile, totals = _weigh(tile, decay, totals, P, V, rows, tiles.end - 1)
+        last = _sum_operands(sums, tile, decay, P, V, buffers, rows, tiles.end - 1, step)
+        sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(*last, is_async=True), last[0]])[0]
         release(buffers.value_ring, step)
     else:
         release(buffers.query_ring, done)
-    return sums, state
-
-
-@gluon.jit
-def _await_turn(buffers: Buffers, step: gl.tensor, GROUP: gl.constexpr, TAKES_TURNS: gl.constexpr) -> None:
-    """Warpgroups that start their products in turn run their softmaxes at different times."""
-    if TAKES_TURNS:
-        mbarrier.wait(buffers.turns.index(GROUP), (step & 1) ^ (1 if GROUP == 0 else 0))
-
-
-@gluon.jit
-def _pass_turn(buffers: Buffers, GROUP: gl.constexpr, TAKES_TURNS: gl.constexpr) -> None:
-    if TAKES_TURNS:
-        mbarrier.arrive(buffers.turns.index((GROUP + 1) % buffers.turns.shape[0]))
+    return sums, frame, gl.convert_layout(gl.sum(totals, 1), BY_ROW)
 
 
 @gluon.jit
 def _compute(
-    work: Work, buffers: Buffers, results: Results, V: gl.constexpr, GROUP: gl.constexpr, TAKES_TURNS: gl.constexpr
+    P: Problem,
+    buffers: Buffers,
+    results: Results,
+    V: gl.constexpr,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
+    SPLITS: gl.constexpr,
 ) -> None:
-    P = work.P
-    number, done, step = gl.program_id(0), 0, 0
-    while number < work.queue.size:
-        seq, head_number, first_row, tiles = _find_tile(work, number, buffers)
-        first_row += GROUP * GROUP_ROWS
-        head, usable = load_head(P, V, seq, head_number), usable_span(P, work.spans, seq)
-        sums, state = _attend_tile(P, V, buffers, seq, head, first_row, tiles, usable, (done, step), GROUP, TAKES_TURNS)
-        rows = first_row + gl.arange(0, GROUP_ROWS, state[0].type.layout)
-        factor = store_softmax(P, V, results, seq, head.number, rows, state)
+    PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
+    SCORES: gl.constexpr = product_layout(buffers.key.shape[3])
+    job, done, step = receive_job(buffers.mailbox, gl.to_tensor(0)), 0, 0
+    while job.sequence >= 0:
+        seq, first = find_sequence(P, job.sequence, False), job.first + GROUP * GROUP_ROWS
+        head = load_head(P, V, seq, job.head)
+        row_keys = dropout_keys(P, seq, head.number, first, indices(GROUP_ROWS, 0, SCORES), False, True)
+        panel = (slot_of(buffers.query_ring, done) * GROUPS + GROUP) * PANELS
+        sums, frame, total = _attend_rows(
+            P, V, buffers, Rows(job, seq, head, first, row_keys, panel), done, step, SPLITS
+        )
+        surplus, rows = gl.exp2(-frame.excess), first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
+        factor = surplus * store_softmax(P, V, results, seq, head.number, rows, (frame.peak, total * surplus))
         sums *= gl.convert_layout(factor, gl.SliceLayout(1, sums.type.layout))[:, None]
-        start = row_pointers(results.out, seq.entry, head.number, seq.q_start + first_row, 0)
-        store_product(start, results.out.row_stride, seq.q_len - first_row, sums, V.value_size)
-        number = receive_work(buffers.mailbox, done)
-        done, step = done + 1, step + (tiles.end - tiles.first)
+        start = row_pointers(results.out, seq.entry, head.number, seq.q_start + first, 0)
+        store_product(start, results.out.row_stride, seq.q_len - first, sums, V.value_size)
+        done, step = done + 1, step + (job.tiles.end - job.tiles.first)
+        job = receive_job(buffers.mailbox, done)
 
 
 @gluon.jit
 def hopper_attend(
     P: Problem,
-    order: Schedule,
-    spans: Spans,
     queue: Queue,
     results: Results,
     queries: tma.tensor_descriptor,
@@ -278,27 +310,26 @@ def hopper_attend(
     V: gl.constexpr,
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
-    TAKES_TURNS: gl.constexpr,
+    QUERY_SLOTS: gl.constexpr,
+    SPLITS: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = (V.head_size + PANEL - 1) // PANEL
     buffers = Buffers(
-        allocate_tiles(queries, GROUPS * PANELS),
+        allocate_tiles(queries, QUERY_SLOTS * GROUPS * PANELS),
         allocate_tiles(keys, STAGES * PANELS),
         allocate_tiles(values, STAGES),
-        make_ring(1, GROUPS),
+        make_ring(QUERY_SLOTS, GROUPS),
         make_ring(STAGES, GROUPS),
         make_ring(STAGES, GROUPS),
-        barriers(GROUPS, 1),
         make_mailbox(GROUPS),
     )
-    work = Work(P, order, spans, queue)
     # The loading warp gives up its registers to the warpgroups.
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_compute, (work, buffers, results, V, 0, TAKES_TURNS)),
-                (_compute, (work, buffers, results, V, 1, TAKES_TURNS)),
-                (_load, (work, buffers, (queries, keys, values))),
+                (_compute, (P, buffers, results, V, 0, GROUPS, SPLITS)),
+                (_compute, (P, buffers, results, V, 1, GROUPS, SPLITS)),
+                (_load, (P, queue, buffers, (queries, keys, values), GROUPS)),
             ],
             [4, 1],
             [240, 24],
@@ -306,10 +337,10 @@ def hopper_attend(
     else:
         gl.warp_specialize(
             [
-                (_compute, (work, buffers, results, V, 0, TAKES_TURNS)),
-                (_compute, (work, buffers, results, V, 1, TAKES_TURNS)),
-                (_compute, (work, buffers, results, V, 2, TAKES_TURNS)),
-                (_load, (work, buffers, (queries, keys, values))),
+                (_compute, (P, buffers, results, V, 0, GROUPS, SPLITS)),
+                (_compute, (P, buffers, results, V, 1, GROUPS, SPLITS)),
+                (_compute, (P, buffers, results, V, 2, GROUPS, SPLITS)),
+                (_load, (P, queue, buffers, (queries, keys, values), GROUPS)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -12,9 +12,10 @@ from attnx._call import empty_like_heads
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.backward import Backward, RowPass
 from attnx.backends.triton.forward import allocate_results, is_decoding
-from attnx.backends.triton.hopper.backward import KEYS, hopper_gradients
+from attnx.backends.triton.hopper.backward import KEYS, QUERIES, Targets, hopper_gradients
 from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, Queue
+from attnx.backends.triton.hopper.jobs import Queue
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.planning import Plan
 from attnx.backends.triton.problem import Problem, Variant, operand
 from attnx.backends.triton.tiles import Tiles
@@ -27,7 +28,8 @@ class ForwardShape(NamedTuple):
     groups: int
     keys: int
     stages: int
-    takes_turns: bool
+    query_slots: int
+    splits: bool = False
 
 
 def _width(size: int) -> int:
@@ -36,16 +38,20 @@ def _width(size: int) -> int:
 
 def forward_shape(problem: Problem, variant: Variant) -> ForwardShape:
     """Tuned on an H100."""
-    if variant.value_size > 128:
-        return ForwardShape(2, 64, 2, True)
-    if variant.head_size > 192 or (variant.value_size > 64 and problem.dropout_keys is not None):
-        return ForwardShape(2, 64, 3, True)
-    return ForwardShape(2, 128, 2, True)
+    if variant.value_size > 128 or variant.head_size > 192:
+        return ForwardShape(2, 64, 2, 1)
+    if variant.head_size > 128:
+        return ForwardShape(2, 128, 2, 1)
+    return (
+        ForwardShape(2, 128, 2, 2)
+        if max(variant.head_size, variant.value_size) > 64
+        else ForwardShape(2, 128, 4, 2)
+    )
 
 
-def backward_shape(problem: Problem, variant: Variant) -> tuple[int, int]:
-    """The queries in a tile, and the stages. Tuned on an H100."""
-    return (128, 2) if max(variant.head_size, variant.value_size) <= 64 else (64, 2)
+def backward_shape(problem: Problem, variant: Variant) -> tuple[int, bool]:
+    """The stages, and whether a step defers its sums. Tuned on an H100."""
+    return (4, True) if max(variant.head_size, variant.value_size) <= 64 else (2, False)
 
 
 def _suits_tma(*tensors: Tensor) -> bool:
@@ -60,7 +66,7 @@ def takes_forward(plan: Plan, trains: bool) -> bool:
 def takes_backward(plan: Plan, d_out: Tensor, wanted: frozenset[str]) -> bool:
     """Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers."""
     call, variant = plan.call, plan.variant
-    is_one_pass = {"query", "key", "value"} <= wanted <= {"query", "key", "value", "sinks"} and not call.deterministic
+    is_one_pass = wanted >= {"query", "key", "value"} and not call.deterministic
     fits = max(variant.head_size, variant.value_size) <= 128
     return is_one_pass and fits and _suits_tma(call.query, call.key, call.value, d_out)
 
@@ -75,8 +81,13 @@ def _descriptor(x: Tensor, rows: int, columns: int, swizzle: int = 128) -> Tenso
     return TensorDescriptor(x, x.shape, x.stride(), [1, 1, rows, columns], _layout(swizzle, 8 * x.itemsize))
 
 
-def _queue(plan: Plan, size: int) -> tuple[Queue, int]:
-    return Queue(plan.call.query.new_zeros(1, dtype=torch.int32), size), min(size, plan.processors)
+def _queue(plan: Plan, tile: int, by_keys: bool) -> tuple[Queue, int]:
+    """The tiles of queries or of keys, and the number of programs that share them."""
+    call = plan.call
+    _, heads, rows, _ = (call.key if by_keys else call.query).shape
+    order, size = plan.schedule(rows, tile, heads)
+    counter = call.query.new_zeros(1, dtype=torch.int32)
+    return Queue(order, plan.spans(tile, by_keys), counter, size), min(size, plan.processors)
 
 
 def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
@@ -84,43 +95,55 @@ def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
     forward, results = allocate_results(plan)
     shape = shape or forward_shape(problem, variant)
     tiles = Tiles(shape.groups * _ROWS, shape.keys, 4, 1, _REGISTERS[shape.groups])
-    order, size = plan.schedule(problem.q_rows, tiles.queries, problem.heads)
-    queue, programs = _queue(plan, size)
+    queue, programs = _queue(plan, tiles.queries, False)
     descriptors = (
         _descriptor(call.query, _ROWS, PANEL.value),
         _descriptor(call.key, shape.keys, PANEL.value),
         _descriptor(call.value, shape.keys, _width(variant.value_size)),
     )
-    arguments = (problem, order, plan.spans(tiles.queries), queue, results, *descriptors)
-    plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.groups, shape.stages, shape.takes_turns))
+    arguments = (problem, queue, results, *descriptors)
+    plan.launch(
+        hopper_attend,
+        programs,
+        tiles,
+        arguments,
+        (variant, shape.groups, shape.stages, shape.query_slots, shape.splits),
+    )
     return forward
 
 
 class OnePassBackward(Backward):
-    def __init__(self, plan: Plan, shape: tuple[int, int] | None = None) -> None:
+    def __init__(self, plan: Plan, shape: tuple[int, bool] | None = None) -> None:
         super().__init__(plan)
         self.shape = shape or backward_shape(plan.problem, plan.variant)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
         plan, call, problem, variant = self.plan, self.plan.call, self.plan.problem, self.plan.variant
-        self.over_queries(work, None)
-        sums = torch.zeros_like(call.query, dtype=torch.float32)
-        d_key, d_value = empty_like_heads(call.key, variant.head_size), empty_like_heads(call.value, variant.value_size)
-
-        queries, stages = self.shape
-        head, value = _width(variant.head_size), _width(variant.value_size)
-        half = head if queries > _ROWS else head // 2
-        order, size = plan.schedule(problem.k_rows, KEYS.value, d_key.shape[1], one_pass=True)
-        queue, programs = _queue(plan, size)
-        descriptors = (
-            _descriptor(call.query, queries, head),
-            _descriptor(call.key, KEYS.value, head, min(2 * half, 128)),
-            _descriptor(call.value, _ROWS, value),
-            _descriptor(work.saved.d_out.pointer, queries, value),
-            _descriptor(work.saved.records.pointer, queries, 4, 0),
-            _descriptor(sums, _ROWS, half),
+        slope_sums, relative_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
+        if work.row_sums is not None and (work.slopes or work.relative):
+            work.row_sums.zero_()
+        self.over_queries(work._replace(slopes=False, relative=False), None)
+        d_query = torch.zeros_like(call.query, dtype=torch.float32)
+        d_key, d_value = (
+            empty_like_heads(call.key, variant.head_size),
+            empty_like_heads(call.value, variant.value_size),
         )
-        arguments = (problem, order, plan.spans(KEYS.value, True), queue, operand(d_key), operand(d_value), *descriptors)
-        tiles = Tiles(queries, KEYS.value, 4, 1, _REGISTERS[2])
-        plan.launch(hopper_gradients, programs, tiles, arguments, (variant, stages))
-        return {"query": sums, "key": d_key, "value": d_value}
+        targets = Targets(
+            operand(d_key), operand(d_value), slope_sums, relative_sums, call.query.shape[:3].numel()
+        )
+
+        head, value = _width(variant.head_size), _width(variant.value_size)
+        descriptors = (
+            _descriptor(call.query, QUERIES.value, head),
+            _descriptor(call.key, KEYS.value, head, swizzle=head),  # so that it splits into halves of columns
+            _descriptor(call.value, _ROWS, value),
+            _descriptor(work.saved.d_out.pointer, QUERIES.value, value),
+            _descriptor(work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
+            _descriptor(d_query, QUERIES.value, head // 2),
+        )
+        queue, programs = _queue(plan, KEYS.value, True)
+        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS[2])
+        plan.launch(
+            hopper_gradients, programs, tiles, (problem, queue, targets, *descriptors), (variant, *self.shape)
+        )
+        return {"query": d_query, "key": d_key, "value": d_value}

@@ -6,7 +6,12 @@ import triton.experimental.gluon.language as gl
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma_wait,
+)
 
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
 
@@ -19,7 +24,9 @@ load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 def _add_async(descriptor: Any, position: Any, source: Any, _semantic: Any = None) -> None:
     """Triton 3.6 has the operation, but no function for it."""
     position = _semantic._convert_to_ir_values(position, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, position, source.handle)
+    _semantic.builder.create_async_tma_reduce(
+        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, position, source.handle
+    )
 
 
 add_async = getattr(tma, "async_atomic_add", _add_async)
@@ -30,13 +37,6 @@ class Ring(NamedTuple):
 
     ready: Any
     free: Any
-
-
-class Queue(NamedTuple):
-    """The work of a persistent grid. Programs draw tile numbers from a counter, and so stay evenly loaded."""
-
-    counter: Any  # int32, zero at the launch
-    size: Any
 
 
 @gluon.jit
@@ -84,43 +84,15 @@ def release(ring: Ring, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def computed_by_now(x: gl.tensor, ring: Ring, count: gl.tensor) -> gl.tensor:
-    """Keeps the work on `x` ahead of the next wait for a product, which both compilers would move it past.
+def computed_by_now(tensors: gl.tuple, ring: Ring, count: gl.tensor, UNDER_WAY: gl.constexpr) -> gl.tuple:
+    """Keeps the work on two or more tensors ahead of the next wait for a product, which both compilers would move it past.
 
-    Neither wait here blocks: one product at most is under way, and the slot is full. The first binds LLVM,
-    and the second's loop binds ptxas.
+    Neither wait here blocks, if the slot is full and no more products than that are under way. The first
+    binds LLVM, and the second's loop binds ptxas.
     """
-    x = warpgroup_mma_wait(1, deps=[x])
+    tensors = warpgroup_mma_wait(UNDER_WAY, deps=tensors)
     await_slot(ring, count)
-    return x
-
-
-@gluon.constexpr_function
-def _everywhere(warps: int) -> Any:
-    return gl.BlockedLayout([1], [32], [warps], [0])
-
-
-@gluon.jit
-def make_mailbox(READERS: gl.constexpr) -> gl.tuple:
-    return make_ring(2, READERS), gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def draw_work(queue: Queue, mailbox: gl.tuple, count: gl.tensor) -> gl.tensor:
-    """For the loading warp: take the next tile, and tell the warpgroups."""
-    work = gl.atomic_add(queue.counter, 1, sem="relaxed") + gl.num_programs(0)
-    ready = acquire(mailbox[0], count, 0)
-    mailbox[1].index(slot_of(mailbox[0], count)).store(gl.full([1], work, gl.int32, _everywhere(1)))
-    mbarrier.arrive(ready)
-    return work
-
-
-@gluon.jit
-def receive_work(mailbox: gl.tuple, count: gl.tensor) -> gl.tensor:
-    work = gl.max(mailbox[1].index(await_slot(mailbox[0], count)).load(_everywhere(4)), 0)
-    sync_warpgroup()
-    release(mailbox[0], count)
-    return work
+    return tensors
 
 
 @gluon.jit
@@ -159,13 +131,21 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def by_lane(x: gl.tensor) -> gl.tensor:
+    """A product as [rows, columns / 8, lanes, 2]. Axes 1 and 3 lie within a thread, and reduce in parallel."""
+    return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
 def store_product(
     start: gl.tensor, row_stride: gl.tensor, rows_left: gl.tensor, product: gl.tensor, SIZE: gl.constexpr
 ) -> None:
     LAYOUT: gl.constexpr = sector_layout(product.shape[1])
     values = gl.convert_layout(product.to(start.dtype.element_ty), LAYOUT)
     rows, columns = indices(GROUP_ROWS, 0, LAYOUT), indices(product.shape[1], 1, LAYOUT)
-    gl.store(start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < SIZE))
+    gl.store(
+        start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < SIZE)
+    )
 
 
 @gluon.constexpr_function

@@ -15,6 +15,7 @@ from attnx.backends.triton.kernels.geometry import (
     Sequence,
     Spans,
     count_tiles,
+    find_sequence,
     key_range,
     locate,
     nth_tile,
@@ -62,17 +63,12 @@ class Saved(NamedTuple):
 
 
 @triton.jit
-def split_record(record: tl.tensor, AXIS: tl.constexpr) -> RowStats:
-    """From [rows, 2, 2] to four vectors with a new axis."""
-    even, odd = tl.split(record)
+def split_record(record: tl.tensor) -> RowStats:
+    """From [rows, 4] to four vectors."""
+    even, odd = tl.split(tl.reshape(record, [record.shape[0], 2, 2]))
     peak, delta = tl.split(even)
     log_total, key = tl.split(odd)
-    return RowStats(
-        tl.expand_dims(peak, AXIS),
-        tl.expand_dims(log_total, AXIS),
-        tl.expand_dims(delta, AXIS),
-        tl.expand_dims(key.to(tl.int32, bitcast=True), AXIS),
-    )
+    return RowStats(peak, log_total, delta, key.to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -84,13 +80,25 @@ def _records(saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, row
 
 @triton.jit
 def load_stats(
-    saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, AXIS: tl.constexpr, EDGE: tl.constexpr
+    saved: Saved,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    AXIS: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> RowStats:
     """One wide load: Triton would have every thread fetch its own share of four narrow ones."""
     rows = tl.arange(0, ROWS)[:, None]
     pointers = _records(saved, seq, head, first, rows) + tl.arange(0, 4)[None, :]
     record = tl.load(pointers, mask=rows < seq.q_len - first, other=0) if EDGE else tl.load(pointers)
-    return split_record(tl.reshape(record, [ROWS, 2, 2]), AXIS)
+    peak, log_total, delta, key = split_record(record)
+    return RowStats(
+        tl.expand_dims(peak, AXIS),
+        tl.expand_dims(log_total, AXIS),
+        tl.expand_dims(delta, AXIS),
+        tl.expand_dims(key, AXIS),
+    )
 
 
 @triton.jit
@@ -108,7 +116,9 @@ def load_queries(
     rows = tl.arange(0, QUERIES)[:, None]
     valid = first + rows < seq.q_len if EDGE else None
     queries = load_rows(row_pointers(P.query, seq.entry, head, seq.q_start + first, rows), valid, V, False)
-    return queries, load_rows(row_pointers(saved.d_out, seq.entry, head, seq.q_start + first, rows), valid, V, True)
+    return queries, load_rows(
+        row_pointers(saved.d_out, seq.entry, head, seq.q_start + first, rows), valid, V, True
+    )
 
 
 @triton.jit
@@ -127,9 +137,9 @@ def add_row_sums(
     if SLOPES:
         slope -= tl.sum(d_scores * tl.abs(distances(seq, tile, tl.float32)), 1)
     if RELATIVE and EDGE:
-        diagonal = tile.rows - tile_shift(seq, tile)
-        far_left += tl.sum(tl.where(tile.columns <= diagonal - P.radius, d_scores, 0.0), 1)
-        far_right += tl.sum(tl.where(tile.columns >= diagonal + tl.maximum(P.radius, 1), d_scores, 0.0), 1)
+        distance = distances(seq, tile, tl.int32)
+        far_left += tl.sum(tl.where(distance <= -P.radius, d_scores, 0.0), 1)
+        far_right += tl.sum(tl.where(distance >= tl.maximum(P.radius, 1), d_scores, 0.0), 1)
     elif RELATIVE:
         whole, is_right = tl.sum(d_scores, 1), tile_shift(seq, tile) > 0
         far_left += tl.where(is_right, 0.0, whole)
@@ -139,7 +149,12 @@ def add_row_sums(
 
 @triton.jit
 def store_row_sums(
-    sums: tl.tuple, row_sums: tl.tensor, plane_stride: tl.tensor, valid: tl.tensor, SLOPES: tl.constexpr, RELATIVE: tl.constexpr
+    sums: tl.tuple,
+    row_sums: tl.tensor,
+    plane_stride: tl.tensor,
+    valid: tl.tensor,
+    SLOPES: tl.constexpr,
+    RELATIVE: tl.constexpr,
 ) -> None:
     if SLOPES:
         tl.store(row_sums + SLOPE * plane_stride, sums[0][:, None], mask=valid)
@@ -197,13 +212,16 @@ def query_gradients(
     RELATIVE: tl.constexpr,
 ) -> None:
     """One program takes a tile of queries: their delta and, given `d_query`, their gradient and row sums."""
-    seq, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
+    number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
+    seq = find_sequence(P, number, False)
     head, first_row = load_head(P, V, seq, head_number), tile * QUERIES
     rows = tl.arange(0, QUERIES)[:, None]
     valid, index = first_row + rows < seq.q_len, row_index(P, seq, head.number, first_row + rows)
     queries, d_out = load_queries(P, V, saved, seq, head.number, first_row, QUERIES, True)
 
-    outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, True)
+    outputs = load_rows(
+        row_pointers(forward.out, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, True
+    )
     delta = tl.zeros([QUERIES, 1], tl.float32)
     for i in tl.static_range(len(outputs)):
         delta += tl.sum(outputs[i].to(tl.float32) * d_out[i].to(tl.float32), 1)[:, None]
@@ -218,8 +236,12 @@ def query_gradients(
     for i in tl.static_range(4):
         tl.store(record + i, stats[i].to(tl.float32, bitcast=True), mask=valid)
     if P.sinks is not None:
-        exponent = tl.load(P.sinks + head.number) - finite_peak(tl.load(forward.lse + index, mask=valid, other=0))
-        tl.store(row_sums + SINK * forward.stats_stride + index, -tl.exp2(exponent * LOG2_E) * delta, mask=valid)
+        exponent = tl.load(P.sinks + head.number) - finite_peak(
+            tl.load(forward.lse + index, mask=valid, other=0)
+        )
+        tl.store(
+            row_sums + SINK * forward.stats_stride + index, -tl.exp2(exponent * LOG2_E) * delta, mask=valid
+        )
 
     if d_query is not None:
         held = queries, d_out, stats
@@ -227,7 +249,9 @@ def query_gradients(
         zeros = tl.zeros([QUERIES], tl.float32)
         state = zero_rows(QUERIES, V, False), (zeros, zeros, zeros)
         for edge in tl.static_range(2):
-            state = _visit_keys(state, held, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE)
+            state = _visit_keys(
+                state, held, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE
+            )
         pointers = row_pointers(d_query, seq.entry, head.number, seq.q_start + first_row, rows)
         store_rows(pointers, valid, scale_rows(state[0], P.scale), V.head_size)
         if SLOPES or RELATIVE:
@@ -286,18 +310,25 @@ def key_gradients(
     UPRIGHT: tl.constexpr,
 ) -> None:
     """One program takes a tile of keys and values, and sums their gradients over the heads of its group."""
-    seq, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
-    first_column = tile * KEYS
+    number, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
+    seq, first_column = find_sequence(P, number, True), tile * KEYS
     keys, values = load_keys(P, V, seq, kv_head, first_column, KEYS, True)
     state = zero_rows(KEYS, V, False), zero_rows(KEYS, V, True)
     for member in range(P.group):
         head = load_head(P, V, seq, kv_head * P.group + member)
         tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
         for edge in tl.static_range(2):
-            state = _visit_queries(state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, UPRIGHT, edge == 1)
+            state = _visit_queries(
+                state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, UPRIGHT, edge == 1
+            )
 
     rows = tl.arange(0, KEYS)[:, None]
     valid, start = first_column + rows < seq.k_len, seq.k_start + first_column
     d_values = state[1] if P.dropout_keys is None else scale_rows(state[1], P.keep_scale)
-    store_rows(row_pointers(d_key, seq.entry, kv_head, start, rows), valid, scale_rows(state[0], P.scale), V.head_size)
+    store_rows(
+        row_pointers(d_key, seq.entry, kv_head, start, rows),
+        valid,
+        scale_rows(state[0], P.scale),
+        V.head_size,
+    )
     store_rows(row_pointers(d_value, seq.entry, kv_head, start, rows), valid, d_values, V.value_size)

@@ -11,17 +11,19 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.backward import Saved, load_queries, load_stats
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
-from attnx.backends.triton.kernels.panels import load_keys, row_products
+from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
     Head,
     Tile,
     dropout_keys,
+    hide_masked,
     load_head,
     load_term,
     probabilities,
     score_gradients,
-    scores_of,
     tile_shift,
+    unhidden_scores,
+    within_reach,
 )
 from attnx.backends.triton.problem import Problem
 
@@ -36,14 +38,18 @@ class Extents(NamedTuple):
 
 
 @triton.jit
-def _unravel(index: tl.tensor, extents: Extents, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Extents:
-    """The coordinates of an index. ROWS and COLUMNS say which of the last two extents may exceed 1."""
-    row, column = index * 0, index * 0
+def _unravel(
+    index: tl.tensor, extents: Extents, HEADS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Extents:
+    """The coordinates of an index. The flags say which extents may exceed 1, since a division is slow."""
+    head, row, column = index * 0, index * 0, index * 0
     if COLUMNS:
         index, column = index // extents.columns, index % extents.columns
     if ROWS:
         index, row = index // extents.rows, index % extents.rows
-    return Extents(index // extents.heads, index % extents.heads, row, column)
+    if HEADS:
+        index, head = index // extents.heads, index % extents.heads
+    return Extents(index, head, row, column)
 
 
 @triton.jit
@@ -54,17 +60,20 @@ def _tile_gradient(
     seq: Sequence,
     head: Head,
     tile: Tile,
-    bias: tl.tensor = None,
-    float_mask: tl.tensor = None,
+    bias: tl.tensor,
+    float_mask: tl.tensor,
 ) -> tl.tensor:
+    """The scores' gradient. It is garbage, NaN included, where they are not `within_reach`."""
     queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, tile.rows.shape[0], True)
-    kv_head = head.number.to(tl.int32) // P.group
-    keys, values = load_keys(P, V, seq, kv_head, tile.first_column, tile.columns.shape[1], True)
+    kv_head, rows = head.number.to(tl.int32) // P.group, tl.arange(0, tile.columns.shape[1])[:, None]
+    valid = rows < seq.k_len - tile.first_column
+    keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
     stats = load_stats(saved, seq, head.number, tile.first_row, tile.rows.shape[0], 1, True)
-    scores = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, True, bias, float_mask)[0]
+    scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, bias, float_mask)[0]
     column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
-    return score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
+    d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
+    return hide_masked(d_scores, 0.0, P, V, seq, head, tile)
 
 
 @triton.jit
@@ -79,6 +88,7 @@ def term_gradient(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     OF_MASK: tl.constexpr,
+    HAS_HEADS: tl.constexpr,
     HAS_ROWS: tl.constexpr,
     HAS_COLUMNS: tl.constexpr,
     RESULT_DTYPE: tl.constexpr,
@@ -90,29 +100,37 @@ def term_gradient(
     """
     programs = owned.entries * owned.heads * owned.rows * owned.columns
     part = tl.program_id(0) // programs
-    own = _unravel(tl.program_id(0) % programs, owned, HAS_ROWS, HAS_COLUMNS)
+    own = _unravel(tl.program_id(0) % programs, owned, HAS_HEADS, HAS_ROWS, HAS_COLUMNS)
     rows, columns = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
     own_tile = Tile(own.rows * QUERIES, rows, own.columns * KEYS, columns)
     own_seq = find_sequence(P, own.entries * summed.entries, False)
     steps = summed.entries * summed.heads * summed.rows * summed.columns
 
+    STAYS_PUT: tl.constexpr = (
+        HAS_ROWS and HAS_COLUMNS and P.q_offsets is None
+    )  # every step has the same distances
     bias, float_mask = None, None
     if HAS_ROWS and HAS_COLUMNS:
         if OF_MASK:
             float_mask = load_term(P.mask, V.mask_vector, own_seq, own.heads.to(tl.int64), own_tile, True)
         else:
             bias = load_term(P.bias, V.bias_vector, own_seq, own.heads.to(tl.int64), own_tile, True)
-        if P.q_offsets is None:
-            shift = tile_shift(own_seq, own_tile)
-            steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
+    if STAYS_PUT:
+        shift = tile_shift(own_seq, own_tile)
+        steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
 
     total = tl.zeros([QUERIES, KEYS], tl.float32)
     share = ceil_div(steps, parts)
     for step in range(part * share, tl.minimum(part * share + share, steps)):
-        at = _unravel(part * 0 + step, summed, not HAS_ROWS, not HAS_COLUMNS)
+        at = _unravel(part * 0 + step, summed, not HAS_HEADS, not HAS_ROWS, not HAS_COLUMNS)
         seq = find_sequence(P, own.entries * summed.entries + at.entries, False)
         tile = Tile((own.rows + at.rows) * QUERIES, rows, (own.columns + at.columns) * KEYS, columns)
-        total += _tile_gradient(P, V, saved, seq, load_head(P, V, seq, own.heads + at.heads), tile, bias, float_mask)
+        d_scores = _tile_gradient(
+            P, V, saved, seq, load_head(P, V, seq, own.heads + at.heads), tile, bias, float_mask
+        )
+        total += d_scores if STAYS_PUT else tl.where(within_reach(P, seq, tile), d_scores, 0.0)
+    if STAYS_PUT:
+        total = tl.where(within_reach(P, own_seq, own_tile), total, 0.0)
 
     height, width = P.q_rows if HAS_ROWS else 1, P.k_rows if HAS_COLUMNS else 1
     if not HAS_ROWS:
@@ -150,7 +168,9 @@ def band_gradient(
     seq = find_sequence(P, number, False)
     head = load_head(P, V, seq, head_number)
     nearest = seq.offset - P.radius + 1
-    lead = diagonal + tl.where(nearest >= 0, nearest // TILE, -ceil_div(-nearest, TILE))  # key tile - query tile
+    lead = diagonal + tl.where(
+        nearest >= 0, nearest // TILE, -ceil_div(-nearest, TILE)
+    )  # key tile - query tile
     shift = lead * TILE - seq.offset
 
     first_key, end_key = 0, seq.k_len
@@ -165,11 +185,16 @@ def band_gradient(
     total = tl.zeros([TILE, TILE], tl.float32)
     for step in range(tl.minimum(share, end - first - part * share)):
         first_row = (first + part * share + step) * TILE
-        total += _tile_gradient(P, V, saved, seq, head, Tile(first_row, rows, first_row + lead * TILE, columns))
+        tile = Tile(first_row, rows, first_row + lead * TILE, columns)
+        total += tl.where(
+            within_reach(P, seq, tile), _tile_gradient(P, V, saved, seq, head, tile, None, None), 0.0
+        )
 
     rotated = tl.gather(total, (rows + columns) % TILE, 1)
     for plane in tl.static_range(2):  # the diagonals from the main one upwards, then those below it
         sums = tl.sum(tl.where((rows + columns) // TILE == plane, rotated, 0.0), 0)
         distance = shift - plane * TILE + tl.arange(0, TILE)
         row = ((part * P.batch + number).to(tl.int64) * 2 + plane) * P.heads + head_number
-        tl.store(result + row * (2 * P.radius + 1) + P.radius + distance, sums, mask=tl.abs(distance) < P.radius)
+        tl.store(
+            result + row * (2 * P.radius + 1) + P.radius + distance, sums, mask=tl.abs(distance) < P.radius
+        )

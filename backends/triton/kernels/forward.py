@@ -29,16 +29,20 @@ from attnx.backends.triton.kernels.panels import (
 )
 from attnx.backends.triton.kernels.scores import (
     INFINITY,
+    LOG2_E,
     Head,
     Tile,
+    decay_between,
     drop,
     dropout_keys,
+    exponents,
     finish_softmax,
     finite_peak,
+    frame_at,
     load_head,
     row_index,
+    score_unit,
     scores_of,
-    weight_of,
 )
 from attnx.backends.triton.problem import Operand, Problem
 
@@ -61,7 +65,13 @@ class Partials(NamedTuple):
 
 @triton.jit
 def store_softmax(
-    P: Problem, V: tl.constexpr, results: Results, seq: Sequence, head: tl.tensor, rows: tl.tensor, softmax: tl.tuple
+    P: Problem,
+    V: tl.constexpr,
+    results: Results,
+    seq: Sequence,
+    head: tl.tensor,
+    rows: tl.tensor,
+    softmax: tl.tuple,
 ) -> tl.tensor:
     """Store the rows' lse and statistics, and return the factor that normalises their output."""
     factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
@@ -74,7 +84,13 @@ def store_softmax(
 
 @triton.jit
 def _store_results(
-    P: Problem, V: tl.constexpr, results: Results, seq: Sequence, head: tl.tensor, rows: tl.tensor, state: tl.tuple
+    P: Problem,
+    V: tl.constexpr,
+    results: Results,
+    seq: Sequence,
+    head: tl.tensor,
+    rows: tl.tensor,
+    state: tl.tuple,
 ) -> None:
     factor = store_softmax(P, V, results, seq, head, rows, (state[1][:, None], state[2][:, None]))
     pointers = row_pointers(results.out, seq.entry, head, seq.q_start + rows, 0)
@@ -96,7 +112,7 @@ def _visit_keys(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    sums, peak, total = state
+    sums, frame, total = state
     columns = tl.arange(0, KEYS)[None, :]
     row_keys = dropout_keys(P, seq, head.number, first_row, rows, False, True)
     for step in range(count_tiles(tiles, EDGE)):
@@ -104,14 +120,13 @@ def _visit_keys(
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
         scores = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)[0]
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = finite_peak(new_peak)
-        weights, decay = weight_of(P, V, scores, base[:, None]), weight_of(P, V, peak, base)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        new_frame = frame_at(P, V, tl.maximum(frame.peak, tl.max(scores, 1)))
+        weights, decay = tl.exp2(exponents(scores, new_frame)), decay_between(frame, new_frame)
+        frame, total = new_frame, total * decay + tl.sum(weights, 1)
         column_keys = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         weights = drop(P, V, weights, row_keys, column_keys)
         sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V)
-    return sums, peak, total
+    return sums, frame, total
 
 
 @triton.jit
@@ -134,7 +149,8 @@ def attend(
     program = tl.program_id(0)
     if partials is not None:
         program, part = program // partials.parts, program % partials.parts
-    seq, head_number, tile = locate(P, order, program, QUERIES, False)
+    number, head_number, tile = locate(P, order, program, QUERIES, False)
+    seq = find_sequence(P, number, False)
     rows = tl.arange(0, QUERIES)[:, None]
     if MIXES_HEADS:
         kv_head, slots = head_number, tile * QUERIES + rows
@@ -148,18 +164,23 @@ def attend(
         tiles = share_of(tiles, part, partials.parts)
 
     valid = first_row + rows < seq.q_len
-    queries = load_rows(row_pointers(P.query, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, False)
-    state = zero_rows(QUERIES, V, True), tl.full([QUERIES], -INFINITY, tl.float32), tl.zeros([QUERIES], tl.float32)
+    queries = load_rows(
+        row_pointers(P.query, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, False
+    )
+    zeros = tl.zeros([QUERIES], tl.float32)
+    state = zero_rows(QUERIES, V, True), frame_at(P, V, zeros - INFINITY), zeros
     for edge in tl.static_range(2):
         state = _visit_keys(state, queries, P, V, seq, head, kv_head, first_row, rows, tiles, KEYS, edge == 1)
+    surplus = tl.exp2(-state[1].excess)
+    result = scale_rows(state[0], surplus[:, None]), state[1].peak, state[2] * surplus
 
     if partials is None:
-        _store_results(P, V, results, seq, head.number, first_row + rows, state)
+        _store_results(P, V, results, seq, head.number, first_row + rows, result)
     else:
         index = row_index(P, seq, head.number, first_row + rows)
-        tl.store(partials.peaks + index * partials.parts + part, state[1][:, None], mask=valid)
-        tl.store(partials.totals + index * partials.parts + part, state[2][:, None], mask=valid)
-        store_rows(_partial_sums(partials.sums, index, part), valid, state[0], V.value_size)
+        tl.store(partials.peaks + index * partials.parts + part, result[1][:, None], mask=valid)
+        tl.store(partials.totals + index * partials.parts + part, result[2][:, None], mask=valid)
+        store_rows(_partial_sums(partials.sums, index, part), valid, result[0], V.value_size)
 
 
 @triton.jit
@@ -168,7 +189,9 @@ def _partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def merge_partials(P: Problem, results: Results, partials: Partials, V: tl.constexpr, PARTS: tl.constexpr) -> None:
+def merge_partials(
+    P: Problem, results: Results, partials: Partials, V: tl.constexpr, PARTS: tl.constexpr
+) -> None:
     """One program merges the at most PARTS partial results of one row."""
     index = tl.program_id(0)
     row, head = index % P.q_rows, index // P.q_rows % P.heads
@@ -178,7 +201,7 @@ def merge_partials(P: Problem, results: Results, partials: Partials, V: tl.const
     peaks = tl.load(partials.peaks + index * partials.parts + parts, mask=valid, other=-INFINITY)
     totals = tl.load(partials.totals + index * partials.parts + parts, mask=valid, other=0)
     peak = tl.max(peaks, 0)
-    weights = weight_of(P, V, peaks, finite_peak(peak)[None, :])
+    weights = tl.exp2((peaks - finite_peak(peak)[None, :]) * (score_unit(P, V) * LOG2_E))
     shares = scale_rows(load_rows(_partial_sums(partials.sums, index, parts), valid, V, True), weights)
     sums = (tl.sum(shares[0], 0)[None, :],)
     if len(shares) == 2:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnx._call import MAX_OFFSET
-from attnx.backends.triton.problem import Problem
+from attnx.backends.triton.problem import Problem, Term
 
 _MAX_OFFSET = tl.constexpr(MAX_OFFSET)
 
@@ -16,7 +16,8 @@ class Schedule(NamedTuple):
 
     tiles: Any  # in a slice
     heads: Any
-    section: Any  # slices that run together, tile by tile, so that the longest tiles of all start first
+    section: Any  # slices that run together, tile by tile; few, so that what they read stays in the L2 cache
+    last_section: Any  # its first slice. It is wider, so that all its long tiles start well before the end
     batch_is_inner: Any  # 1 keeps together the slices that read the same bias
 
 
@@ -101,18 +102,22 @@ def find_sequence(P: Problem, number: tl.tensor, BY_KEYS: tl.constexpr) -> Seque
 
 
 @triton.jit
-def _first_packed_tile(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _first_packed_tile(
+    offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """A numbering that leaves every sequence room for its tiles, and wastes at most one program on each."""
     return clamp(tl.load(offsets + number), 0, rows) // BLOCK + number
 
 
 @triton.jit
-def locate(P: Problem, order: Schedule, program: tl.tensor, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr) -> tl.tuple:
-    """A program's sequence, head and tile. In a packed call the tile may lie past the sequence's end."""
+def locate(
+    P: Problem, order: Schedule, program: tl.tensor, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr
+) -> tl.tuple:
+    """The numbers of a program's sequence, head and tile. A packed sequence may end before the tile."""
     entries = P.batch if P.cu_seqlens_q is None else 1
-    first_slice = program // (order.section * order.tiles) * order.section
+    first_slice = tl.minimum(program // (order.section * order.tiles) * order.section, order.last_section)
     within = program - first_slice * order.tiles
-    width = tl.minimum(order.section, entries * order.heads - first_slice)
+    width = tl.where(first_slice < order.last_section, order.section, entries * order.heads - first_slice)
     tile = within // width
     if not BY_KEYS:
         tile = order.tiles - 1 - tile  # under a causal mask, the last queries and the first keys work longest
@@ -129,19 +134,30 @@ def locate(P: Problem, order: Schedule, program: tl.tensor, BLOCK: tl.constexpr,
             number = tl.where(is_reached, middle, number)
             last = tl.where(is_reached, last, middle - 1)
         tile = tl.maximum(tile - _first_packed_tile(offsets, number, rows, BLOCK), 0)
-    return find_sequence(P, number, BY_KEYS), head, tile
+    return number, head, tile
+
+
+@triton.jit
+def term_entry(term: Term, seq: Sequence) -> tl.tensor:
+    return seq.entry if term.batch_group is None else (seq.number // term.batch_group).to(tl.int64)
 
 
 @triton.jit
 def load_span(P: Problem, spans: Spans, seq: Sequence, head: tl.tensor, tile: tl.tensor) -> tl.tuple:
-    entry = seq.entry // P.mask.batch_group
+    entry = term_entry(P.mask, seq)
     span = spans.pointer + entry * spans.batch_stride + head * spans.head_stride + tile * spans.tile_stride
     return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
 
 
 @triton.jit
 def _tile_range(
-    P: Problem, low: tl.tensor, high: tl.tensor, reach: tl.tuple, span: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr
+    P: Problem,
+    low: tl.tensor,
+    high: tl.tensor,
+    reach: tl.tuple,
+    span: tl.tuple,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> Range:
     """The tiles of the other axis for a tile whose diagonal runs from `low` to `high` on that axis."""
     before, after = reach
@@ -162,7 +178,13 @@ def _tile_range(
 
 @triton.jit
 def key_range(
-    P: Problem, spans: Spans, seq: Sequence, head: tl.tensor, tile: tl.tensor, rows: tl.tuple, KEYS: tl.constexpr
+    P: Problem,
+    spans: Spans,
+    seq: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tuple,
+    KEYS: tl.constexpr,
 ) -> Range:
     """The key tiles for the queries from rows[0] up to rows[1]."""
     low, high = rows[0] + seq.offset, tl.minimum(rows[1], seq.q_len) - 1 + seq.offset
@@ -194,7 +216,9 @@ def query_range(
     all_end = tl.where(end <= seq.k_len, all_end, 0)
     low, high = start - seq.offset, tl.minimum(end, seq.k_len) - 1 - seq.offset
     length = tl.where(start < seq.k_len, seq.q_len, 0)
-    return _tile_range(P, low, high, (P.right, P.left), (any_start, any_end, all_start, all_end), length, QUERIES)
+    return _tile_range(
+        P, low, high, (P.right, P.left), (any_start, any_end, all_start, all_end), length, QUERIES
+    )
 
 
 @triton.jit

@@ -9,7 +9,9 @@ from attnx.backends.triton.problem import Operand, Problem
 
 
 @triton.jit
-def row_pointers(x: Operand, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def row_pointers(
+    x: Operand, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
     """`rows` count from `first` within one tile, so that 32 bits hold their offsets."""
     start = x.pointer + entry * x.batch_stride + head.to(tl.int64) * x.head_stride
     return start + first.to(tl.int64) * x.row_stride + rows * x.row_stride.to(tl.int32)
@@ -21,7 +23,9 @@ def _load_panel(
 ) -> tl.tensor:
     columns = START + tl.arange(0, WIDTH)[None, :]
     if START + WIDTH > SIZE:
-        panel = tl.load(pointers + columns, mask=columns < SIZE if valid is None else valid & (columns < SIZE), other=0)
+        panel = tl.load(
+            pointers + columns, mask=columns < SIZE if valid is None else valid & (columns < SIZE), other=0
+        )
     elif valid is not None:
         panel = tl.load(pointers + columns, mask=valid, other=0)
     else:
@@ -84,16 +88,36 @@ def accumulate(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constex
 
 @triton.jit
 def load_keys(
-    P: Problem, V: tl.constexpr, seq: Sequence, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr, EDGE: tl.constexpr
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tl.tuple:
     """A tile of keys and one of values, of a key head."""
     rows = tl.arange(0, KEYS)[:, None]
-    valid = usable_keys(P, V, seq, first, rows) if EDGE else None
+    return load_valid_keys(
+        P, V, seq, head, first, rows, usable_keys(P, V, seq, first, rows) if EDGE else None
+    )
+
+
+@triton.jit
+def load_valid_keys(
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+) -> tl.tuple:
     if P.block_table is None:
         entry, start = seq.entry, seq.k_start + first
     else:
         slots = P.block_table + seq.entry * (P.k_rows // V.page_size) + (first + rows) // V.page_size
-        pages = tl.load(slots, mask=valid, other=0) if EDGE else tl.load(slots)
+        pages = tl.load(slots) if valid is None else tl.load(slots, mask=valid, other=0)
         entry, start, rows = clamp(pages, 0, P.pages - 1).to(tl.int64), (first + rows) % V.page_size, 0
     keys = load_rows(row_pointers(P.key, entry, head, start, rows), valid, V, False)
     return keys, load_rows(row_pointers(P.value, entry, head, start, rows), valid, V, True)

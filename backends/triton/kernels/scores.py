@@ -1,7 +1,7 @@
 """The formula for one tile, from the product of queries and keys on, in either orientation.
 
-A weight is exp2((score - peak) * exponent_scale). Subtracting first costs one operation more than a fused
-multiply-add, but is exact for the peak itself however large it is, where the fused form overflows.
+Scores may be as large as float32 allows: a row that is all finfo.min is no empty row. So the softmax is kept
+as a peak and a sum, never as their rounded total, and see `Frame` for the exponent.
 """
 
 from typing import Any, NamedTuple
@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.geometry import Sequence, clamp
+from attnx.backends.triton.kernels.geometry import Sequence, clamp, term_entry
 from attnx.backends.triton.problem import LARGEST_TILE, TABLE_MARGIN, Problem, Term
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
 _KEEP_PTX = tl.constexpr("{ .reg .pred keep; setp.ge.s32 keep, $2, $3; selp.f32 $0, $1, 0f00000000, keep; }")
+# In NVIDIA's products only these bits of an index along a row vary by lane. Set apart, the others are
+# constants in the code, and take no registers.
+_BY_LANE = tl.constexpr(6)
 _LARGEST_TILE = tl.constexpr(LARGEST_TILE)
 _TABLE_MARGIN = tl.constexpr(TABLE_MARGIN)
 
@@ -37,6 +40,19 @@ class Head(NamedTuple):
     table: Any  # points at the relative bias of distance 0
     far_left: Any
     far_right: Any
+
+
+class Frame(NamedTuple):
+    """A row's weights are exp2(score * rate - origin), one fused operation, which gives the peak 2^excess.
+
+    The excess is the rounding of `origin`, and is divided out at the end. From 2^24 on it would overflow the
+    weights, so there the rate is a power of two, which makes it 0; scores that large have no fraction left.
+    """
+
+    peak: Any
+    rate: Any
+    origin: Any
+    excess: Any
 
 
 class RowStats(NamedTuple):
@@ -80,10 +96,18 @@ def tile_shift(seq: Sequence, tile: Tile) -> tl.tensor:
 
 
 @triton.jit
+def _difference(across: tl.tensor, down: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return (across & ~_BY_LANE).to(DTYPE) + ((across & _BY_LANE) - down).to(DTYPE)
+
+
+@triton.jit
 def distances(seq: Sequence, tile: Tile, DTYPE: tl.constexpr) -> tl.tensor:
-    # The shift goes onto the axis of which a thread holds few entries.
-    shift, rows, columns = tile_shift(seq, tile).to(DTYPE), tile.rows.to(DTYPE), tile.columns.to(DTYPE)
-    return columns - (rows - shift) if rows.shape[1] == 1 else (columns + shift) - rows
+    shift = tile_shift(seq, tile)
+    if tile.rows.shape[1] == 1:
+        found = _difference(tile.columns, tile.rows - shift, DTYPE)
+    else:
+        found = -_difference(tile.rows, tile.columns + shift, DTYPE)
+    return found
 
 
 @triton.jit
@@ -91,7 +115,7 @@ def load_term(
     term: Term, VECTOR: tl.constexpr, seq: Sequence, head: tl.tensor, tile: Tile, EDGE: tl.constexpr
 ) -> tl.tensor:
     """A tile of a mask or bias. Rows past the end repeat the last, and columns past it read 0."""
-    start = term.pointer + seq.entry // term.batch_group * term.batch_stride
+    start = term.pointer + term_entry(term, seq) * term.batch_stride
     if term.head_stride is not None:
         start += head * term.head_stride
     rows, columns = tile.rows, tile.columns
@@ -114,7 +138,9 @@ def load_term(
 
 
 @triton.jit
-def usable_keys(P: Problem, V: tl.constexpr, seq: Sequence, first: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def usable_keys(
+    P: Problem, V: tl.constexpr, seq: Sequence, first: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     """Keys that are neither past the end nor padding. The others may hold NaN, and must be read as zeros."""
     usable = columns < seq.k_len - first
     if V.mask_layout == "padding":
@@ -136,17 +162,25 @@ def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _relative_bias(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr) -> tl.tensor:
+def _relative_bias(
+    P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
+) -> tl.tensor:
     shift = tile_shift(seq, tile)
     if EDGE:
         shift = clamp(shift, -P.radius - _LARGEST_TILE, P.radius + _LARGEST_TILE)
         if tile.rows.shape[1] == 1:
-            pointers = head.table + (shift - tile.rows) + tile.columns
+            pointers = (
+                head.table + (shift - tile.rows + (tile.columns & _BY_LANE)) + (tile.columns & ~_BY_LANE)
+            )
         else:
-            pointers = head.table + (shift + tile.columns) - tile.rows
-        if V.has_ptx:  # unlike tl.load, this reads in the scores' own layout, with no trip through shared memory
+            pointers = head.table + (shift + tile.columns - (tile.rows & _BY_LANE)) - (tile.rows & ~_BY_LANE)
+        if (
+            V.has_ptx
+        ):  # unlike tl.load, this reads in the scores' own layout, with no trip through shared memory
             address = pointers.to(tl.int64)
-            bias = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1)
+            bias = tl.inline_asm_elementwise(
+                "ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1
+            )
         else:
             bias = tl.load(pointers)
     else:
@@ -158,11 +192,12 @@ def _relative_bias(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile:
 def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """low <= x <= high for an x of at least 0, in one unsigned comparison."""
     low = tl.maximum(low, 0)
-    return (x - low).to(tl.uint32) < (tl.maximum(high + 1, low) - low).to(tl.uint32)
+    return _difference(x, low, tl.uint32) < (tl.maximum(high + 1, low) - low).to(tl.uint32)
 
 
 @triton.jit
-def _visible(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
+def within_reach(P: Problem, seq: Sequence, tile: Tile) -> tl.tensor:
+    """What neither causality, the window nor the sequence's ends hide."""
     shift = tile_shift(seq, tile)
     last_row, last_column = seq.q_len - 1 - tile.first_row, seq.k_len - 1 - tile.first_column
     if tile.rows.shape[1] == 1:
@@ -173,13 +208,27 @@ def _visible(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile)
         diagonal = tile.columns + shift
         high = tl.where(tile.columns <= last_column, tl.minimum(diagonal + P.left, last_row), -1)
         visible = _within(tile.rows, diagonal - P.right, high)
-    if V.has_bool_mask:
-        visible &= load_term(P.mask, V.mask_vector, seq, head.number, tile, True) != 0
     return visible
 
 
 @triton.jit
-def scores_of(
+def hide_masked(
+    x: tl.tensor, hidden: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile
+) -> tl.tensor:
+    if V.has_bool_mask:
+        x = tl.where(load_term(P.mask, V.mask_vector, seq, head.number, tile, True) != 0, x, hidden)
+    return x
+
+
+@triton.jit
+def _hide(scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
+    return hide_masked(
+        tl.where(within_reach(P, seq, tile), scores, -INFINITY), -INFINITY, P, V, seq, head, tile
+    )
+
+
+@triton.jit
+def unhidden_scores(
     product: tl.tensor,
     P: Problem,
     V: tl.constexpr,
@@ -187,10 +236,10 @@ def scores_of(
     head: Head,
     tile: Tile,
     EDGE: tl.constexpr,
-    bias: tl.tensor = None,
-    float_mask: tl.tensor = None,
+    bias: tl.tensor,
+    float_mask: tl.tensor,
 ) -> tl.tuple:
-    """The scores, -inf where hidden, and the product after the softcap's tanh.
+    """The scores, and the product after the softcap's tanh.
 
     A caller that already holds this tile of the bias or of the float mask passes it in.
     """
@@ -209,10 +258,37 @@ def scores_of(
     if P.slopes is not None:
         scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
     if V.has_float_mask:
-        mask = load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE) if float_mask is None else float_mask
+        mask = (
+            load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
+            if float_mask is None
+            else float_mask
+        )
         scores += mask.to(tl.float32)
-    if EDGE:
-        scores = tl.where(_visible(P, V, seq, head, tile), scores, -INFINITY)
+    return scores, capped
+
+
+@triton.jit
+def scores_of(
+    product: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
+) -> tl.tuple:
+    """As above, with -inf where a key is hidden."""
+    scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, None, None)
+    return _hide(scores, P, V, seq, head, tile) if EDGE else scores, capped
+
+
+@triton.jit
+def scores_at(
+    product: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, at_edge: tl.tensor
+) -> tl.tuple:
+    """The same, where edge tiles are told apart at run time. The branch is kept small, as it costs registers."""
+    if P.relative_bias is None:
+        scores, capped = unhidden_scores(product, P, V, seq, head, tile, False, None, None)
+        if at_edge:
+            scores = _hide(scores, P, V, seq, head, tile)
+    elif at_edge:
+        scores, capped = scores_of(product, P, V, seq, head, tile, True)
+    else:
+        scores, capped = scores_of(product, P, V, seq, head, tile, False)
     return scores, capped
 
 
@@ -239,13 +315,17 @@ def dropout_keys(
 
 
 @triton.jit
-def drop(P: Problem, V: tl.constexpr, weights: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor) -> tl.tensor:
+def drop(
+    P: Problem, V: tl.constexpr, weights: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor
+) -> tl.tensor:
     """The weights with the dropped ones zeroed. The caller applies keep_scale, once, to its sum."""
     if P.dropout_keys is None:
         kept = weights
     elif V.has_ptx:  # LLVM would move a tl.where past the cast to 16 bits, where it costs three instructions
         products = row_keys * column_keys
-        kept = tl.inline_asm_elementwise(_KEEP_PTX, "=f,f,r,r", [weights, products, P.keep_threshold], tl.float32, True, 1)
+        kept = tl.inline_asm_elementwise(
+            _KEEP_PTX, "=f,f,r,r", [weights, products, P.keep_threshold], tl.float32, True, 1
+        )
     else:
         kept = tl.where(row_keys * column_keys >= P.keep_threshold, weights, 0.0)
     return kept
@@ -258,12 +338,29 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weight_of(P: Problem, V: tl.constexpr, scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    return tl.exp2((scores - peak) * (score_unit(P, V) * LOG2_E))
+def frame_at(P: Problem, V: tl.constexpr, peak: tl.tensor) -> Frame:
+    base, rate = finite_peak(peak), tl.cast(score_unit(P, V) * LOG2_E, tl.float32)
+    power_of_two = (rate.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    rate = tl.where(tl.abs(base * rate) < 2.0**24, rate, power_of_two)
+    origin = base * rate
+    return Frame(peak, rate, origin, tl.fma(base, rate, -origin))
 
 
 @triton.jit
-def finish_softmax(P: Problem, V: tl.constexpr, head: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
+def exponents(scores: tl.tensor, frame: Frame) -> tl.tensor:
+    return tl.fma(scores, frame.rate[:, None], -frame.origin[:, None])
+
+
+@triton.jit
+def decay_between(old: Frame, new: Frame) -> tl.tensor:
+    """What carries sums of weights from one frame to the next."""
+    return tl.exp2(tl.fma(old.peak, new.rate, -new.origin) - old.excess)
+
+
+@triton.jit
+def finish_softmax(
+    P: Problem, V: tl.constexpr, head: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tl.tuple:
     """From a row's running peak and sum: its output's factor, its lse, and the two parts of RowStats."""
     peak = finite_peak(peak)
     lse = peak * score_unit(P, V) + tl.log2(total) * LN_2

@@ -24,8 +24,8 @@ def find_spans(
     """One program scans a tile of LINES queries along the keys or, BY_KEYS, a tile of keys along the queries."""
     program = tl.program_id(0)
     first_line, head = program % tiles * LINES, (program // tiles % heads).to(tl.int64)
-    entry = (program // (tiles * heads)).to(tl.int64) * mask.batch_group
-    seq = Sequence(0, entry, 0, q_len, 0, k_len, 0)
+    number = program // (tiles * heads) * (1 if mask.batch_group is None else mask.batch_group)
+    seq = Sequence(number, number.to(tl.int64), 0, q_len, 0, k_len, 0)
     length = q_len if BY_KEYS else k_len
     lines, steps = tl.arange(0, LINES)[:, None], tl.arange(0, STEP)
 
@@ -45,7 +45,9 @@ def find_spans(
         if V.has_bool_mask:
             has_all = tl.min(shown, 0) != 0
             all_start = tl.minimum(all_start, tl.min(tl.where(has_all, positions, length)))
-            all_end = tl.minimum(all_end, tl.min(tl.where(~has_all & (positions > all_start), positions, length)))
+            all_end = tl.minimum(
+                all_end, tl.min(tl.where(~has_all & (positions > all_start), positions, length))
+            )
     if not V.has_bool_mask:  # a float mask is added in every tile, so none needs masking for its sake
         all_start = length * 0
     span = spans + program.to(tl.int64) * 4

@@ -1,0 +1,86 @@
+"""The work of a persistent grid. The loading warp draws tiles from a counter, which keeps the programs
+evenly loaded, works out what each needs, and posts that to the warpgroups."""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnx.backends.triton.hopper.pipeline import (
+    acquire,
+    await_slot,
+    make_ring,
+    release,
+    slot_of,
+    sync_warpgroup,
+)
+from attnx.backends.triton.kernels.geometry import Range
+
+_FIELDS = gl.constexpr(11)
+
+
+class Queue(NamedTuple):
+    order: Any
+    spans: Any
+    counter: Any  # int32, zero at the launch
+    size: Any
+
+
+class Job(NamedTuple):
+    sequence: Any  # negative when the work is done
+    head: Any
+    first: Any  # row of the tile that the program holds
+    usable_start: Any
+    usable_end: Any
+    tiles: Any  # a Range of the other axis
+
+
+class Mailbox(NamedTuple):
+    ring: Any
+    fields: Any
+
+
+@gluon.constexpr_function
+def _everywhere(warps: int) -> Any:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def make_mailbox(READERS: gl.constexpr) -> Mailbox:
+    fields = gl.allocate_shared_memory(gl.int32, [2 * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Mailbox(make_ring(2, READERS), fields)
+
+
+@gluon.jit
+def draw_tile(queue: Queue) -> gl.tensor:
+    """Each program starts on the tile of its own number."""
+    return gl.atomic_add(queue.counter, 1, sem="relaxed") + gl.num_programs(0)
+
+
+@gluon.jit
+def _post(mailbox: Mailbox, count: gl.tensor, fields: gl.tuple) -> None:
+    ready, start = acquire(mailbox.ring, count, 0), slot_of(mailbox.ring, count) * _FIELDS
+    for i in gl.static_range(len(fields)):
+        mailbox.fields.index(start + i).store(gl.full([1], fields[i], gl.int32, _everywhere(1)))
+    mbarrier.arrive(ready)
+
+
+@gluon.jit
+def post_job(mailbox: Mailbox, count: gl.tensor, job: Job) -> None:
+    _post(mailbox, count, job[:5] + job.tiles)
+
+
+@gluon.jit
+def post_end(mailbox: Mailbox, count: gl.tensor) -> None:
+    _post(mailbox, count, (-1,))
+
+
+@gluon.jit
+def receive_job(mailbox: Mailbox, count: gl.tensor) -> Job:
+    start, fields = await_slot(mailbox.ring, count) * _FIELDS, ()
+    for i in gl.static_range(_FIELDS):
+        fields += (gl.max(mailbox.fields.index(start + i).load(_everywhere(4)), 0),)
+    sync_warpgroup()
+    release(mailbox.ring, count)
+    return Job(*fields[:5], Range(*fields[5:]))
