@@ -24,7 +24,7 @@ from attnx.backends.flash.adapter import (
     installed_version,
     missing,
 )
-from attnx.backends.flash.launch import Launch, padded_size
+from attnx.backends.flash.launch import Launch, padded_size, spare_rows
 from attnx.backends.flash.sinks import share
 from attnx.backends.kernel import Forward
 
@@ -144,6 +144,11 @@ class Flash4(FlashBackend):
     ) -> tuple[Tensor, ...]:
         if launch.sinks is not None and _device.probe(d_out.device).matches(_WITHOUT_TMA):
             launch = launch._replace(sinks=None)  # these kernels have no gradient for them
+        if (offsets := launch.call.cu_seqlens_q) is not None:
+            # The last sequence's tiles reach into the spare rows, and no weight cancels a NaN there.
+            is_spare = spare_rows(d_out, offsets)[:, None, None]
+            launch = launch._replace(query=launch.query.masked_fill(is_spare, 0))
+            d_out = d_out.masked_fill(is_spare, 0)
         return self.library._flash_attn_bwd(
             **_arguments(launch),
             out=forward.out,

@@ -231,4 +231,10 @@ FA4_FAULTS = (
         source=f"{_REPOSITORY}/issues/2611",
     ),
     _unwritten_rows(_file("main", "flash_attn/cute/interface.py")),
+    Fault(
+        "a NaN in the queries past the last offset reaches the last sequence's key and value gradients",
+        features={Feature.PACKED, Feature.BACKWARD},
+        source="reproduced on an H100 with 4.0.0b43",
+        cure="those rows are zeroed",
+    ),
 )
