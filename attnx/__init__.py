@@ -10,6 +10,7 @@ from attnx._kvcache import kvcache_attention
 from attnx._positions import alibi_slopes, t5_relative_bias
 from attnx._registry import register_backend
 from attnx._sdpa import scaled_dot_product_attention
+from attnx._transformers import enable, register_name
 from attnx._varlen import varlen_attention
 
 __version__ = "0.1.0"
@@ -19,20 +20,27 @@ __all__ = [
     "SlowPathWarning",
     "UnsupportedError",
     "alibi_slopes",
+    "cross_entropy",
+    "enable",
     "explain",
     "feature_table",
     "kvcache_attention",
+    "patch",
     "register_backend",
     "scaled_dot_product_attention",
     "t5_relative_bias",
+    "tune",
+    "unpatch",
     "use_backend",
     "varlen_attention",
 ]
 
+register_name()  # makes attn_implementation="attnx" known, once transformers is imported
+del register_name
+
 # Loaded on first use, which keeps `import attnx` quick.
 _LATE_NAMES = {
     "feature_table": "_table",
-    "enable": "_transformers",
     "patch": "_patch",
     "unpatch": "_patch",
     "cross_entropy": "_cross_entropy",
@@ -41,7 +49,11 @@ _LATE_NAMES = {
 _LATE_MODULES = ("compat", "distributed", "nn", "plugin")
 
 if TYPE_CHECKING:
+    from attnx import compat, distributed, nn, plugin  # noqa: F401
+    from attnx._cross_entropy import cross_entropy
+    from attnx._patch import patch, unpatch
     from attnx._table import feature_table
+    from attnx._tune import tune
 else:
 
     def __getattr__(name: str) -> object:
