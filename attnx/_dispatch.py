@@ -55,12 +55,12 @@ def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:
         yield learned
 
 
-_choose = functools.lru_cache(ROUTE_CACHE_SIZE)(_router.choose)
-_registry.change_listeners.append(_choose.cache_clear)
+cached_route = functools.lru_cache(ROUTE_CACHE_SIZE)(_router.choose)
+_registry.change_listeners.append(cached_route.cache_clear)
 
 
 def find_route(call: Call, forced: Forced) -> Route:
-    return _choose(routing_spec(call, probe(call.query.device), forced), forced)
+    return cached_route(routing_spec(call, probe(call.query.device), forced), forced)
 
 
 def dispatch(call: Call, forced: Forced) -> tuple[Tensor, Tensor | None]:
@@ -109,7 +109,7 @@ def _route_in_graph(call: Call, forced: Forced, wanted: frozenset[str]) -> Route
     spec = describe(call, probe(call.query.device), wanted)
     if has_nothing_to_compute(call):
         return Route(_MATH, spec, "a dimension is empty")
-    return _choose(spec, forced)
+    return cached_route(spec, forced)
 
 
 def _forward_in_graph(call: Call, forced: Forced, wanted: frozenset[str]) -> tuple[Forward, Backend]:

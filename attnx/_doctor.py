@@ -127,7 +127,7 @@ def _missing_build(device: Device, states: list[BackendState]) -> Advice | None:
 
 
 def _parsed(version: str | None) -> Version | None:
-    return _registry._parse(version) if version else None
+    return _registry.parse_version(version) if version else None
 
 
 def _state(backend: BackendState) -> str:

@@ -13,9 +13,9 @@ from attnx._forcing import is_switched_on
 def check_indices(call: Call) -> None:
     """For a call whose tensors hold data. Comes before `with_int32_indices`, which could wrap a value."""
     if call.cache_seqlens is not None:
-        if _may_read(call.cache_seqlens):
+        if may_read(call.cache_seqlens):
             _check_cache(call, call.cache_seqlens)
-    elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and _may_read(call.cu_seqlens_q):
+    elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and may_read(call.cu_seqlens_q):
         _check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, call.query.shape[2])
         _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
 
@@ -29,7 +29,7 @@ def with_int32_indices(call: Call) -> Call:
     return call
 
 
-def _may_read(indices: Tensor) -> bool:
+def may_read(indices: Tensor) -> bool:
     """On a CPU, and elsewhere under ATTNX_CHECK=1. Never under vmap or in a CUDA graph's capture."""
     if not indices.is_cpu and (indices.is_meta or not is_switched_on("ATTNX_CHECK")):
         return False
@@ -60,7 +60,7 @@ def _check_cache(call: Call, lengths: Tensor) -> None:
                 f"cache_seqlens holds {length}, but must lie in [0, {capacity}], the capacity of a "
                 "sequence. Grow the cache before it is full."
             )
-    if table is not None and capacity and _may_read(table):
+    if table is not None and capacity and may_read(table):
         pages, _, page_size, _ = call.key.shape
         in_use = torch.arange(0, capacity, page_size, device=table.device) < lengths[:, None]
         wrong = table[in_use & ((table < 0) | (table >= pages))]

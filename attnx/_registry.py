@@ -122,7 +122,7 @@ def check_assumptions(assume: Assumptions | None) -> dict[str, str | None]:
         raise InvalidInputError(f"assume is {assume!r}, but must be a dict such as {{'flash.ck': '2.8.3'}}.")
     checked: dict[str, str | None] = {}
     for name, version in (assume or {}).items():
-        if version is not None and _parse(version) is None:
+        if version is not None and parse_version(version) is None:
             raise InvalidInputError(
                 f"assume gives {name} the version {version!r}. Give one such as '2.8.3', or None for missing."
             )
@@ -148,7 +148,7 @@ def _probe(backend: Backend, device: Device) -> Installation:
         return Installation(problem=Reason(f"is installed but fails to load: {error!r}", "reinstall it"))
 
 
-def _parse(version: str) -> Version | None:
+def parse_version(version: str) -> Version | None:
     try:
         return Version(version)
     except (InvalidVersion, TypeError):
@@ -158,7 +158,7 @@ def _parse(version: str) -> Version | None:
 @functools.cache
 def _restrictions(backend: Backend, device: Device, version: str | None) -> tuple[Limit, ...]:
     # A version that cannot be read is held to the faults of every version.
-    return backend.capabilities.restrictions(device, _parse(version) if version else None)
+    return backend.capabilities.restrictions(device, parse_version(version) if version else None)
 
 
 def restrictions(backend: Backend, device: Device, assume: Assumptions | None = None) -> tuple[Limit, ...]:

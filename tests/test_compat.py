@@ -124,7 +124,7 @@ def test_dropout_arrives():
 @pytest.fixture(params=[True, False], ids=["read", "unread"])
 def may_read(request, monkeypatch):
     """Whether indices are checked on the host, as on a CPU, or not, as on a GPU."""
-    monkeypatch.setattr("attnx._indices._may_read", lambda _: request.param)
+    monkeypatch.setattr("attnx._indices.may_read", lambda _: request.param)
     return request.param
 
 

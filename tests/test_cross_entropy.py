@@ -132,7 +132,7 @@ def test_a_label_out_of_range_is_an_error_or_nan(logits, labels, backend, label,
     monkeypatch.setenv("ATTNX_CHECK", "1")
     with pytest.raises(attnx.InvalidInputError, match=f"target holds {label}"):
         attnx.cross_entropy(logits, labels, backend=backend)
-    monkeypatch.setattr("attnx._indices._may_read", lambda _: False)
+    monkeypatch.setattr("attnx._indices.may_read", lambda _: False)
     losses = attnx.cross_entropy(logits.requires_grad_(), labels, reduction="none", backend=backend)
     (gradient,) = torch.autograd.grad(losses.sum(), logits)
     assert losses.isnan().tolist() == gradient.isnan().all(1).tolist() == [False, True, False, False, False]

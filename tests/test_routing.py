@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import attnx
-from attnx import _device, _dispatch, _registry, _router, _sdpa
+from attnx import _device, _dispatch, _registry, _router, _signature
 from attnx._capabilities import Fault
 from attnx._device import find_device
 from attnx.backends.math import MathBackend
@@ -173,11 +173,11 @@ def test_a_cached_call_reaches_the_backend_just_as_the_first_did(options):
 
 
 def test_the_caches_of_routes_are_bounded(monkeypatch):
-    monkeypatch.setattr(_sdpa, "ROUTE_CACHE_SIZE", 4)
+    monkeypatch.setattr(_signature, "ROUTE_CACHE_SIZE", 4)
     for length in range(1, 10):
         route(torch.ones(1, 1, length, 2))
-    assert 0 < len(_sdpa._plans) <= 4
-    assert _dispatch._choose.cache_info().maxsize == _dispatch.ROUTE_CACHE_SIZE
+    assert 0 < len(_signature.plans) <= 4
+    assert _dispatch.cached_route.cache_info().maxsize == _dispatch.ROUTE_CACHE_SIZE
 
 
 def test_a_backend_that_builds_for_each_shape_gets_only_so_many():

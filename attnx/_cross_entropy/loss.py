@@ -58,7 +58,7 @@ def cross_entropy(
     counts = target != ignore_index
     labels = torch.where(counts, target.clamp(0, classes - 1), IGNORED).contiguous()
     is_wrong = counts & (labels != target)
-    if not is_tracing() and _indices._may_read(target) and is_wrong.any():
+    if not is_tracing() and _indices.may_read(target) and is_wrong.any():
         raise InvalidInputError(
             f"target holds {int(target[is_wrong][0])}, but must lie in [0, {classes - 1}] or be "
             f"ignore_index, {ignore_index}. Check the size of the vocabulary and the label of padding."

@@ -22,7 +22,7 @@ class Validity:
         """`indices`, [B] or [B, n], forced into [0, highest]."""
         clamped = indices.clamp(max=highest).clamp(min=0)  # type: ignore[arg-type]
         is_sound = clamped == indices
-        if is_tracing() or not _indices._may_read(indices):
+        if is_tracing() or not _indices.may_read(indices):
             is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
             self.mask = is_sound if self.mask is None else self.mask & is_sound
         elif not is_sound.all():

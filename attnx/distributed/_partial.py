@@ -39,9 +39,9 @@ def _reads_out(backend: Backend) -> bool:
 def choose_backend(call: Call, wanted: frozenset[str], forced: Forced) -> Backend:
     """Route a part, asking for a differentiable lse only where its backward will need one."""
     spec = describe(call, probe(call.query.device), wanted)
-    route = _dispatch._choose(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
+    route = _dispatch.cached_route(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
     if not _reads_out(route.backend):
-        route = _dispatch._choose(spec, forced)
+        route = _dispatch.cached_route(spec, forced)
     _router.announce(route)
     return route.backend
 
