@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._call import MAX_OFFSET, Call, Window
+from attnx._call import MAX_LENGTH, MAX_OFFSET, Call, Window
 from attnx._errors import InvalidInputError, UnsupportedError
 from attnx._tracing import is_known
 from attnx.backends.math import FLOAT_DTYPES
@@ -17,6 +17,8 @@ from attnx.backends.math import FLOAT_DTYPES
 INTEGER_DTYPES = (torch.int32, torch.int64)
 # No distance between a query and a key reaches this, so a wider window hides nothing more.
 _WIDEST_WINDOW = 2**30
+# Backends multiply and divide by the cap in float32, where one far outside this range gives NaN.
+_SMALLEST_SOFTCAP, _LARGEST_SOFTCAP = 1e-30, 1e30
 
 
 def check_flag(name: str, flag: Any) -> bool:
@@ -54,9 +56,10 @@ def check_softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
     checked = check_number("softcap", softcap)
-    if not 0 < checked < math.inf:
+    if not _SMALLEST_SOFTCAP <= checked <= _LARGEST_SOFTCAP:
         raise InvalidInputError(
-            f"softcap is {softcap}, but must be finite and above 0. Pass None for no cap."
+            f"softcap is {softcap}, but must be above 0, from {_SMALLEST_SOFTCAP} to {_LARGEST_SOFTCAP}. "
+            "Pass None for no cap."
         )
     return checked
 
@@ -100,16 +103,26 @@ def check_offset(q_offset: Any) -> int | Tensor:
 
 
 def check_longest(side: str, longest: Any) -> int:
-    if not is_integer(longest) or is_known(longest < 0):
+    if not is_integer(longest) or is_known(longest < 0) or is_known(longest > MAX_LENGTH):
         raise InvalidInputError(
-            f"max_seqlen_{side} is {longest!r}, but must be a Python integer of at least 0. Any upper bound "
-            "will do, such as the number of tokens."
+            f"max_seqlen_{side} is {longest!r}, but must be a Python integer from 0 to {MAX_LENGTH}. It need "
+            "not be exact: the number of tokens will do."
         )
     return as_integer(longest)
 
 
+def check_lengths(call: Call) -> None:
+    for side, length in (("queries", call.query.shape[-2]), ("keys", call.key_capacity)):
+        if is_known(length > MAX_LENGTH):
+            raise InvalidInputError(
+                f"The call spans {length} {side}, but the limit is {MAX_LENGTH}. Check which dimension holds "
+                "the length, or split the call."
+            )
+
+
 def with_known_sizes(call: Call) -> Call:
     """Finish the checks that tracing left open, where a guard would have narrowed the graph's lengths."""
+    check_lengths(call)
     if call.cu_seqlens_q is not None:
         check_longest("q", call.max_seqlen_q)
         check_longest("k", call.max_seqlen_k)

@@ -15,7 +15,8 @@ from attnx._tracing import is_known
 
 
 def check_scalars(raw: Call) -> Call:
-    """The call with every argument that is no tensor checked, and its default filled in."""
+    """The call with its lengths and every argument that is no tensor checked, and defaults filled in."""
+    _checks.check_lengths(raw)
     return raw._replace(
         scale=_checks.check_scale(raw.scale, raw.query.shape[-1]),
         is_causal=_checks.check_flag("is_causal", raw.is_causal),

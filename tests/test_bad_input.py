@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnx
 from attnx import _router
@@ -72,6 +73,8 @@ BAD_OPTIONS = [
     ({"softcap": -1.0}, "softcap is -1.0"),
     ({"softcap": NAN}, "softcap is nan"),
     ({"softcap": INF}, "softcap is inf"),
+    ({"softcap": 1e39}, r"softcap is 1e\+39.*to 1e\+30.*None"),
+    ({"softcap": 1e-46}, "softcap is 1e-46.*from 1e-30"),
     ({"scale": NAN}, "scale is nan.*finite"),
     ({"scale": -INF}, "scale is -inf"),
     ({"alibi_slopes": zeros(3)}, r"shape \[3\].*\[H\] = \[4\].*\[B, H\] = \[2, 4\]"),
@@ -115,6 +118,55 @@ WRONG_TYPES = [
 @pytest.mark.parametrize(("changes", "message"), named(WRONG_TYPES))
 def test_wrong_types(kind, changes, message):
     assert_refused(kind, changes, message, TypeError)
+
+
+def endless(*shape):
+    """A tensor of any shape that takes no memory."""
+    return zeros(()).expand(shape)
+
+
+TOO_LONG = 2**28 + 1
+LONG_KEYS, LONG_TOKENS = endless(2, 4, TOO_LONG, 8), endless(TOO_LONG, 2, 8)
+PAST_THE_LAST_POSITION = [
+    ("dense", {"query": LONG_KEYS}, f"{TOO_LONG} queries"),
+    ("dense", {"key": LONG_KEYS, "value": LONG_KEYS}, f"{TOO_LONG} keys"),
+    ("packed", {"query": LONG_TOKENS}, f"{TOO_LONG} queries"),
+    ("packed", {"key": LONG_TOKENS, "value": LONG_TOKENS}, f"{TOO_LONG} keys"),
+    ("packed", {"max_seqlen_q": TOO_LONG}, f"max_seqlen_q is {TOO_LONG}"),
+    ("cached", {"key_cache": LONG_KEYS, "value_cache": LONG_KEYS}, f"{TOO_LONG} keys"),
+    ("paged", {"block_table": integers(0).expand(2, 2**26 + 1)}, f"{2**28 + 4} keys"),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes", "message"), named(PAST_THE_LAST_POSITION))
+def test_lengths_past_the_last_position(kind, changes, message):
+    assert_refused(kind, changes, f"{message}.*{2**28}")
+
+
+def test_the_last_position_is_admitted():
+    x = zeros(1, 1, 2**28, 8, device="meta")
+    assert attnx.explain(x, x, x, device="cpu").backend == "sdpa.cpu"
+
+
+def test_a_traced_length_is_checked_when_it_is_known():
+    def attend(x):
+        return attnx.scaled_dot_product_attention(x, x, x)
+
+    graph = make_fx(attend, tracing_mode="symbolic")(endless(2, 4, 5, 8))
+    with pytest.raises(attnx.InvalidInputError, match=f"{TOO_LONG} queries"):
+        graph(LONG_KEYS)
+
+
+@pytest.mark.parametrize("backend", ["chunked", "math"])
+def test_the_extreme_softcaps_are_right(backend):
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    q[:, :, 0] = 0  # a product of 0, which an overflowing quotient would turn into NaN
+
+    def attend(**options):
+        return attnx.scaled_dot_product_attention(q, k, v, backend=backend, **options)
+
+    torch.testing.assert_close(attend(softcap=1e30), attend())
+    torch.testing.assert_close(attend(softcap=1e-30), attend(scale=0))
 
 
 BAD_TENSORS = [
