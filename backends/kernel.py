@@ -1,6 +1,7 @@
 """The base of backends that bring their own backward, and its tie to autograd."""
 
 import abc
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,7 @@ class KernelBackend(Backend):
         if call.dropout_p and Feature.DROPOUT_KEYS in self.capabilities.features:
             call = with_dropout_keys(call)
         if torch.is_grad_enabled():
-            inputs = (*call[:3], call.attn_mask, call.bias, call.relative_bias, call.alibi_slopes, call.sinks)
+            inputs = _differentiable(call)
             for tensor in inputs:
                 if tensor is not None and tensor.requires_grad:
                     return _Attention.apply(self, call, *inputs)
@@ -55,6 +56,7 @@ class KernelBackend(Backend):
 
 _TENSOR_FIELDS = (*DIFFERENTIABLE_FIELDS, *INDEX_FIELDS)
 _TENSOR_SLOTS = tuple(Call._fields.index(name) for name in _TENSOR_FIELDS)
+_differentiable = operator.itemgetter(*map(Call._fields.index, DIFFERENTIABLE_FIELDS))
 _OFFSET_SLOT = Call._fields.index("q_offset")
 _NO_DISPATCH = Tensor.__torch_dispatch__
 

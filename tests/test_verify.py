@@ -12,8 +12,8 @@ from attnx._cli import verify
 from attnx._conformance import isolation
 from attnx.backends.math import MathBackend
 from attnx.plugin import Installation, Reason
+from tests.calls import registered
 from tests.conformance import plugins
-from tests.conformance.support import registered
 
 
 class Missing(MathBackend):

@@ -4,7 +4,6 @@ ATTNX_TEST_BUILDS describes libraries that were built with only some of their ke
 as "flash.fa2=bfloat16:33-64,97-128", separated by ";". The backend then refuses every other dtype and size.
 """
 
-import contextlib
 import os
 from dataclasses import replace
 
@@ -70,12 +69,3 @@ def skip_if_refused(problem, backend):
 def assert_right_or_refused(problem, backend):
     skip_if_refused(problem, backend)
     check_problem(problem, backend)
-
-
-@contextlib.contextmanager
-def registered(backend):
-    attnx.register_backend(backend)
-    try:
-        yield
-    finally:
-        _registry.unregister_backend(backend.name)

@@ -8,8 +8,9 @@ import torch
 from attnx._conformance import CASES, MismatchError, build, check
 from attnx._conformance.inputs import lay_out
 from attnx.backends.math import MathBackend, formula
+from tests.calls import registered
 from tests.conformance.plugins import RoundsLikeFlash
-from tests.conformance.support import partial_build_limit, registered
+from tests.conformance.support import partial_build_limit
 
 CPU = torch.device("cpu")
 BY_NAME = {case.name: case for case in CASES}
