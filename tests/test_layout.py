@@ -1,0 +1,215 @@
+"""The shape of the package: its layers, what is installed, what the import loads and what is public."""
+
+import ast
+import functools
+import graphlib
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+import attnx
+from attnx import _ops
+from attnx._call import DIFFERENTIABLE_FIELDS, Call
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = {"attnx": "attnx", "attnx.backends": "backends"}
+
+# Lowest first. A new module of attnx/ needs a place here; a new backend does not.
+LAYERS = {
+    "description": "_call _checkpoint _device _dropout _errors _spec _text _tracing",
+    "contract": "_backend _capabilities plugin",
+    "backends": "backends backends.* _registry",
+    "router": "_forcing _ranking _router _tuned _tuning_file",
+    "calls": "_checks _cross_entropy _dense _dispatch _explain _indices _jagged _kvcache _ops _positions "
+    "_sdpa _shapes _sharded _signature _table _varlen",
+    "integrations": "_bench _conformance _doctor _patch _transformers _tune compat distributed nn",
+    "command line": "_cli __main__",
+}
+
+PUBLIC = {
+    "attnx": "InvalidInputError SlowPathWarning UnsupportedError alibi_slopes cross_entropy enable explain "
+    "feature_table kvcache_attention patch register_backend scaled_dot_product_attention t5_relative_bias "
+    "tune unpatch use_backend varlen_attention",
+    "attnx.compat": "flash_attn",
+    "attnx.compat.flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func "
+    "flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func "
+    "flash_attn_with_kvcache",
+    "attnx.distributed": "context_parallel_attention shard unshard",
+    "attnx.nn": "DotProductAttention",
+    "attnx.plugin": "Backend Call Capabilities Feature Installation Limit Reason",
+}
+
+
+def find_modules():
+    found = {}
+    for package, folder in FOLDERS.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            name = ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
+            found[name.removesuffix(".__init__")] = path
+    return found
+
+
+MODULES = find_modules()
+
+
+def part_of(module):
+    """The module or folder of attnx/ that holds `module`, or its family of backends."""
+    names = module.split(".")[1:]
+    return ".".join(names[: 2 if names[:1] == ["backends"] else 1])
+
+
+def layer_of(part):
+    for level, patterns in enumerate(LAYERS.values()):
+        if any(fnmatchcase(part, pattern) for pattern in patterns.split()):
+            return level
+    return pytest.fail(f"attnx.{part} has no place in LAYERS")
+
+
+def imported_by(module):
+    """The modules of attnx that `module` imports, inside its functions too."""
+    nodes = list(ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))))
+    used = {x.attr for x in nodes if isinstance(x, ast.Attribute) and getattr(x.value, "id", "") == "attnx"}
+    known = MODULES.keys() - ({"attnx"} if used == {"__version__"} else set())  # any layer may read that
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in known)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            assert node.module.partition(".")[0] != "backends", f"{module} must import from attnx.backends"
+            if node.module in MODULES:
+                children = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (child if child in MODULES else node.module for child in children)
+
+
+@functools.cache
+def dependencies():
+    """What each part imports. "" is attnx/__init__.py, which gathers the public names from every layer."""
+    graph = {}
+    for module in MODULES:
+        if part := part_of(module):
+            graph.setdefault(part, set()).update({part_of(other) for other in imported_by(module)} - {part})
+    return graph
+
+
+def test_imports_run_one_way():
+    def is_upward(part, other):
+        return layer_of(part) < layer_of(other or "nn")  # the public names are for integrations
+
+    upward = [(part, x) for part, others in dependencies().items() for x in others if is_upward(part, x)]
+    assert upward == []
+
+
+def test_imports_form_no_circle():
+    graphlib.TopologicalSorter(dependencies()).prepare()  # raises CycleError, which lists the circle
+
+
+def test_the_router_and_the_attention_calls_import_no_backend_but_the_formula():
+    shared = {"backends.kernel", "backends.math", "backends.operands"}
+    levels = (layer_of("_router"), layer_of("_sdpa"))
+    parts = [part for part in dependencies() if layer_of(part) in levels and part != "_cross_entropy"]
+    known = {other for part in parts for other in dependencies()[part] if other.startswith("backends.")}
+    assert known <= shared
+
+
+@pytest.fixture
+def setuptools_table():
+    toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # as pytest does
+    return toml.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]
+
+
+def test_the_package_list_is_the_tree(setuptools_table):
+    folders = {name if path.stem == "__init__" else name.rpartition(".")[0] for name, path in MODULES.items()}
+    assert sorted(setuptools_table["packages"]) == sorted(folders)
+    assert folders <= MODULES.keys(), "each folder needs an __init__.py"
+
+
+def test_backends_are_installed_only_inside_attnx(setuptools_table):
+    assert setuptools_table["package-dir"] == FOLDERS
+    assert {name.partition(".")[0] for name in setuptools_table["packages"]} == {"attnx"}
+    assert "py-modules" not in setuptools_table
+    assert (ROOT / "attnx/backends").readlink() == Path("../backends")
+
+
+# Attempts are recorded too, so that the test means the same where a package is not installed.
+IMPORT_SCRIPT = """
+import json, sys
+import torch
+
+class Recorder:
+    def find_spec(self, name, path, target=None):
+        asked.add(name.partition(".")[0])
+
+def start_cuda():
+    asked.add("a CUDA context")
+
+asked = set()
+sys.meta_path.insert(0, Recorder())
+torch.cuda._lazy_init = torch._C._cuda_init = start_cuda
+before = set(sys.modules)
+
+import attnx
+
+report = {"import": sorted(asked), "torch": [x for x in set(sys.modules) - before if x.startswith("torch.")]}
+attnx._registry.backends()
+print(json.dumps({**report, "registry": sorted(asked), "has_context": torch.cuda.is_initialized()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def fresh_import():
+    result = subprocess.run([sys.executable, "-c", IMPORT_SCRIPT], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("stage", ["import", "registry"])
+def test_nothing_optional_is_loaded_and_no_gpu_touched(fresh_import, stage):
+    assert set(fresh_import[stage]) - sys.stdlib_module_names <= {"attnx", "packaging", "torch"}
+    assert "attnx" in fresh_import[stage]
+    assert not fresh_import["has_context"]
+
+
+def test_the_import_leaves_the_compiler_alone(fresh_import):
+    assert [x for x in fresh_import["torch"] if x.startswith(("torch._dynamo", "torch._inductor"))] == []
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_the_intended_ones(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert [x for x in module.__all__ if not hasattr(module, x)] == []
+
+
+def test_every_other_module_is_private():
+    visible = {name for name in MODULES if "._" not in name and not name.startswith("attnx.backends")}
+    assert visible == PUBLIC.keys()
+
+
+def test_the_top_level_shows_nothing_else_of_ours():
+    ours = {name for name, x in vars(attnx).items() if str(getattr(x, "__module__", "")).startswith("attnx")}
+    assert {name for name in ours if not name.startswith("_")} <= set(attnx.__all__)
+
+
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "varlen_attention", "kvcache_attention"])
+def test_every_argument_is_part_of_the_cached_plans_key(name):
+    """One that is left out would ride on the route of a call without it, and might be dropped."""
+    function = getattr(attnx, name)
+    calls = (x for x in ast.walk(ast.parse(inspect.getsource(function))) if isinstance(x, ast.Call))
+    (key,) = [x for x in calls if ast.unparse(x.func) == "signature_of"]
+    passed = {x.id for x in ast.walk(key) if isinstance(x, ast.Name)}
+    arguments = {"forced" if x == "backend" else x for x in inspect.signature(function).parameters}
+    assert arguments - passed == set()
+
+
+def test_every_field_of_a_call_crosses_the_operator():
+    marked = Call(*Call._fields)._replace(window=("left", "right"), is_causal=True)
+    arguments = _ops.flatten(marked, "forced")
+    assert _ops._unflatten(arguments)[:2] == (marked, "forced")
+    assert len(arguments) == len(_ops.attention._schema.arguments)
+    assert arguments[: len(DIFFERENTIABLE_FIELDS)] == DIFFERENTIABLE_FIELDS
