@@ -84,7 +84,7 @@ def compile_trial(trial: Trial, device: Device) -> str:
         for kernel in compiler.kernels:  # each signature has a launcher in C, which is slow to build too
             triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
     used = compiler.reports[0]
-    verdict = "! " if used.shared_memory > device.shared_memory else ""
+    verdict = "" if used.fits else "! "
     return f"{verdict}{used.shared_memory // 1024} KiB, {used.registers} registers, {used.spilled} spilled"
 
 

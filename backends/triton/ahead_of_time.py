@@ -5,16 +5,23 @@ import subprocess
 import tempfile
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
+from attnx._call import Call
 from attnx._device import Device
-from attnx.backends.triton.launch import Launcher, compile_kernel
+from attnx._dropout import with_dropout_keys
+from attnx.backends.triton.backward import Backward
+from attnx.backends.triton.forward import run_forward
+from attnx.backends.triton.launch import Launcher, compile_kernel, fits_on_chip
+from attnx.backends.triton.planning import Plan
 from attnx.backends.triton.tiles import Tiles
 
 
 class Resources(NamedTuple):
     kernel: str
     tiles: Tiles
+    fits: bool
     shared_memory: int  # bytes
     registers: int  # for each thread
     spilled: int  # 4-byte words for each thread
@@ -37,8 +44,24 @@ class Compiler(Launcher):
         compiled = compile_kernel(kernel, self.device, tiles, arguments, constants)
         used = _amd_registers(compiled) if self.device.kind == "rocm" else _nvidia_registers(compiled)
         tiles = tiles._replace(stages=compiled.metadata.num_stages)
-        self.reports.append(Resources(kernel.__name__, tiles, compiled.metadata.shared, *used))
+        fits = fits_on_chip(compiled, self.device)
+        self.reports.append(Resources(kernel.__name__, tiles, fits, compiled.metadata.shared, *used))
         self.kernels.append(compiled)
+
+
+def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **options: Any) -> Call:
+    """A call on meta tensors. An option given as a tuple is the shape of a float32 tensor."""
+    query = torch.empty(2, 4, queries, head_size, dtype=dtype, device="meta")
+    key = query.new_empty(2, 4, 1024, head_size)
+    for name, value in options.items():
+        options[name] = torch.empty(value, device="meta") if isinstance(value, tuple) else value
+    return with_dropout_keys(Call(query, key, key, 1.0, **options))
+
+
+def compile_step(plan: Plan, learned: tuple[str, ...] = ()) -> None:
+    """Take a plan's launcher through the portable forward and backward."""
+    forward = run_forward(plan, True)
+    Backward(plan).run(forward, forward.out, None, frozenset(("query", "key", "value", *learned)))
 
 
 def _number_after(label: str, text: str) -> int:

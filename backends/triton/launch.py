@@ -29,6 +29,7 @@ _TYPE_NAMES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+_TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which holds its products there
 Path = tuple[int, ...]
 
 
@@ -69,6 +70,11 @@ def gpu_target(device: Device) -> GPUTarget:
     return GPUTarget("cuda", device.sm, 32)
 
 
+def fits_on_chip(compiled: Any, device: Device) -> bool:
+    columns = getattr(compiled.metadata, "tmem_size", None) or 0
+    return compiled.metadata.shared <= device.shared_memory and columns <= _TENSOR_MEMORY_COLUMNS
+
+
 def compile_kernel(
     kernel: Any, device: Device, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
 ) -> Any:
@@ -78,15 +84,12 @@ def compile_kernel(
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore[no-redef]
     source = source_type(kernel, signature.types, signature.constants, signature.attributes)
-    options: dict[str, Any] = {
-        "num_warps": tiles.warps,
-        **({"maxnreg": tiles.registers} if tiles.registers else {}),
-    }
+    options: dict[str, Any] = {"num_warps": tiles.warps, "enable_fp_fusion": True}
+    if tiles.registers:
+        options["maxnreg"] = tiles.registers
     for stages in range(tiles.stages, 0, -1):
-        compiled = triton.compile(
-            source, target=gpu_target(device), options={**options, "num_stages": stages}
-        )
-        if compiled.metadata.shared <= device.shared_memory:
+        compiled = triton.compile(source, gpu_target(device), {**options, "num_stages": stages})
+        if fits_on_chip(compiled, device):
             break
     return compiled
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnx._backend import Installation
-from attnx._call import MAX_LENGTH, Call, Gradients
+from attnx._call import Call, Gradients
 from attnx._capabilities import Capabilities, Limit, Reason
 from attnx._device import Device, probe
 from attnx._spec import Feature
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
 
 _HEAD_MULTIPLE = 8
 
-LENGTH_LIMIT = Limit(
-    f"holds positions in 32 bits, so lengths end at {MAX_LENGTH}; this call has {{spec.q_len}} and {{spec.kv_len}}",
-    when=lambda spec: max(spec.q_len, spec.kv_len) > MAX_LENGTH,
-)
-
 
 class PortableBackend(KernelBackend):
     name = "triton.portable"
@@ -38,7 +33,11 @@ class PortableBackend(KernelBackend):
         limits=(
             Limit("needs Triton 3.6 or later", "upgrade torch, which brings Triton", versions="<3.6"),
             Limit("sm_75 has no bfloat16", "use float16", dtypes=(torch.bfloat16,), devices=("sm_75",)),
-            LENGTH_LIMIT,
+            Limit(
+                "sm_75 has room for head sizes up to 128, not {spec.head_size} and {spec.value_size}",
+                devices=("sm_75",),
+                when=lambda spec: max(spec.head_size, spec.value_size) > 128,
+            ),
         ),
     )
 

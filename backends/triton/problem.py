@@ -25,7 +25,7 @@ TERM_VECTOR = 8  # entries of an aligned mask or bias that one load takes
 
 
 class Operand(NamedTuple):
-    """A [B, H, rows, size] tensor whose rows are contiguous, start on 16 bytes, and lie within MAX_ROW_STRIDE."""
+    """[B, H, rows, size], with contiguous rows that start on 16 bytes, at most MAX_ROW_STRIDE apart."""
 
     pointer: Any
     batch_stride: Any

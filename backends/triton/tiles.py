@@ -1,7 +1,12 @@
-"""Tile sizes by architecture. Nothing is tuned at run time."""
+"""Tile sizes by architecture. Nothing is tuned at run time.
+
+Hopper's table comes from timings on an H100 (benchmarks/tune_tiles.py). The others hold the largest tiles that
+compile with few spills or none (benchmarks/resources.py), and have not been timed.
+"""
+# ruff: noqa: E501
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnx._device import Device
 from attnx.backends.triton.problem import Variant
@@ -26,7 +31,7 @@ class TileSet(NamedTuple):
     decode: Tiles
 
 
-def _row(*tiles: tuple[int, ...]) -> TileSet:
+def _row(*tiles: tuple[Any, ...]) -> TileSet:
     return TileSet(*(Tiles(*entry) for entry in tiles))
 
 
@@ -43,18 +48,62 @@ _HOPPER: Table = {
     ("float", 128): _row((32, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 1), (16, 32, 4, 2)),
     ("float", 256): _row((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
+_BLACKWELL: Table = {
+    ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
+    ("half", 128):  _row((128, 64, 8, 2), (128, 32, 8, 2), (32, 32, 4, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
+    ("half", 256):  _row((128, 32, 8, 2), (128, 32, 8, 2), (16, 32, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
+    ("float", 64):  _row((32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
+    ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+# Within 99 KiB, for Ampere, Ada and the Blackwell of sm_120, which all multiply in registers.
+_AMPERE: Table = {
+    ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
+    ("half", 128):  _row((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2), (32, 32, 4, 2), (16, 64, 4, 2)),
+    ("half", 256):  _row((64, 16, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
+    ("float", 64):  _row((128, 32, 8, 2), (64, 32, 4, 2), (16, 64, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
+    ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+# Triton does not use Turing's tensor cores, and its plain products unroll into registers.
+_TURING: Table = {
+    ("half", 64):   _row((32, 32, 8, 1), (32, 16, 8, 1), (16, 32, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("float", 128): _row((32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+_CDNA: Table = {
+    ("half", 64):   _row((128, 64, 4, 1), (128, 32, 8, 1), (32, 128, 8, 1), (64, 64, 4, 1), (16, 64, 4, 1)),
+    ("half", 128):  _row((128, 64, 4, 1), (128, 32, 8, 1), (32, 64, 4, 1), (64, 64, 4, 1), (16, 64, 4, 1)),
+    ("half", 256):  _row((64, 32, 4, 1), (64, 32, 4, 1), (16, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
+    ("float", 64):  _row((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
+    ("float", 256): _row((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+}
+_RDNA: Table = {
+    ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
+    ("half", 128):  _row((64, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
 # Small, so that short test sequences have hidden, interior and edge tiles.
 _INTERPRETER: Table = {
     ("float", 256): _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
 }
 # fmt: on
 
-_TABLES = ((("cpu",), _INTERPRETER), (("*",), _HOPPER))
+_TABLES = (
+    (("cpu",), _INTERPRETER),
+    (("sm_75",), _TURING),
+    (("sm_9?",), _HOPPER),
+    (("sm_1[01]?",), _BLACKWELL),
+    (("cuda",), _AMPERE),
+    (("RDNA*",), _RDNA),
+    (("rocm",), _CDNA),
+)
+
+
+def table_for(device: Device) -> Table:
+    return next(table for patterns, table in _TABLES if device.matches(patterns))
 
 
 @functools.cache
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
-    table = next(table for patterns, table in _TABLES if device.matches(patterns))
+    table = table_for(device)
     size = max(variant.head_size, variant.value_size)
     for kind in ("half", "float") if variant.is_half else ("float",):
         for (row_kind, largest), tiles in table.items():

@@ -131,7 +131,10 @@ TRIGGERS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=sharing_kernels(trigger[0])) for name, trigger in TRIGGERS.items()]
 )
-def test_trigger(name, backend):
+def test_trigger(name, backend, request):
+    if (name, backend) == ("huge-scores", "flash.fa4"):
+        reason = "a limit of the library that no route can see: docs/builds.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     case, *edits = TRIGGERS[name]
     problem = build(case, DEVICE)
     for edit in edits:

@@ -10,7 +10,7 @@ from attnx._call import Gradients
 from attnx._capabilities import Limit
 from attnx._spec import Feature
 from attnx.backends.kernel import Forward
-from attnx.backends.triton.portable import LENGTH_LIMIT, PortableBackend
+from attnx.backends.triton.portable import PortableBackend
 
 if TYPE_CHECKING:
     from attnx.backends.triton.planning import Plan
@@ -20,7 +20,7 @@ _NOT_OFFERED = {Feature.BOOL_MASK, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROU
 
 
 class HopperBackend(PortableBackend):
-    """Each pass runs on the portable kernel instead where that is faster, or where TMA cannot read a layout."""
+    """A pass runs on the portable kernel instead where that is faster, or TMA cannot read a layout."""
 
     name = "triton.hopper"
     capabilities = replace(
@@ -37,7 +37,6 @@ class HopperBackend(PortableBackend):
                 _PORTABLE,
                 when=lambda spec: min(spec.head_size, spec.value_size) <= 32,
             ),
-            LENGTH_LIMIT,
         ),
     )
 

@@ -108,8 +108,11 @@ class Place(NamedTuple):
 
 @gluon.jit
 def _first_place(P: Problem, seq: Sequence, tiles: Range) -> Place:
-    """Query tiles are visited downwards, and a group's heads at each. The start is chosen so that programs with
-    neighbouring keys read the same queries at about the same time, and so from the L2 cache."""
+    """Query tiles are visited downwards, and a group's heads at each.
+
+    The start is chosen so that programs with neighbouring keys read the same queries at about the same time,
+    and so from the L2 cache.
+    """
     last = tiles.end - 1
     in_step = last - tiles.end % gl.maximum(tiles.end - tiles.first, 1)
     return Place(gl.where(tiles.end * QUERIES < seq.q_len, in_step, last), last * 0)
@@ -215,7 +218,7 @@ def _scrub_keys(
 def _held(
     tiles: gl.shared_memory_descriptor, INDEX: gl.constexpr, step: gl.tensor
 ) -> gl.shared_memory_descriptor:
-    """A buffer that stays put. Its address seems to vary, or two dozen descriptors would be hoisted and spill."""
+    """A buffer that stays put. Its address seems to vary, or descriptors would be hoisted, and spill."""
     return matrix(tiles, INDEX + (step >> 31))
 
 
@@ -343,7 +346,7 @@ def _step(
     DEFERS: gl.constexpr,
     IS_FIRST: gl.constexpr,
 ) -> gl.tuple:
-    """With DEFERS, a step's sums run during the next step's softmax. That takes registers that only small heads leave."""
+    """With DEFERS, a step's sums run during the next step's softmax. Only small heads leave the registers."""
     sums, last_factors, row_sums = state
     slot, rows_left = await_slot(buffers.query_ring, step), own.seq.q_len - places[1].tile * QUERIES
     if P.cu_seqlens_q is not None:  # noqa: SIM102  (one test is made at compile time, the other at run time)

@@ -85,7 +85,7 @@ def release(ring: Ring, count: gl.tensor) -> None:
 
 @gluon.jit
 def computed_by_now(tensors: gl.tuple, ring: Ring, count: gl.tensor, UNDER_WAY: gl.constexpr) -> gl.tuple:
-    """Keeps the work on two or more tensors ahead of the next wait for a product, which both compilers would move it past.
+    """Keeps the work on two or more tensors ahead of the next wait, which the compilers would move it past.
 
     Neither wait here blocks, if the slot is full and no more products than that are under way. The first
     binds LLVM, and the second's loop binds ptxas.
@@ -132,7 +132,7 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 @gluon.jit
 def by_lane(x: gl.tensor) -> gl.tensor:
-    """A product as [rows, columns / 8, lanes, 2]. Axes 1 and 3 lie within a thread, and reduce in parallel."""
+    """A product as [rows, columns / 8, lanes, 2]. Axes 1 and 3 lie within a thread."""
     return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
 
 

@@ -79,26 +79,27 @@ def _records(saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, row
 
 
 @triton.jit
+def _load_floats(pointers: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return tl.load(pointers) if valid is None else tl.load(pointers, mask=valid, other=0)
+
+
+@triton.jit
 def load_stats(
-    saved: Saved,
-    seq: Sequence,
-    head: tl.tensor,
-    first: tl.tensor,
-    ROWS: tl.constexpr,
-    AXIS: tl.constexpr,
-    EDGE: tl.constexpr,
+    V: tl.constexpr, saved: Saved, seq: Sequence, head: tl.tensor, tile: Tile, EDGE: tl.constexpr
 ) -> RowStats:
-    """One wide load: Triton would have every thread fetch its own share of four narrow ones."""
-    rows = tl.arange(0, ROWS)[:, None]
-    pointers = _records(saved, seq, head, first, rows) + tl.arange(0, 4)[None, :]
-    record = tl.load(pointers, mask=rows < seq.q_len - first, other=0) if EDGE else tl.load(pointers)
-    peak, log_total, delta, key = split_record(record)
-    return RowStats(
-        tl.expand_dims(peak, AXIS),
-        tl.expand_dims(log_total, AXIS),
-        tl.expand_dims(delta, AXIS),
-        tl.expand_dims(key, AXIS),
-    )
+    AXIS: tl.constexpr = 1 if tile.rows.shape[1] == 1 else 0
+    rows = tl.arange(0, tile.rows.shape[1 - AXIS])[:, None] if V.has_ptx else tile.rows
+    pointers = _records(saved, seq, head, tile.first_row, rows)
+    valid, stats = rows < seq.q_len - tile.first_row if EDGE else None, ()
+    if V.has_ptx:  # one wide load: Triton would have every thread fetch its own share of four narrow ones
+        vectors = split_record(_load_floats(pointers + tl.arange(0, 4)[None, :], valid))
+        for i in tl.static_range(4):
+            stats += (tl.expand_dims(vectors[i], AXIS),)
+    else:  # Triton 3.6 cannot split a record for RDNA's products
+        for i in tl.static_range(4):
+            field = _load_floats(pointers + i, valid)
+            stats += (field.to(tl.int32, bitcast=True) if i == 3 else field,)
+    return RowStats(stats[0], stats[1], stats[2], stats[3])
 
 
 @triton.jit
@@ -283,9 +284,10 @@ def _visit_queries(
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * QUERIES
         queries, d_out = load_queries(P, V, saved, seq, head.number, first, QUERIES, EDGE)
-        stats = load_stats(saved, seq, head.number, first, QUERIES, AXIS, EDGE)
+        tile = Tile(first, rows, first_column, columns)
+        stats = load_stats(V, saved, seq, head.number, tile, EDGE)
         product = row_products(queries, keys, V) if UPRIGHT else row_products(keys, queries, V)
-        scores, capped = scores_of(product, P, V, seq, head, Tile(first, rows, first_column, columns), EDGE)
+        scores, capped = scores_of(product, P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
         dropped = drop(P, V, weights, stats.dropout_key, column_keys).to(keys[0].dtype)
         d_values = accumulate(d_values, tl.trans(dropped) if UPRIGHT else dropped, d_out, V)

@@ -68,7 +68,7 @@ def _tile_gradient(
     kv_head, rows = head.number.to(tl.int32) // P.group, tl.arange(0, tile.columns.shape[1])[:, None]
     valid = rows < seq.k_len - tile.first_column
     keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
-    stats = load_stats(saved, seq, head.number, tile.first_row, tile.rows.shape[0], 1, True)
+    stats = load_stats(V, saved, seq, head.number, tile, True)
     scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, bias, float_mask)[0]
     column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
@@ -157,7 +157,7 @@ def band_gradient(
     V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The relative bias's gradient at the distances short of its radius, into zeros [parts * B, 2, H, 2R + 1].
+    """The relative bias's gradient at distances short of its radius, into zeros [parts * B, 2, H, 2R + 1].
 
     Square tiles on one diagonal hold the same distances, so a program adds them up as they stand and sums
     along the diagonals only once. Neighbouring programs overlap, and so fill different planes.

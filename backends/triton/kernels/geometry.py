@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """For each tile of a mask, four int32s: the range in which anything is visible, and one in which all is."""
+    """For each tile of a mask, four int32s: the range where anything is visible, and one where all is."""
 
     pointer: Any
     batch_stride: Any

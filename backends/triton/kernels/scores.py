@@ -280,7 +280,7 @@ def scores_of(
 def scores_at(
     product: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, at_edge: tl.tensor
 ) -> tl.tuple:
-    """The same, where edge tiles are told apart at run time. The branch is kept small, as it costs registers."""
+    """The same, where edge tiles are told apart at run time. A larger branch would cost registers."""
     if P.relative_bias is None:
         scores, capped = unhidden_scores(product, P, V, seq, head, tile, False, None, None)
         if at_edge:

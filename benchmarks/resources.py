@@ -1,0 +1,82 @@
+"""Compile the Triton kernels for cards that need not be present; report shared memory, registers and spills.
+
+  python -m benchmarks.resources                  # every row of every tile table, on every architecture
+  python -m benchmarks.resources gfx942 --only 'float16:*:plain'
+
+The exit code is 1 if a kernel needs more shared memory, or tensor memory, than its card has.
+"""
+
+import argparse
+import sys
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+
+from attnx._device import Device, find_device
+from attnx._text import format_table
+from attnx.backends.triton.ahead_of_time import Compiler, Resources, compile_step, sample_call
+from attnx.backends.triton.forward import run_forward
+from attnx.backends.triton.hopper import passes
+from attnx.backends.triton.planning import Plan
+from attnx.backends.triton.tiles import table_for
+
+ARCHITECTURES = (
+    *("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"),
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"),
+)
+
+# A dense float32 bias beside a mask takes the most shared memory.
+_TERMS = {"bias": (1, 4, 1024, 1024), "attn_mask": (2, 1, 1024, 1024)}
+_OPTIONS = {"relative_bias": (4, 257), "alibi_slopes": (4,), "sinks": (4,), "softcap": 9.0, "dropout_p": 0.1}
+LOADS: dict[str, dict[str, Any]] = {"plain": {}, "biased": _TERMS, "everything": _TERMS | _OPTIONS}
+
+
+def rows_of(device: Device) -> list[str]:
+    """The dtype and the largest head size of each row of the card's table, as in "float16:128"."""
+    return [f"{'float32' if kind == 'float' else 'float16'}:{size}" for kind, size in table_for(device)]
+
+
+def compile_case(device: Device, case: str) -> list[Resources]:
+    """Every kernel of a case such as "float16:128:plain"."""
+    name, size, load = case.split(":")
+    compiler, options = Compiler(device), LOADS[load]
+
+    def plan(**options: Any) -> Plan:
+        return Plan(sample_call(getattr(torch, name), int(size), **options), compiler)
+
+    compile_step(plan(**options), tuple(name for name in ("bias", "relative_bias") if name in options))
+    run_forward(plan(queries=1), False)
+    if device.sm == 90 and name != "float32" and int(size) > 32:
+        hopper = plan(**{name: value for name, value in options.items() if name not in _TERMS})
+        forward, wanted = passes.run_forward(hopper), frozenset(("query", "key", "value"))
+        if passes.takes_backward(hopper, forward.out, wanted):
+            passes.OnePassBackward(hopper).run(forward, forward.out, None, wanted)
+    return compiler.reports
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("architectures", nargs="*", default=ARCHITECTURES)
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="DTYPE:SIZE:LOAD", help="patterns")
+    chosen, excesses = parser.parse_args(arguments), 0
+    for device in map(find_device, chosen.architectures):
+        cases = dict.fromkeys(f"{row}:{load}" for row in rows_of(device) for load in LOADS)
+        lines = []
+        for case in (case for case in cases if any(fnmatch(case, pattern) for pattern in chosen.only)):
+            for used in dict.fromkeys(compile_case(device, case)):
+                excesses += not used.fits
+                memory = f"{used.shared_memory / 1024:.0f}" + ("" if used.fits else " TOO MUCH")
+                cells = (case, used.kernel, used.tiles[:4], memory, used.registers, used.spilled)
+                lines.append(list(map(str, cells)))
+        header = ["case", "kernel", "queries, keys, warps, stages", "KiB", "registers", "spilled"]
+        print(
+            f"{device.arch}, {device.shared_memory // 1024} KiB\n{format_table(header, lines)}\n", flush=True
+        )
+    return int(excesses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

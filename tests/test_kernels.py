@@ -1,0 +1,81 @@
+"""What the conformance suite cannot see of the Triton kernels: their resources, and how often they compile."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnx
+from attnx._device import find_device
+
+pytest.importorskip("triton")
+
+from attnx.backends.triton import launch
+from attnx.backends.triton.tiles import table_for
+from benchmarks.resources import ARCHITECTURES, rows_of
+
+
+def run_compiler(*arguments):
+    """In a process of its own, since Triton either interprets or compiles."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    root = Path(__file__).parent.parent
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+
+
+def dealt_rows():
+    """The architectures that share a table share out its rows, so each row and each card occurs."""
+    for name in ARCHITECTURES:
+        device = find_device(name)
+        sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
+        yield pytest.param(name, rows_of(device)[sharers.index(name) :: len(sharers)], id=name)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
+@pytest.mark.parametrize(("architecture", "rows"), list(dealt_rows()))
+def test_the_kernels_compile_and_fit_in_shared_memory(architecture, rows):
+    cases = [f"{rows[0]}:everything", *(f"{row}:biased" for row in rows[1:])]
+    done = run_compiler("-m", "benchmarks.resources", architecture, "--only", *cases)
+    print(done.stdout)  # with -rP, the report of registers and spills
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("key_gradients") >= len(set(rows))
+
+
+def test_tiles_that_exceed_shared_memory_fail_the_check():
+    script = """
+from attnx._device import find_device
+from attnx.backends.triton.tiles import table_for
+from benchmarks import resources
+
+table = table_for(find_device("sm_86"))
+row = table["half", 256]
+table["half", 256] = row._replace(forward=row.forward._replace(queries=128, keys=128, warps=8, stages=1))
+compiler = resources.Compiler
+resources.Compiler = lambda device: compiler(device, only=("attend",))
+raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
+"""
+    done = run_compiler("-c", script)
+    assert (done.returncode, "TOO MUCH" in done.stdout) == (1, True), done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "triton.portable"])
+def test_a_new_length_compiles_nothing(backend, monkeypatch):
+    def step(batch, queries, keys, **options):
+        query, key = (
+            torch.randn(batch, 4, length, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            for length in (queries, keys)
+        )
+        attnx.scaled_dot_product_attention(query, key, key, backend=backend, **options).sum().backward()
+        attnx.scaled_dot_product_attention(query, key, key, backend=backend).backward(query.detach())
+
+    for length in (100, 4000):  # short and long calls may use different kernels
+        step(2, length, length)
+    compiled, compile_kernel = [], launch.compile_kernel
+    monkeypatch.setattr(launch, "compile_kernel", lambda *x: compiled.append(x[0]) or compile_kernel(*x))
+    for batch, queries, keys in ((1, 1, 1), (3, 16, 77), (2, 128, 128), (16, 1001, 17), (1, 5000, 5000)):
+        step(batch, queries, keys, is_causal=queries == keys, window=(keys // 2, None))
+    assert compiled == []
