@@ -1,0 +1,12 @@
+# Sourced by the other scripts: enters .venv, which it makes on first use and whenever its recipe changes.
+# PYTHON names the interpreter to make it with.
+cd "$(dirname "$0")/.."
+
+recipe="$(cat pyproject.toml scripts/constraints.txt | cksum)"
+if [ "$(cat .venv/recipe 2>/dev/null)" != "$recipe" ]; then
+    echo "Installing attnx and its development tools into .venv" >&2
+    "${PYTHON:-python3}" -m venv .venv
+    .venv/bin/python -m pip install --quiet --no-compile --constraint scripts/constraints.txt --editable '.[dev]'
+    echo "$recipe" >.venv/recipe
+fi
+export PATH="$PWD/.venv/bin:$PATH"
