@@ -1,7 +1,7 @@
 """Takes a checked, four-dimensional call to its backend: at once, or through the operators of a graph."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from attnx.backends.math import MathBackend
 ROUTE_CACHE_SIZE = 1024
 _OPERANDS = frozenset(DIFFERENTIABLE_FIELDS[:3])
 _MATH = MathBackend()
+
+# Each is shown every call that runs, and the gradients that it needs. While there is one, no call is planned.
+recorders: list[Callable[[Call, CallSpec, Forced, frozenset[str]], None]] = []
 
 
 def has_nothing_to_compute(call: Call) -> bool:
@@ -63,6 +66,13 @@ def find_route(call: Call, forced: Forced) -> Route:
     return cached_route(routing_spec(call, probe(call.query.device), forced), forced)
 
 
+def announce(route: Route, call: Call, forced: Forced, wanted: frozenset[str] | None = None) -> None:
+    """Report a call that is about to run without a plan. `wanted` defaults to what autograd will ask for."""
+    _router.announce(route)
+    for recorder in recorders:
+        recorder(call, route.spec, forced, needed_gradients(call) if wanted is None else wanted)
+
+
 def dispatch(call: Call, forced: Forced) -> tuple[Tensor, Tensor | None]:
     """Route the call and run it: the output and, if it asks for one, the lse. Indices may be int64."""
     if is_tracing() or any(map(is_opaque, call)) or torch.jit.is_tracing() or _checkpoint.is_selective():
@@ -73,7 +83,7 @@ def dispatch(call: Call, forced: Forced) -> tuple[Tensor, Tensor | None]:
         forced_names(forced)
         return _MATH.attend(call)
     route = find_route(call, forced)
-    _router.announce(route)
+    announce(route, call, forced)
     return route.backend.attend(call)
 
 
@@ -118,7 +128,7 @@ def _forward_in_graph(call: Call, forced: Forced, wanted: frozenset[str]) -> tup
     call = with_int32_indices(call)
     _forcing.carry_into_checkpoints()
     route = _route_in_graph(call, forced, wanted)
-    _router.announce(route)
+    announce(route, call, forced, wanted)
     if isinstance(route.backend, KernelBackend):
         return route.backend.forward(call, bool(wanted)), route.backend
     return Forward(*route.backend.attend(call)), route.backend

@@ -177,6 +177,6 @@ def refusals(backend: Backend, spec: CallSpec, assume: Assumptions | None = None
     return reasons + [limit.reason(spec) for limit in limits if limit.covers(spec)]
 
 
-def fits(backend: Backend, spec: CallSpec) -> bool:
+def fits(backend: Backend, spec: CallSpec, assume: Assumptions | None = None) -> bool:
     """Whether `refusals` is empty, without importing a library that could not take the call anyway."""
-    return not any(backend.capabilities.call_refusals(spec)) and not refusals(backend, spec)
+    return not any(backend.capabilities.call_refusals(spec)) and not refusals(backend, spec, assume)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnx import _registry
+from attnx import _registry, _tuned
 from attnx._backend import Backend
 from attnx._capabilities import Reason
 from attnx._errors import SlowPathWarning, UnsupportedError
@@ -17,6 +17,7 @@ from attnx._ranking import default_order
 from attnx._registry import Assumptions
 from attnx._spec import CallSpec
 from attnx._text import format_table
+from attnx._tuning_file import Entry
 
 logger = logging.getLogger("attnx")
 
@@ -62,7 +63,9 @@ class Decision:
         return f"{self.call}\n-> {self.backend or 'no backend'}: {self.why}\n\n{table}"
 
 
-def _candidates(spec: CallSpec, forced: Forced) -> tuple[list[Backend], str]:
+def _candidates(
+    spec: CallSpec, forced: Forced, assume: Assumptions | None = None
+) -> tuple[list[Backend], str]:
     """The backends that may run the call, in the order in which they are tried, and the grounds for it."""
     backends = _registry.backends()
     order, why = default_order(spec)
@@ -74,7 +77,22 @@ def _candidates(spec: CallSpec, forced: Forced) -> tuple[list[Backend], str]:
     if not names and len(_built_shapes) >= MAX_SHAPE_BUILDS:
         # A stable sort: a backend that is out of builds still beats the unfused ones.
         candidates.sort(key=lambda b: 2 if not b.capabilities.fused else _needs_build(b, spec))
+    if not names and (tuned := _tuned.find(spec, assume)) is not None:
+        return _in_tuned_order(candidates, spec, tuned.entry), tuned.why
     return candidates, why
+
+
+def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> list[Backend]:
+    """Those that were timed lead, and those that failed come last."""
+    # The very shape that was timed is worth its build. The nearby ones that share its entry are countless.
+    may_build = entry["shape"] == _tuned.shape_of(spec) or len(_built_shapes) < MAX_SHAPE_BUILDS
+
+    def rank(backend: Backend) -> int:
+        if backend.name in entry["order"] and (may_build or not _needs_build(backend, spec)):
+            return entry["order"].index(backend.name)
+        return len(entry["order"]) + (backend.name in entry["failed"])
+
+    return sorted(candidates, key=rank)
 
 
 def _needs_build(backend: Backend, spec: CallSpec) -> bool:
@@ -143,8 +161,8 @@ def _frames_to_caller() -> int:
 
 def decide(spec: CallSpec, forced: Forced, assume: Assumptions | None = None) -> Decision:
     """What `choose` would do, with every backend's verdict. Changes nothing."""
-    candidates, why = _candidates(spec, forced)
-    everyone = dict.fromkeys(candidates + _candidates(spec, None)[0])
+    candidates, why = _candidates(spec, forced, assume)
+    everyone = dict.fromkeys(candidates + _candidates(spec, None, assume)[0])
     reasons = {backend.name: _registry.refusals(backend, spec, assume) for backend in everyone}
     return Decision(
         call=str(spec),

@@ -11,7 +11,7 @@ from attnx import _registry
 from attnx._call import Call, Window
 from attnx._checkpoint import is_first_of_two_runs
 from attnx._checks import with_shared_slopes
-from attnx._dispatch import ROUTE_CACHE_SIZE, find_route, has_nothing_to_compute
+from attnx._dispatch import ROUTE_CACHE_SIZE, find_route, has_nothing_to_compute, recorders
 from attnx._forcing import Forced
 from attnx._indices import check_indices, with_int32_indices
 from attnx._router import Route, announce, observers
@@ -110,7 +110,7 @@ def _facts(tensor: Any) -> Signature:
 
 def remember(signature: Signature | None, call: Call, forced: Forced, shapes: Shapes | None = None) -> None:
     """Keep the route of a checked, four-dimensional call for the next one with this signature."""
-    if signature is None or has_nothing_to_compute(call) or torch.jit.is_tracing():
+    if signature is None or recorders or has_nothing_to_compute(call) or torch.jit.is_tracing():
         return
     route = find_route(call, forced)
     if len(plans) >= ROUTE_CACHE_SIZE:

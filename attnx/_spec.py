@@ -68,7 +68,7 @@ IMPLIED_FEATURES: dict[Feature, frozenset[Feature]] = {
     Feature.PAGED: frozenset({Feature.KV_CACHE}),
 }
 
-_GRADIENT_FEATURES = {
+GRADIENT_FEATURES = {
     "attn_mask": Feature.BIAS_GRAD,
     "bias": Feature.BIAS_GRAD,
     "relative_bias": Feature.RELATIVE_BIAS_GRAD,
@@ -209,9 +209,7 @@ def _alignment_features(call: Call) -> set[Feature]:
 def _backward_features(call: Call, gradients: frozenset[str]) -> set[Feature]:
     if not gradients:
         return set()
-    features = {Feature.BACKWARD} | {
-        _GRADIENT_FEATURES[name] for name in gradients & _GRADIENT_FEATURES.keys()
-    }
+    features = {Feature.BACKWARD} | {GRADIENT_FEATURES[name] for name in gradients & GRADIENT_FEATURES.keys()}
     if call.return_lse:
         features.add(Feature.LSE_GRAD)
     if call.deterministic:

@@ -7,6 +7,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# No test, and no process that one starts, reads or writes the user's own tuning file.
+os.environ["ATTNX_TUNING_FILE"] = "off"
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx import _dispatch, _registry, _router
+from attnx import _dispatch, _registry
 from attnx._backend import Backend
 from attnx._call import Call, Gradients
 from attnx._device import probe
@@ -42,7 +42,7 @@ def choose_backend(call: Call, wanted: frozenset[str], forced: Forced) -> Backen
     route = _dispatch.cached_route(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
     if not _reads_out(route.backend):
         route = _dispatch.cached_route(spec, forced)
-    _router.announce(route)
+    _dispatch.announce(route, call, forced, wanted)
     return route.backend
 
 
