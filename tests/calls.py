@@ -6,6 +6,7 @@ import torch
 
 import attnx
 from attnx import _registry, _router
+from attnx.backends.math import MathBackend
 
 HEADS, KV_HEADS = 4, 2
 
@@ -69,6 +70,17 @@ def routes():
         yield names
     finally:
         _router.observers.remove(observe)
+
+
+class Recorder(MathBackend):
+    name = "recorder"
+
+    def __init__(self):
+        self.calls = []
+
+    def attend(self, call):
+        self.calls.append(call)
+        return super().attend(call)
 
 
 @contextlib.contextmanager

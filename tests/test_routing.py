@@ -14,21 +14,10 @@ import attnx
 from attnx import _device, _dispatch, _registry, _router, _signature
 from attnx._capabilities import Fault
 from attnx._device import find_device
-from attnx.backends.math import MathBackend
 from attnx.plugin import Feature, Installation, Limit
+from tests.calls import Recorder
 
 X = torch.ones(1, 2, 4, 8)
-
-
-class Recorder(MathBackend):
-    name = "recorder"
-
-    def __init__(self):
-        self.calls = []
-
-    def attend(self, call):
-        self.calls.append(call)
-        return super().attend(call)
 
 
 @pytest.fixture(autouse=True)
@@ -352,7 +341,7 @@ def test_entry_points_are_loaded_and_a_broken_one_is_skipped(tmp_path, monkeypat
     package.mkdir()
     (package / "METADATA").write_text("Name: my-kernels\nVersion: 1.0\n")
     (package / "entry_points.txt").write_text(
-        f"[attnx.backends]\nbroken = no_such_module:Backend\nworking = {__name__}:Recorder\n"
+        f"[attnx.backends]\nbroken = no_such_module:Backend\nworking = {Recorder.__module__}:Recorder\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(_registry, "_is_loaded", False)

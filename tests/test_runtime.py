@@ -13,8 +13,7 @@ from torch.testing import assert_close
 
 import attnx
 from attnx import scaled_dot_product_attention as sdpa
-from attnx.backends.math import MathBackend
-from tests.calls import CALLS, HEADS, dense, inputs, packed, paged, registered, results, routes
+from tests.calls import CALLS, HEADS, Recorder, dense, inputs, packed, paged, registered, results, routes
 
 HALF_TOLERANCE = {"atol": 0.03, "rtol": 0.03}
 
@@ -72,17 +71,6 @@ def test_threads_keep_their_own_blocks_and_results():
         found = list(pool.map(work, jobs))
     assert sorted(seen) == sorted(job[0] for job in jobs)
     assert_close(found, list(map(work, jobs)))
-
-
-class Recorder(MathBackend):
-    name = "recorder"
-
-    def __init__(self):
-        self.calls = []
-
-    def attend(self, call):
-        self.calls.append(call)
-        return super().attend(call)
 
 
 @pytest.mark.parametrize("call", [packed, paged])
