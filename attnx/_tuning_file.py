@@ -126,7 +126,7 @@ def add(path: str, additions: Sequence[Setup]) -> None:
             if os.path.exists(target):
                 document = _read_document(path)
             _replace(target, document | {"setups": _merged(document["setups"], additions)})
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
         raise UnusableFileError(
             f"The tuning file {path} cannot be written ({error}). Name another in {VARIABLE}."
         ) from error

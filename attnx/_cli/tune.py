@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise attnx.InvalidInputError(
             "Give either a script, as in `attnx tune train.py`, or --shape B,H,L,D with its options."
         )
-    device = _device(arguments.device)
+    # Looking for the GPU starts CUDA, after which a script could neither choose its cards nor fork.
+    device = torch.device("cpu") if arguments.command else _device(arguments.device)
     workload = described_workload(arguments, on_gpu=device.type == "cuda")
     with attnx.tune() as report, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         if workload is None:

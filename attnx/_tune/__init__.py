@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 from torch.utils import checkpoint
+from tqdm import tqdm
 
 from attnx import _registry, _tuned, _tuning_file
 from attnx._bench.timing import free_memory
@@ -46,6 +47,8 @@ def tune() -> Iterator[Report]:
     # Around a graph break, torch.compile would trace the trials too.
     finish = torch.compiler.disable(_finish) if "torch._dynamo" in sys.modules else _finish
     finish(recording, report)
+    if failures := report.failures():
+        warnings.warn("\n  ".join(["attnx.tune found faults:", *failures]), RuntimeWarning, stacklevel=3)
 
 
 def _refuse_graphs() -> None:
@@ -63,7 +66,7 @@ def _finish(recording: Recording, report: Report) -> None:
     gc.collect()
     is_mid_step = _has_open_checkpoint()
     try:
-        for sample in recording.samples.values():
+        for sample in tqdm(recording.samples.values(), "attnx tune", unit="call", leave=False, disable=None):
             # Any library's checkpoint may run a call again, and another backend's dropout mask would
             # silently spoil its gradients.
             is_deferred = is_mid_step or sample.spec.dropout_p > 0
@@ -72,8 +75,6 @@ def _finish(recording: Recording, report: Report) -> None:
         free_memory()
     _tuning_file.add(report.path, _as_setups(report.outcomes))
     _tuned.follow(report.path, _as_setups([each for each in report.outcomes if not each.is_deferred]))
-    if failures := report.failures():
-        warnings.warn("\n  ".join(["attnx.tune found faults:", *failures]), RuntimeWarning, stacklevel=4)
 
 
 def _has_open_checkpoint() -> bool:

@@ -17,6 +17,8 @@ from attnx.backends.operands import VECTOR_BYTES, without_broadcast
 _OPERANDS = DIFFERENTIABLE_FIELDS[:3]
 # These are large, and no kernel's work depends on their values.
 _REDRAWN = (*_OPERANDS, "bias")
+# A float mask hides keys with such values. In a row of nothing else they would round the scores away.
+_HIDING = -1e3
 
 
 class _Layout(NamedTuple):
@@ -63,6 +65,8 @@ class Sample:
                 fields[name] = kept.draw(generator, query_spread if name == "query" else 1)
             elif isinstance(kept, _Values):
                 fields[name] = kept.unexpanded.to(self.device, copy=True).expand(kept.shape)
+        if (mask := fields["attn_mask"]) is not None and mask.is_floating_point():
+            torch.threshold_(without_broadcast(mask), _HIDING, -torch.inf)
         return Call(**fields)
 
 

@@ -25,6 +25,7 @@ _TERM_SLACK = 4
 _BLOCK_ROWS = 32
 _SMALLEST_BLOCK = 0.25  # a block counts as at least this share of a typical one
 _NEGLIGIBLE = 1e-6
+_PLAIN_MULTIPLE = 4
 
 
 class Step:
@@ -58,6 +59,12 @@ class Reference:
         self._keyed = with_dropout_keys(call)
         self._expected = self._precisely(self._keyed)
         self._undropped: Results | None = None
+        self._plain_errors = self._errors_of_float32() if call.query.dtype == torch.float32 else {}
+
+    def _errors_of_float32(self) -> dict[str, float]:
+        """Large scores, such as ALiBi's for distant keys, cost every float32 backend some digits."""
+        plain = Step(CHUNKED, self._keyed, self._wanted, self._seeds)()
+        return {name: _worst_error(x, self._expected[name]) for name, x in plain.items() if name != "lse"}
 
     def _precisely(self, call: Call) -> Results:
         is_wide = call.query.dtype.itemsize >= 4 and call.query.device.type != "mps"
@@ -95,6 +102,7 @@ class Reference:
                 continue
             if name.removeprefix("gradient of ") in DIFFERENTIABLE_FIELDS[3:]:
                 limit = _TERM_SLACK * max(limit, _tolerance(found))
+            limit = max(limit, _PLAIN_MULTIPLE * self._plain_errors.get(name, 0))
             if not (error := _worst_error(found, expected)) <= limit:
                 raise WrongResult(f"the {name} is off by {error:.2g} of its size; the limit is {limit:.2g}")
 

@@ -1,15 +1,9 @@
-"""attnx.tune, its file and its command. Backends made for the test state their own times: nothing is timed."""
+"""attnx.tune and its command: what is recorded, checked and followed."""
 
 import json
-import os
-import shutil
 import sys
 import types
-import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,71 +11,19 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attnx
-from attnx import _registry, _router, _signature, _tuned, _tuning_file
+from attnx import _registry, _router, _signature
 from attnx import scaled_dot_product_attention as sdpa
 from attnx._bench.timing import samples_ms
 from attnx._cli import main
 from attnx._tune import trial
 from attnx.backends.math import MathBackend
-from attnx.plugin import Feature, Installation, Limit
+from attnx.plugin import Feature, Limit
 from tests.calls import CALLS, dense, inputs, results, routes
+from tests.tuning.support import X, add, of_length, ran, restart, route, tune
 
-VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.json"  # frozen: every release must open it
-X = torch.linspace(-1, 1, 512).view(1, 2, 32, 8)
 REAL_BACKENDS = dict(_registry.backends())
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-ran = []
-
-
-class Fake(MathBackend):
-    def __init__(self, name, ms=1.0, without=(), attend=None, **capabilities):
-        self.name, self.ms, self.version, self.ranks_before = name, ms, "1.0", "math"
-        self.compute = attend or super().attend
-        fused = {"fused": True, "linear_memory": True, "features": frozenset(Feature) - set(without)}
-        self.capabilities = replace(self.capabilities, **fused | capabilities)
-
-    def probe(self, device):
-        return Installation(self.version)
-
-    def attend(self, call):
-        ran.append((self, call))
-        return self.compute(call)
-
-
-def add(*arguments, **options):
-    attnx.register_backend(backend := Fake(*arguments, **options))
-    return backend
-
-
-def restart():
-    """Forget what a new process would not know."""
-    _tuned._table.__init__()
-    _router._built_shapes.clear()
-    _registry.forget_choices()
-
-
-def stated_ms(function, device, budget):
-    function()
-    return [ran[-1][0].ms]
-
-
-@pytest.fixture(autouse=True)
-def file(tmp_path, monkeypatch):
-    """The tuning file. The default order is usual (2 ms), quick (1 ms), math."""
-    for variable in ("ATTNX_BACKEND", "ATTNX_STRICT", "ATTNX_TUNING_FILE"):
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(_registry, "_backends", {"math": Fake("math", 0.0, linear_memory=False)})
-    monkeypatch.setattr(_registry, "_plug_ins", [])
-    monkeypatch.setattr(_router, "_built_shapes", set())
-    monkeypatch.setattr(_tuned, "_table", _tuned._Table())
-    monkeypatch.setattr(trial, "samples_ms", stated_ms)
-    add("usual", 2.0)
-    add("quick", 1.0)
-    yield tmp_path / "attnx" / "tuning.json"
-    ran.clear()
-    _registry.forget_choices()
 
 
 @pytest.fixture
@@ -90,25 +32,6 @@ def _real_backends(monkeypatch):
     monkeypatch.setattr(_registry, "_plug_ins", [])
     monkeypatch.setattr(trial, "samples_ms", lambda function, device, budget: samples_ms(function, device, 1))
     restart()
-
-
-def route(x=X, **options):
-    """The backend of a call, on which its repeat and explain must agree."""
-    with routes() as names:
-        for _ in range(2):
-            sdpa(x, x, x, **options)
-    assert names == [attnx.explain(x, x, x, **options).backend] * 2
-    return names[0]
-
-
-def tune(x=X, **options):
-    with attnx.tune() as report:
-        sdpa(x, x, x, **options)
-    return report
-
-
-def of_length(length):
-    return torch.ones(1, 2, length, 8)
 
 
 def test_this_process_and_later_ones_follow_the_winner(file):
@@ -225,7 +148,7 @@ def test_a_wrong_backend_never_wins(problem, dtype):
     options = {"is_causal": True, "return_lse": True, "sinks": torch.ones(2, requires_grad=True)}
     with pytest.warns(RuntimeWarning, match=f"cheat on .*{problem}") as caught:
         report = tune(x, **options)
-    assert caught[0].filename == __file__
+    assert caught[0].filename == tune.__code__.co_filename
     assert list(report.to_dict()["calls"][0]["failed"]) == ["cheat"]
     assert route(x, **options) == "quick"
     assert "cheat failed its check" in attnx.explain(x, x, x, **options).why
@@ -237,6 +160,22 @@ def test_a_wrong_default_is_avoided_even_with_no_winner():
     with pytest.warns(RuntimeWarning, match="usual"):
         assert "FAILED: the output is off" in str(tune())
     assert route() == "math"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attn_mask": torch.full((1, 1, 32, 32), -1e4).triu().expand(1, 2, -1, -1)},
+        {"attn_mask": torch.full((32, 32), -1e9).triu()},
+        {"alibi_slopes": torch.tensor([0.5, 0.3]), "q_offset": 50_000},
+    ],
+)
+def test_the_rounding_of_large_scores_is_no_fault_and_hides_none(options):
+    add("cheat", 0.1, attend=altered(without_last_row))
+    with pytest.warns(RuntimeWarning, match="cheat"):
+        report = tune(X.clone().requires_grad_(), **options)
+    assert list(report.to_dict()["calls"][0]["failed"]) == ["cheat"]
+    assert all(x.isfinite().all() for x in options.values() if torch.is_tensor(x))
 
 
 def test_dropout_is_checked_with_a_shared_mask_or_with_a_librarys_own():
@@ -329,6 +268,10 @@ def test_a_compiled_function_is_tuned_from_outside_and_never_while_traced():
             compiled(X)
         compiled(X)
     assert names == ["usual", "quick"]
+    add("cheat", 0.1, attend=altered(without_last_row))
+    with pytest.warns(RuntimeWarning, match="cheat") as caught:
+        tune(is_causal=True)
+    assert caught[0].filename == tune.__code__.co_filename
     with torch._subclasses.FakeTensorMode(), pytest.raises(attnx.UnsupportedError, match="traced"):
         tune()
 
@@ -343,114 +286,6 @@ def test_nothing_is_timed_in_a_capture_or_after_an_error(monkeypatch):
     with pytest.raises(attnx.UnsupportedError, match="captured"), attnx.tune():
         route(), start_capture()
     assert [backend.name for backend, _ in ran] == ["usual"] * 4
-
-
-def only_warning():
-    """Of a new process, which must take the default order."""
-    restart()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert route() == route(of_length(33)) == route(is_causal=True) == "usual"
-    (warning,) = caught
-    return str(warning.message)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "problem"),
-    [
-        (lambda text: text[:-20], "is damaged"),
-        (lambda text: b"", "is damaged"),
-        (lambda text: b"\xff" + text, "is damaged"),
-        (lambda text: b"[" * 100_000, "is damaged"),
-        (lambda text: b"[]", "no format version"),
-        (lambda text: text.replace(b'"version": 1', b'"version": true'), "no format version"),
-        (lambda text: text.replace(b'"order"', b'"odder"'), "a field is missing"),
-        (lambda text: text.replace(b'"quick",', b"7,"), "wrong type"),
-        (lambda text: text.replace(b'"version": 1', b'"version": 2'), "has format 2"),
-    ],
-)
-def test_a_damaged_or_newer_file_warns_once_and_is_never_overwritten(file, spoil, problem):
-    tune()
-    file.write_bytes(content := spoil(file.read_bytes()))
-    assert problem in only_warning()
-    with pytest.raises(attnx.InvalidInputError, match=problem), attnx.tune():
-        pytest.fail("the block must not run in vain")
-    assert file.read_bytes() == content
-
-
-@pytest.mark.parametrize("change", ["attnx is 9", "torch is 9", "backend usual is 9", "backend new is 1.0"])
-def test_a_stale_entry_warns_once_and_tuning_again_keeps_it(file, monkeypatch, change):
-    tune(), tune(is_causal=True)
-    (before,) = _tuning_file.read(file)
-    owners = {"attnx": attnx, "torch": torch}
-    if (name := change.split()[-3]) in owners:
-        monkeypatch.setattr(owners[name], "__version__", "9")
-    elif name == "new":
-        add("new", 5.0)
-    else:
-        _registry.backends()[name].version = "9"
-    assert f"is stale: {change}" in only_warning()
-    tune()
-    restart()
-    assert route() == "quick"
-    assert _tuning_file.read(file)[0] == before
-
-
-def test_the_variable_pins_a_file_or_switches_tuning_off(file, tmp_path, monkeypatch):
-    tune()
-    monkeypatch.setenv("ATTNX_TUNING_FILE", "off")
-    restart()
-    assert route() == "usual"
-    with pytest.raises(attnx.InvalidInputError, match="is 'off'"):
-        tune()
-    monkeypatch.setenv("ATTNX_TUNING_FILE", str(file / "below-a-file.json"))
-    with pytest.raises(attnx.InvalidInputError, match="cannot be written"):
-        tune()
-    link, target = tmp_path / "link.json", tmp_path / "target.json"
-    monkeypatch.setenv("ATTNX_TUNING_FILE", str(link))
-    assert "link.json cannot be read" in only_warning()
-    link.symlink_to(target)
-    tune(is_causal=True)
-    restart()
-    assert (route(), route(is_causal=True), link.is_symlink()) == ("usual", "quick", True)
-
-
-def test_a_version_1_file_is_followed_and_survives_a_merge(file, monkeypatch):
-    monkeypatch.setattr(_tuned, "device_name", lambda device: "cpu x86_64 AVX2")
-    monkeypatch.setattr(attnx, "__version__", "0.1.0")
-    monkeypatch.setattr(torch, "__version__", "2.11.0")
-    file.parent.mkdir()
-    shutil.copy(VERSION_1, file)
-    file.chmod(0o660)
-    assert route(is_causal=True) == route(bias=torch.zeros(2, 32, 32), window=(7, None)) == "quick"
-    tune()
-    merged = json.loads(file.read_text())
-    del merged["setups"][1]["calls"]["float32 B~1 H=2/2 L~32 S~32 D=8/8"]
-    assert merged == json.loads(VERSION_1.read_text())
-    assert file.stat().st_mode & 0o777 == 0o660
-
-
-def test_concurrent_writers_lose_nothing_and_readers_see_whole_files(file):
-    entry = {"order": [], "failed": {}, "shape": [], "milliseconds": {}}
-
-    def write(index):
-        _tuning_file.add(file, [{"device": str(index % 2), "versions": {}, "calls": {str(index): entry}}])
-        return _tuning_file.read(file)
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(write, range(24)))
-    assert sorted(int(kind) for setup in _tuning_file.read(file) for kind in setup["calls"]) == [*range(24)]
-
-
-def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError("no space left")
-
-    tune()
-    before = file.read_bytes()
-    with pytest.raises(attnx.InvalidInputError, match="no space left"), attnx.tune():
-        route(is_causal=True), monkeypatch.setattr(os, "fsync", full_disk)
-    assert (file.read_bytes(), list(file.parent.glob("*.tmp"))) == (before, [])
 
 
 def test_the_command_tunes_a_shape_which_explain_then_shows(capsys):
@@ -470,6 +305,7 @@ def test_the_command_tunes_a_script_unless_it_fails(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("attnx._cli.run.atexit", types.SimpleNamespace(register=lambda summary: None))
+    monkeypatch.setattr("attnx._cli.tune.default_torch_device", lambda: pytest.fail("this starts CUDA"))
     script = tmp_path / "train.py"
     script.write_text(
         "import sys, torch\nprint(sys.argv[1:])\n"
@@ -525,9 +361,12 @@ def test_the_real_backends_of_a_gpu_pass_their_checks_and_a_capture_is_left_alon
     options = {"size": 64, "trains": True, "device": "cuda", "dtype": torch.bfloat16}
     problems = [(call, inputs(call, 256, 256, **options)) for call in CALLS]
     frozen = [x.detach() for x in problems[0][1]]
-    expected, graph = dense(*frozen), torch.cuda.CUDAGraph()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # a library sets up its state for a stream before the capture
+        expected = dense(*frozen)
     with attnx.tune() as report:
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=stream):
             captured = dense(*frozen)
         for call, arguments in problems:
             call(*arguments)
