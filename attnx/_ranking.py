@@ -16,26 +16,76 @@ class Order(NamedTuple):
     leaders: tuple[str, ...]
 
 
+# A call's work counts the multiplications of its forward. On an H100, a step with less than this takes the
+# GPU under 0.4 ms, which is less than the host needs to launch the Hopper kernels.
+_SHORT_CALL = 1.5e10
+_TINY_CALL = 3e9
+_MOST_DECODE_QUERIES = 16
+_POSITIONAL = {Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP}
+
+
+def _work(spec: CallSpec) -> float:
+    keys = spec.kv_len / 2 if Feature.CAUSAL in spec.features else spec.kv_len
+    if spec.window is not None and spec.window[0] is not None:
+        keys = min(keys, spec.window[0] + (spec.window[1] or 0) + 1)
+    return spec.q_rows * spec.heads * keys * (spec.head_size + spec.value_size)
+
+
 def _always(spec: CallSpec) -> bool:
     return True
 
 
-def _has_dropout(spec: CallSpec) -> bool:
-    return Feature.DROPOUT in spec.features
+def _trains(spec: CallSpec) -> bool:
+    return spec.trains
 
+
+def _decodes(spec: CallSpec) -> bool:
+    return spec.q_len <= _MOST_DECODE_QUERIES and not spec.trains
+
+
+def _is_tiny(spec: CallSpec) -> bool:
+    return _work(spec) < _TINY_CALL and not spec.dropout_p
+
+
+def _is_short(spec: CallSpec) -> bool:
+    return _work(spec) < _SHORT_CALL
+
+
+def _suits_own_kernel(spec: CallSpec) -> bool:
+    return spec.dropout_p > 0 or not _POSITIONAL.isdisjoint(spec.features)
+
+
+def _beats_cudnn(spec: CallSpec) -> bool:
+    """Above head size 128 our backward takes two passes."""
+    size = max(spec.head_size, spec.value_size)
+    return size > 64 and (size <= 128 or not spec.trains)
+
+
+_H100 = "measured on an H100"
+_UNTIMED = "from published figures, not measured on this card"
+_AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
+# fmt: off
 _ORDERS = (
-    Order(("cuda",), _has_dropout, "our kernels draw dropout most cheaply", ("triton",)),
-    Order(
-        ("sm_90",),
-        _always,
-        "the order measured on an H100",
-        ("flash.fa4", "flash.fa3", "sdpa.cudnn", "triton"),
-    ),
+    Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
+    Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
+    Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
+    Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
+    Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
+    Order(("sm_90",), _beats_cudnn, "", ("triton",)),
+    Order(("sm_90",), _always, "", ("sdpa.cudnn", "triton")),
+    Order(("sm_75",), _always, "Triton uses no tensor cores on this card", ("sdpa.efficient", "triton")),
+    Order(("sm_8?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "triton", "sdpa", "flash")),
+    Order(("sm_1[01]?",), _always, _UNTIMED, ("flash.fa4", "sdpa.cudnn", "flash.fa2", "sdpa.flash")),
+    Order(("sm_12?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "sdpa.cudnn", "triton")),
+    Order(("CDNA*",), _trains, f"the order for training, {_UNTIMED}", ("sdpa.flash", "triton", *_AMD_BUILDS)),
+    Order(("CDNA*",), _always, _UNTIMED, ("flash.ck", "sdpa.flash", "triton")),
+    Order(("RDNA*",), _always, _UNTIMED, ("sdpa.flash", "triton")),
     Order(("cuda", "rocm"), _always, "fused kernels first", ("flash", "sdpa.flash", "triton", "sdpa")),
     Order(("*",), _always, "fused kernels first", ("sdpa", "chunked", "math")),
 )
+# fmt: on
 
 
 def default_order(spec: CallSpec) -> tuple[list[str], str]:

@@ -1,6 +1,8 @@
 """The base of backends that bring their own backward, and its tie to autograd."""
 
 import abc
+import functools
+import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -68,11 +70,13 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         result = backend.forward(call, True)
         # Every tensor goes through save_for_backward, so that saved-tensor hooks can free or move it.
-        ctx.slots = (*_TENSOR_SLOTS, _OFFSET_SLOT) if isinstance(call.q_offset, Tensor) else _TENSOR_SLOTS
-        ctx.fields = list(call)
-        for slot in ctx.slots:
-            ctx.fields[slot] = None
-        ctx.save_for_backward(*[call[slot] for slot in ctx.slots], *result[:3], *result.extras)
+        ctx.slots = slots = [slot for slot in _TENSOR_SLOTS if call[slot] is not None]
+        if isinstance(call.q_offset, Tensor):
+            slots.append(_OFFSET_SLOT)
+        ctx.fields = fields = list(call)
+        for slot in slots:
+            fields[slot] = None
+        ctx.save_for_backward(*[call[slot] for slot in slots], *result[:3], *result.extras)
         ctx.backend = backend
         ctx.set_materialize_grads(False)
         return result.out, result.lse if call.return_lse else None
@@ -85,8 +89,8 @@ class _Attention(torch.autograd.Function):
         call = Call._make(fields)
         out, lse, stats, *extras = saved[len(ctx.slots) :]
         needs = ctx.needs_input_grad[2:]
-        wanted = frozenset(name for name, needed in zip(DIFFERENTIABLE_FIELDS, needs, strict=True) if needed)
-        d_out, d_lse = torch.zeros_like(out) if d_out is None else _arrived(d_out), _arrived(d_lse)
+        wanted = _wanted(needs)
+        d_out, d_lse = torch.zeros_like(out) if d_out is None else arrived(d_out), arrived(d_lse)
         if needs_formula(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse):
             if call.dropout_p and call.dropout_keys is None:
                 raise UnsupportedError(
@@ -101,13 +105,18 @@ class _Attention(torch.autograd.Function):
         return None, None, *[grad if needed else None for grad, needed in zip(gradients, needs, strict=True)]
 
 
+@functools.cache
+def _wanted(needs: tuple[bool, ...]) -> frozenset[str]:
+    return frozenset(itertools.compress(DIFFERENTIABLE_FIELDS, needs))
+
+
 def is_opaque(x: object) -> bool:
     """Whether `x` is a tensor subclass that handles operators itself, and may have no memory to point to."""
     kind = type(x)
     return kind is not Tensor and issubclass(kind, Tensor) and kind.__torch_dispatch__ is not _NO_DISPATCH
 
 
-def _arrived(gradient: Any) -> Any:
+def arrived(gradient: Any) -> Any:
     """The plain tensor behind the result of an asynchronous collective."""
     return gradient.trigger_wait() if hasattr(gradient, "trigger_wait") else gradient
 

@@ -69,7 +69,7 @@ class StandIns(TorchDispatchMode):
 
     def _flash_attention(self, query, key, value, scale, is_causal, **_):
         results = formula(query, key, value, scale, is_causal, None, key.shape[2] - query.shape[2])
-        return *results, None, None, 0, 0, SEED, OFFSET, None
+        return *results, None, None, query.shape[2], key.shape[2], SEED, OFFSET, None
 
     def _flash_attention_backward(self, grad_out, query, key, value, logsumexp, scale, is_causal, **rest):
         assert logsumexp.is_contiguous()
@@ -137,6 +137,42 @@ def test_transposed_views_are_not_copied(name, rows):
         passed = [arguments[field].data_ptr() for field in ("query", "key", "value")]
         assert passed == [x.data_ptr() for x in (query, key, value)]
     assert arguments.get("grad_out", arguments.get("grad_out_")).data_ptr() == d_out.data_ptr()
+
+
+def weighted_sum(out, leaves):
+    return torch.autograd.grad(out, leaves, out.detach().mT.contiguous().mT, retain_graph=True)
+
+
+def second_order(out, leaves):
+    first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+    return torch.autograd.grad(sum(x.square().sum() for x in first), leaves, retain_graph=True)
+
+
+def batched(out, leaves):
+    d_outs = torch.stack([out.detach(), out.detach().cos()])
+    return torch.autograd.grad(out, leaves, d_outs, is_grads_batched=True, retain_graph=True)
+
+
+@pytest.mark.parametrize(("name", "q_offset"), [("sdpa.cudnn", 0), ("sdpa.flash", 4)])
+@pytest.mark.parametrize("differentiate", [weighted_sum, second_order, batched])
+@pytest.mark.parametrize("learned", [(0, 1, 2), (1,)])
+def test_torchs_own_derivative_serves_every_kind_of_backward(name, q_offset, differentiate, learned, device):
+    like = {"device": device, "dtype": torch.bfloat16 if device.type == "cuda" else torch.float32}
+    operands = [torch.randn(2, 2, n, 16, **like, requires_grad=i in learned) for i, n in enumerate((5, 9, 9))]
+    call, leaves = Call(*operands, 0.3, is_causal=True, q_offset=q_offset), [operands[i] for i in learned]
+    exact = MathBackend().attend(call)[0]
+    with StandIns() if device.type == "cpu" else torch.enable_grad():
+        out = _registry.backends()[name].attend(call)[0]
+        assert out.grad_fn.name().startswith("ScaledDotProduct")
+        found = differentiate(out, leaves) + weighted_sum(out, leaves)
+    for x, expected in zip(found, differentiate(exact, leaves) + weighted_sum(exact, leaves), strict=True):
+        assert (x - expected).norm() < 8 * torch.finfo(x.dtype).eps * expected.norm()
+
+
+def test_a_saved_tensor_hook_may_change_strides():
+    call = Call(*map(LAYOUTS["transposed"], (2, 2, 2)), 0.3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_matches_formula("sdpa.cudnn", call)
 
 
 @pytest.mark.parametrize("name", ["sdpa.flash", "sdpa.efficient"])

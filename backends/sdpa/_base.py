@@ -14,6 +14,7 @@ from attnx._device import Device, probe
 from attnx._spec import Feature
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import padded, unpadded, with_positive_scale
+from attnx.backends.sdpa._derivative import saves_as_is, with_guarded_backward
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 AMPERE_ONWARD = ("sm_8?", "sm_90", "sm_1[012]?")
@@ -63,6 +64,9 @@ def rocm_problem(device: Device, can_use: Callable[[SDPAParams], bool]) -> Reaso
 class GpuKernel(TorchKernel):
     """Hands its operators aligned tensors, head sizes that are multiples of 8, and a positive scale."""
 
+    # Whether torch's own derivative may serve a simple call. It needs a third of the host time of ours.
+    has_derivative = False
+
     @abc.abstractmethod
     def run_forward(self, call: Call, needs_lse: bool) -> Forward: ...
 
@@ -71,6 +75,16 @@ class GpuKernel(TorchKernel):
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, random_state: tuple[Tensor | None, ...]
     ) -> tuple[Tensor, ...]:
         """The gradients of query, key and value. `random_state` is empty without dropout."""
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
+        is_simple = self.has_derivative and not call.return_lse and not call.dropout_p
+        if not is_simple or not saves_as_is() or _fitted(call) is not call:
+            return super().attend(call)
+        trains = torch.is_grad_enabled() and (
+            call.query.requires_grad or call.key.requires_grad or call.value.requires_grad
+        )
+        out = self.run_forward(call, trains).out
+        return (with_guarded_backward(out, call.q_offset) if trains else out), None
 
     def forward(self, call: Call, trains: bool) -> Forward:
         fitted = _fitted(call)

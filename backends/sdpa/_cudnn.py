@@ -30,6 +30,7 @@ def _has_large_heads(spec: CallSpec) -> bool:
 class CudnnBackend(GpuKernel):
     name = "sdpa.cudnn"
     operators = ("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward")
+    has_derivative = True
     # Masks and dropout are left out for their faults.
     capabilities = Capabilities(
         devices=AMPERE_ONWARD,
@@ -75,7 +76,7 @@ class CudnnBackend(GpuKernel):
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         results = torch._scaled_dot_product_cudnn_attention(
-            call.query, call.key, call.value, None, needs_lse, 0.0, call.is_causal, scale=call.scale
+            call.query, call.key, call.value, None, needs_lse, _NO_DROPOUT, call.is_causal, scale=call.scale
         )
         return Forward(results[0], results[1].squeeze(3) if needs_lse else None)
 

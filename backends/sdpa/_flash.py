@@ -28,6 +28,7 @@ _STATE_DTYPE = torch.int64 if torch.version.hip else torch.uint64
 class FlashBackend(GpuKernel):
     name = "sdpa.flash"
     operators = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward")
+    has_derivative = True
     capabilities = Capabilities(
         devices=(*AMPERE_ONWARD, *AOTRITON_CARDS),
         dtypes=HALF_DTYPES,

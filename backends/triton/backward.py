@@ -52,7 +52,7 @@ class Backward:
                 found["alibi_slopes"] = _slope_gradient(plan, sums[kernels.SLOPE.value])
             if relative:
                 found["relative_bias"] = _relative_gradient(plan, saved, sums)
-        return Gradients(**{name: found[name].to(getattr(call, name).dtype) for name in wanted})
+        return Gradients(**{name: _converted(found[name], getattr(call, name).dtype) for name in wanted})
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
         call, variant, found = self.plan.call, self.plan.variant, {}
@@ -95,6 +95,10 @@ class Backward:
             arguments,
             (plan.variant, tiles.queries, tiles.keys, tiles.upright),
         )
+
+
+def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # even an idle `to` would be a step of the tape
 
 
 def _count_parts(plan: Plan, programs: int, steps: int) -> int:
@@ -157,7 +161,7 @@ def _relative_gradient(plan: Plan, saved: Saved, sums: Tensor) -> Tensor:
     arguments = (problem, plan.spans(size) if has_one_span else None, saved, shares, diagonals, parts)
     plan.launch(band_gradient, programs * parts, tiles, arguments, (plan.variant, size))
     gradient = shares.sum(0)
-    far_left, far_right = sums[kernels.FAR_LEFT.value : kernels.FAR_RIGHT.value + 1].sum((1, 3))
-    gradient[:, 0] += far_left
-    gradient[:, -1] += far_right
+    far = sums[kernels.FAR_LEFT.value : kernels.FAR_RIGHT.value + 1].sum((1, 3))
+    gradient[:, 0].add_(far[0])
+    gradient[:, -1].add_(far[1])
     return gradient

@@ -7,7 +7,7 @@ the time. Here the signature follows from the arguments' types alone, which also
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _TYPE_NAMES = {
 }
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which holds its products there
 Path = tuple[int, ...]
+Launch = Callable[..., None]
 
 
 class _Signature:
@@ -105,18 +106,32 @@ class Launcher:
     def __call__(
         self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
     ) -> None:
+        self.prepare(kernel, programs, tiles, arguments, constants)(*arguments)
+
+    def prepare(
+        self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
+    ) -> Launch:
+        """The launch, as a function of these arguments or of others with the same types."""
         # Each tensor's dtype and each Term's layout follow from the constants, which include the Variant.
         types = [tuple(map(type, x)) if isinstance(x, tuple) else type(x) for x in arguments]
         key = (id(kernel), tiles, constants, *types)
-        compiled = self._compiled.get(key)
+        compiled, index = self._compiled.get(key), self.index
         if compiled is None:
-            compiled = self._compiled[key] = compile_kernel(kernel, self.device, tiles, arguments, constants)
-        stream = torch._C._cuda_getCurrentRawStream(self.index)  # type: ignore[arg-type]
-        if torch._C._cuda_getDevice() == self.index:
-            compiled[programs, 1, 1](*arguments, *constants, stream=stream)
-        else:
-            with torch.cuda.device(self.index):
-                compiled[programs, 1, 1](*arguments, *constants, stream=stream)
+            compiled = compile_kernel(kernel, self.device, tiles, arguments, constants)
+            with torch.cuda.device(index):
+                compiled[1, 1, 1]  # loads the kernel onto the current device
+            self._compiled[key] = compiled
+        run = compiled[programs, 1, 1]
+
+        def launch(*arguments: Any) -> None:
+            stream = torch._C._cuda_getCurrentRawStream(index)  # type: ignore[arg-type]
+            if torch._C._cuda_getDevice() == index:
+                run(*arguments, *constants, stream=stream)
+            else:
+                with torch.cuda.device(index):
+                    run(*arguments, *constants, stream=stream)
+
+        return launch
 
 
 class Interpreter(Launcher):
@@ -124,13 +139,16 @@ class Interpreter(Launcher):
 
     _one_at_a_time = threading.Lock()  # the interpreter patches triton.language while it runs
 
-    def __call__(
+    def prepare(
         self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
-    ) -> None:
+    ) -> Launch:
         import numpy
 
-        with self._one_at_a_time, numpy.errstate(all="ignore"), _mended_interpreter():
-            kernel[(programs,)](*arguments, *constants)
+        def launch(*arguments: Any) -> None:
+            with self._one_at_a_time, numpy.errstate(all="ignore"), _mended_interpreter():
+                kernel[(programs,)](*arguments, *constants)
+
+        return launch
 
 
 @contextlib.contextmanager

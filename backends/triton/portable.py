@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from attnx.backends.triton.problem import MAX_ROW_STRIDE
 if TYPE_CHECKING:
     from attnx.backends.triton.launch import Launcher
     from attnx.backends.triton.planning import Plan
+    from attnx.backends.triton.replay import Replayer
 
 _HEAD_MULTIPLE = 8
 
@@ -56,18 +57,42 @@ class PortableBackend(KernelBackend):
         return Installation(triton.__version__)
 
     def forward(self, call: Call, trains: bool) -> Forward:
-        plan = _plan(call)
+        return self._forward_pass(launcher_for(call.query.device), _precision_flag(call), trains, *call)
+
+    def backward(
+        self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    ) -> Gradients:
+        launcher, flag = launcher_for(call.query.device), _precision_flag(call)
+        return self._backward_pass(launcher, flag, wanted, d_out, d_lse, *forward[:3], *call)
+
+    @functools.cached_property
+    def _forward_pass(self) -> "Replayer[Forward]":
+        from attnx.backends.triton.replay import Replayer
+
+        return Replayer(self._forward)
+
+    @functools.cached_property
+    def _backward_pass(self) -> "Replayer[Gradients]":
+        from attnx.backends.triton.replay import Replayer
+
+        return Replayer(self._backward)
+
+    def _forward(self, launcher: "Launcher", _flag: str | None, trains: bool, *fields: Any) -> Forward:
+        call = Call(*fields)
+        plan = _plan(call, launcher)
         result = self.run_forward(plan, trains)
         if plan.call is call:
             return result
         return result._replace(out=unpadded(result.out, call.value.shape[3]).to(call.query.dtype))
 
-    def backward(
-        self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    def _backward(
+        self, launcher: "Launcher", _flag: str | None, wanted: frozenset[str], *tensors_and_fields: Any
     ) -> Gradients:
-        plan = _plan(call)
+        d_out, d_lse, out, lse, stats, *fields = tensors_and_fields
+        call = Call(*fields)
+        plan = _plan(call, launcher)
         dtype = plan.variant.dtype
-        forward = forward._replace(out=_as_operand(forward.out, dtype))
+        forward = Forward(_as_operand(out, dtype), lse, stats)
         d_lse = None if d_lse is None else d_lse.contiguous()
         gradients = self.run_backward(plan, forward, _as_operand(d_out, dtype), d_lse, wanted)
         if plan.call is call:
@@ -101,10 +126,14 @@ def launcher_for(device: torch.device) -> "Launcher":
     return Launcher(probe(device), device.index)
 
 
-def _plan(call: Call) -> "Plan":
+def _precision_flag(call: Call) -> str | None:
+    """The one setting that a pass reads, which must therefore keep its tapes apart."""
+    return torch.backends.cuda.matmul.fp32_precision if call.query.dtype == torch.float32 else None
+
+
+def _plan(call: Call, launcher: "Launcher") -> "Plan":
     from attnx.backends.triton.planning import Plan
 
-    launcher = launcher_for(call.query.device)
     if launcher.device.kind == "cpu":  # the interpreter's bfloat16 arithmetic is silently wrong
         tensors = {
             n: x for n, x in call._asdict().items() if isinstance(x, Tensor) and x.dtype == torch.bfloat16

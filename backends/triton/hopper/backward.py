@@ -2,7 +2,7 @@
 
 A program holds 128 keys, 64 in each warpgroup, and streams the queries past them. Both warpgroups leave their
 score gradients in shared memory, and each turns all of them into half of the queries' gradient, one step
-late, so that neither waits for the other. TMA adds those halves into a float32 buffer, in no fixed order.
+late, so that neither waits for the other. TMA adds those halves, unscaled, into a SplitSum, in no fixed order.
 """
 
 from typing import Any, NamedTuple
@@ -126,13 +126,8 @@ def _next_place(P: Problem, tiles: Range, place: Place) -> Place:
 
 
 @gluon.jit
-def _position(P: Problem, seq: Sequence, kv_head: gl.tensor, place: Place, column: gl.tensor) -> gl.tuple:
-    return (
-        seq.entry.to(gl.int32),
-        kv_head * P.group + place.member,
-        seq.q_start + place.tile * QUERIES,
-        column,
-    )
+def _position(P: Problem, seq: Sequence, kv_head: gl.tensor, place: Place) -> gl.tuple:
+    return seq.entry.to(gl.int32), kv_head * P.group + place.member, seq.q_start + place.tile * QUERIES, 0
 
 
 @gluon.jit
@@ -154,7 +149,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> 
         )
         place = _first_place(P, seq, tiles)
         for i in range((tiles.end - tiles.first) * P.group):
-            position = _position(P, seq, kv_head, place, 0)
+            position = _position(P, seq, kv_head, place)
             ready, slot = acquire(buffers.query_ring, step, QUERY_BYTES), slot_of(buffers.query_ring, step)
             load_async(queries, position, ready, buffers.query.index(slot))
             load_async(d_out, position, ready, buffers.d_out.index(slot))
@@ -382,8 +377,8 @@ def _step(
     sync_warpgroup()
     mbarrier.arrive(buffers.d_scores_ready.index(step & 1))
     if not IS_FIRST:
-        position = _position(P, own.seq, own.job.head, places[0], GROUP * d_queries.shape[1])
-        _add_d_queries(buffers, d_query, d_queries * P.scale, position, GROUP)
+        position = _position(P, own.seq, own.job.head, places[0])
+        _add_d_queries(buffers, d_query, d_queries, position, GROUP)
     if LATER > 0:
         sums = _finish_sums(pending, last_factors, buffers, step - 1)
     elif not DEFERS:
@@ -428,8 +423,8 @@ def _visit_queries(
     tma.store_wait(0)
     sync_warpgroup()
     release(buffers.key_ring, held)
-    position = _position(P, own.seq, own.job.head, place, GROUP * d_queries.shape[1])
-    _add_d_queries(buffers, d_query, d_queries * P.scale, position, GROUP)
+    position = _position(P, own.seq, own.job.head, place)
+    _add_d_queries(buffers, d_query, d_queries, position, GROUP)
     _flush_row_sums(P, targets, own.seq, position[1].to(gl.int64), row_sums)
     return sums[0] * P.scale, sums[1] if P.dropout_keys is None else sums[1] * P.keep_scale
 
@@ -484,7 +479,8 @@ def hopper_gradients(
     values: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     records: tma.tensor_descriptor,
-    d_query: tma.tensor_descriptor,
+    d_query_left: tma.tensor_descriptor,
+    d_query_right: tma.tensor_descriptor,
     V: gl.constexpr,
     STAGES: gl.constexpr,
     DEFERS: gl.constexpr,
@@ -496,7 +492,7 @@ def hopper_gradients(
         allocate_tiles(d_out, STAGES),
         allocate_tiles(records, STAGES),
         gl.allocate_shared_memory(queries.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16)),
-        allocate_tiles(d_query, 2),
+        allocate_tiles(d_query_left, 2),
         make_ring(1, 2),
         make_ring(STAGES, 2),
         barriers(2, 2),
@@ -504,8 +500,8 @@ def hopper_gradients(
     )
     gl.warp_specialize(
         [
-            (_compute, (P, buffers, targets, d_query, V, 0, DEFERS)),
-            (_compute, (P, buffers, targets, d_query, V, 1, DEFERS)),
+            (_compute, (P, buffers, targets, d_query_left, V, 0, DEFERS)),
+            (_compute, (P, buffers, targets, d_query_right, V, 1, DEFERS)),
             (_load, (P, queue, buffers, (queries, keys, values, d_out, records))),
         ],
         [4, 1],

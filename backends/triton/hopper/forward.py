@@ -64,9 +64,10 @@ from attnx.backends.triton.kernels.scores import (
 )
 from attnx.backends.triton.problem import Problem
 
-PANEL = gl.constexpr(
-    64
-)  # queries and keys are held in panels this wide, so that 192 costs three and not four
+GROUPS = gl.constexpr(2)  # a third warpgroup leaves each too few registers, and was slower
+QUERIES = gl.constexpr(128)
+# Queries and keys are held in panels this wide, so that a head of 192 costs three and not four.
+PANEL = gl.constexpr(64)
 
 
 class Buffers(NamedTuple):
@@ -91,10 +92,9 @@ class Rows(NamedTuple):
 
 
 @gluon.jit
-def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, GROUPS: gl.constexpr) -> None:
+def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> None:
     queries, keys, values = descriptors
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
-    QUERIES: gl.constexpr = GROUPS * GROUP_ROWS
     KEYS: gl.constexpr = buffers.key.shape[3]
     work, done, step = gl.program_id(0), 0, 0
     while work < queue.size:
@@ -276,7 +276,6 @@ def _compute(
     results: Results,
     V: gl.constexpr,
     GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
     SPLITS: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
@@ -308,7 +307,6 @@ def hopper_attend(
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
     V: gl.constexpr,
-    GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
     QUERY_SLOTS: gl.constexpr,
     SPLITS: gl.constexpr,
@@ -324,24 +322,12 @@ def hopper_attend(
         make_mailbox(GROUPS),
     )
     # The loading warp gives up its registers to the warpgroups.
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_compute, (P, buffers, results, V, 0, GROUPS, SPLITS)),
-                (_compute, (P, buffers, results, V, 1, GROUPS, SPLITS)),
-                (_load, (P, queue, buffers, (queries, keys, values), GROUPS)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (P, buffers, results, V, 0, GROUPS, SPLITS)),
-                (_compute, (P, buffers, results, V, 1, GROUPS, SPLITS)),
-                (_compute, (P, buffers, results, V, 2, GROUPS, SPLITS)),
-                (_load, (P, queue, buffers, (queries, keys, values), GROUPS)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_compute, (P, buffers, results, V, 0, SPLITS)),
+            (_compute, (P, buffers, results, V, 1, SPLITS)),
+            (_load, (P, queue, buffers, (queries, keys, values))),
+        ],
+        [4, 1],
+        [240, 24],
+    )

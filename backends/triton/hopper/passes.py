@@ -13,45 +13,45 @@ from attnx.backends.kernel import Forward
 from attnx.backends.triton.backward import Backward, RowPass
 from attnx.backends.triton.forward import allocate_results, is_decoding
 from attnx.backends.triton.hopper.backward import KEYS, QUERIES, Targets, hopper_gradients
-from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
+from attnx.backends.triton.hopper.forward import GROUPS, PANEL, hopper_attend
 from attnx.backends.triton.hopper.jobs import Queue
 from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
+from attnx.backends.triton.hopper.split_sum import SplitSum
 from attnx.backends.triton.planning import Plan
-from attnx.backends.triton.problem import Problem, Variant, operand
+from attnx.backends.triton.problem import Variant, operand
 from attnx.backends.triton.tiles import Tiles
 
 _ROWS = GROUP_ROWS.value
-_REGISTERS = {2: 168, 3: 128}  # at the launch, by warpgroups: the whole register file
+_REGISTERS = 168  # for each thread at the launch: the whole register file
 
 
 class ForwardShape(NamedTuple):
-    groups: int
     keys: int
     stages: int
     query_slots: int
-    splits: bool = False
+    splits: bool = True
 
 
 def _width(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 64)
 
 
-def forward_shape(problem: Problem, variant: Variant) -> ForwardShape:
+def _widest(variant: Variant) -> int:
+    return max(variant.head_size, variant.value_size)
+
+
+def forward_shape(variant: Variant) -> ForwardShape:
     """Tuned on an H100."""
     if variant.value_size > 128 or variant.head_size > 192:
-        return ForwardShape(2, 64, 2, 1)
+        return ForwardShape(64, 2, 1, False)
     if variant.head_size > 128:
-        return ForwardShape(2, 128, 2, 1)
-    return (
-        ForwardShape(2, 128, 2, 2)
-        if max(variant.head_size, variant.value_size) > 64
-        else ForwardShape(2, 128, 4, 2)
-    )
+        return ForwardShape(128, 2, 1, False)
+    return ForwardShape(128, 2 if _widest(variant) > 64 else 4, 2)
 
 
-def backward_shape(problem: Problem, variant: Variant) -> tuple[int, bool]:
+def backward_shape(variant: Variant) -> tuple[int, bool]:
     """The stages, and whether a step defers its sums. Tuned on an H100."""
-    return (4, True) if max(variant.head_size, variant.value_size) <= 64 else (2, False)
+    return (4, True) if _widest(variant) <= 64 else (2, False)
 
 
 def _suits_tma(*tensors: Tensor) -> bool:
@@ -59,15 +59,17 @@ def _suits_tma(*tensors: Tensor) -> bool:
 
 
 def takes_forward(plan: Plan, trains: bool) -> bool:
+    """Small heads leave too short a product to hide dropout behind, and the portable kernel is faster."""
     call = plan.call
-    return _suits_tma(call.query, call.key, call.value) and not is_decoding(plan, trains)
+    is_slower = is_decoding(plan, trains) or (call.dropout_keys is not None and _widest(plan.variant) <= 64)
+    return _suits_tma(call.query, call.key, call.value) and not is_slower
 
 
 def takes_backward(plan: Plan, d_out: Tensor, wanted: frozenset[str]) -> bool:
     """Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers."""
     call, variant = plan.call, plan.variant
     is_one_pass = wanted >= {"query", "key", "value"} and not call.deterministic
-    fits = max(variant.head_size, variant.value_size) <= 128
+    fits = _widest(variant) <= 128
     return is_one_pass and fits and _suits_tma(call.query, call.key, call.value, d_out)
 
 
@@ -93,8 +95,8 @@ def _queue(plan: Plan, tile: int, by_keys: bool) -> tuple[Queue, int]:
 def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
     call, problem, variant = plan.call, plan.problem, plan.variant
     forward, results = allocate_results(plan)
-    shape = shape or forward_shape(problem, variant)
-    tiles = Tiles(shape.groups * _ROWS, shape.keys, 4, 1, _REGISTERS[shape.groups])
+    shape = shape or forward_shape(variant)
+    tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
     queue, programs = _queue(plan, tiles.queries, False)
     descriptors = (
         _descriptor(call.query, _ROWS, PANEL.value),
@@ -107,7 +109,7 @@ def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
         programs,
         tiles,
         arguments,
-        (variant, shape.groups, shape.stages, shape.query_slots, shape.splits),
+        (variant, *shape[1:]),
     )
     return forward
 
@@ -115,7 +117,7 @@ def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
 class OnePassBackward(Backward):
     def __init__(self, plan: Plan, shape: tuple[int, bool] | None = None) -> None:
         super().__init__(plan)
-        self.shape = shape or backward_shape(plan.problem, plan.variant)
+        self.shape = shape or backward_shape(plan.variant)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
         plan, call, problem, variant = self.plan, self.plan.call, self.plan.problem, self.plan.variant
@@ -123,7 +125,7 @@ class OnePassBackward(Backward):
         if work.row_sums is not None and (work.slopes or work.relative):
             work.row_sums.zero_()
         self.over_queries(work._replace(slopes=False, relative=False), None)
-        d_query = torch.zeros_like(call.query, dtype=torch.float32)
+        d_query = SplitSum(call.query, _width(variant.head_size) // 2)
         d_key, d_value = (
             empty_like_heads(call.key, variant.head_size),
             empty_like_heads(call.value, variant.value_size),
@@ -139,11 +141,11 @@ class OnePassBackward(Backward):
             _descriptor(call.value, _ROWS, value),
             _descriptor(work.saved.d_out.pointer, QUERIES.value, value),
             _descriptor(work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
-            _descriptor(d_query, QUERIES.value, head // 2),
+            *(_descriptor(half, QUERIES.value, head // 2) for half in d_query.halves),
         )
         queue, programs = _queue(plan, KEYS.value, True)
-        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS[2])
+        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS)
         plan.launch(
             hopper_gradients, programs, tiles, (problem, queue, targets, *descriptors), (variant, *self.shape)
         )
-        return {"query": d_query, "key": d_key, "value": d_value}
+        return {"query": d_query.finish(plan), "key": d_key, "value": d_value}
