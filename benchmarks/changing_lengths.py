@@ -42,7 +42,7 @@ def run_lengths(attention: Attention, pool: Tensor, lengths: Sequence[int], trai
 def time_new_lengths(pool: Tensor, with_torch: bool) -> None:
     contestants: dict[str, Attention] = {"attnx": attnx.scaled_dot_product_attention}
     if with_torch:
-        contestants["torch"] = torch.nn.functional.scaled_dot_product_attention
+        contestants["torch"] = torch._C._nn.scaled_dot_product_attention
     routes: collections.Counter[str] = collections.Counter()
     _router.observers.append(lambda route: routes.update([route.backend.name]))
     # Warm-up must outlast the shapes that cuDNN is granted, to compile the kernel that takes over from it.

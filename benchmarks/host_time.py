@@ -46,7 +46,7 @@ def bursts_us(functions: list[Function], device: torch.device, rounds: int) -> l
 def measure(operands: list[Tensor], options: dict[str, Any], torch_options: Any, rounds: int) -> list[str]:
     device = operands[0].device
     ours = functools.partial(attnx.scaled_dot_product_attention, *operands, **options)
-    theirs = functools.partial(torch.nn.functional.scaled_dot_product_attention, *operands, **torch_options)
+    theirs = functools.partial(torch._C._nn.scaled_dot_product_attention, *operands, **torch_options)
     backend = _registry.backends()[str(attnx.explain(*operands, **options).backend)]
     with mock.patch.object(backend, "attend", wraps=backend.attend) as spy:
         ours()

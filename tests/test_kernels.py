@@ -9,13 +9,18 @@ import pytest
 import torch
 
 import attnx
+from attnx._call import Call
 from attnx._device import find_device
 
 pytest.importorskip("triton")
 
 from attnx.backends.triton import launch
+from attnx.backends.triton.hopper.split_sum import SplitSum
+from attnx.backends.triton.planning import Plan
+from attnx.backends.triton.portable import launcher_for
 from attnx.backends.triton.tiles import table_for
 from benchmarks.resources import ARCHITECTURES, rows_of
+from tests.conformance.support import OWN_KERNELS
 
 
 def run_compiler(*arguments):
@@ -61,8 +66,20 @@ raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
     assert (done.returncode, "TOO MUCH" in done.stdout) == (1, True), done.stderr
 
 
+@pytest.mark.parametrize(("size", "width"), [(40, 32), (64, 32), (72, 64), (128, 64)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transposed, device):
+    sums = torch.randn(2, 3, 37, size, device=device)
+    query = sums.half().transpose(1, 2).contiguous().transpose(1, 2) if is_transposed else sums.half()
+    split = SplitSum(query, width)
+    for half, columns in zip(split.halves, sums.split(width, 3), strict=True):
+        half += columns
+    plan = Plan(Call(query, query, query, 0.5), launcher_for(query.device))
+    assert torch.equal(split.finish(plan), (sums * 0.5).half())
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "triton.portable"])
+@pytest.mark.parametrize("backend", OWN_KERNELS)
 def test_a_new_length_compiles_nothing(backend, monkeypatch):
     def step(batch, queries, keys, **options):
         query, key = (

@@ -26,6 +26,11 @@ def formula(query, key, value, scale, is_causal, mask=None, q_offset=0):
     return MathBackend().attend(Call(query, key, value, scale, mask, is_causal=is_causal, q_offset=q_offset))
 
 
+def stored_like(query, out):
+    """cuDNN and torch's flash kernel order the output's axes in memory like the query's."""
+    return torch.empty_like(query).copy_(out)
+
+
 def formula_gradients(d_out, operands, *options):
     """By hand, since autograd does not record inside a dispatch mode."""
     query, key, value = operands
@@ -60,7 +65,8 @@ class StandIns(TorchDispatchMode):
 
     def _cudnn_attention(self, query, key, value, scale, is_causal, compute_log_sumexp, **_):
         out, lse = formula(query, key, value, scale, is_causal)
-        return out, lse[..., None] if compute_log_sumexp else None, None, None, 0, 0, SEED, OFFSET, None
+        lse = lse[..., None] if compute_log_sumexp else None
+        return stored_like(query, out), lse, None, None, 0, 0, SEED, OFFSET, None
 
     def _cudnn_attention_backward(self, grad_out, query, key, value, out, logsumexp, scale, is_causal, **_):
         assert grad_out.stride() == out.stride()
@@ -68,8 +74,8 @@ class StandIns(TorchDispatchMode):
         return formula_gradients(grad_out, (query, key, value), scale, is_causal, None, 0)
 
     def _flash_attention(self, query, key, value, scale, is_causal, **_):
-        results = formula(query, key, value, scale, is_causal, None, key.shape[2] - query.shape[2])
-        return *results, None, None, query.shape[2], key.shape[2], SEED, OFFSET, None
+        out, lse = formula(query, key, value, scale, is_causal, None, key.shape[2] - query.shape[2])
+        return stored_like(query, out), lse, None, None, query.shape[2], key.shape[2], SEED, OFFSET, None
 
     def _flash_attention_backward(self, grad_out, query, key, value, logsumexp, scale, is_causal, **rest):
         assert logsumexp.is_contiguous()

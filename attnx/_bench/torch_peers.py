@@ -108,7 +108,7 @@ def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) ->
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         whole_mask = mask if mask is None or padding is None else mask + padding
-        return torch.nn.functional.scaled_dot_product_attention(
+        return torch._C._nn.scaled_dot_product_attention(
             query, key, value, whole_mask, w.dropout_p, is_causal, scale=w.scale, enable_gqa=has_groups
         )
 

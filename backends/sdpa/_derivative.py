@@ -25,7 +25,9 @@ def with_guarded_backward(out: Any, q_offset: Offset) -> Tensor:
     return out
 
 
-def _before_backward(strides: tuple[int, ...], q_offset: Offset, d_results: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _before_backward(
+    strides: tuple[int, ...], q_offset: Offset, d_results: tuple[Any, ...]
+) -> tuple[Any, ...] | None:
     """Store the output's gradient like the output, which is all that the operator is sure to read rightly."""
     d_out = arrived(d_results[0])
     if d_out is None:

@@ -46,6 +46,7 @@ PRESENT = [
 ]
 # The unfused backends are the same code on every device, so a GPU's time goes to its own.
 BACKENDS = [name for name in PRESENT if DEVICE.type == "cpu" or _registry.backends()[name].capabilities.fused]
+OWN_KERNELS = [name for name in BACKENDS if _registry.family(name) == "triton"]
 ROUTES = [pytest.param(None, id="unforced"), *BACKENDS]
 
 

@@ -10,12 +10,11 @@ import torch
 import attnx
 from attnx import _registry
 from attnx._conformance import CASES, build, check_problem
-from tests.conformance.support import BACKENDS, DEVICE, case_parameters, skip_if_refused
+from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
 
 replay = pytest.importorskip("attnx.backends.triton.replay")
 
-OURS = [name for name in BACKENDS if _registry.family(name) == "triton"]
-pytestmark = pytest.mark.parametrize("backend", OURS)
+pytestmark = pytest.mark.parametrize("backend", OWN_KERNELS)
 
 
 @pytest.fixture
