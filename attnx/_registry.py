@@ -117,7 +117,7 @@ def members(name: str) -> list[str]:
 
 
 def check_assumptions(assume: Assumptions | None) -> dict[str, str | None]:
-    """The assumptions by backend, with families spelled out."""
+    """The assumptions by backend, with families spelled out. A backend's own entry beats its family's."""
     if assume is not None and not isinstance(assume, Mapping):
         raise InvalidInputError(f"assume is {assume!r}, but must be a dict such as {{'flash.ck': '2.8.3'}}.")
     checked: dict[str, str | None] = {}
@@ -126,7 +126,9 @@ def check_assumptions(assume: Assumptions | None) -> dict[str, str | None]:
             raise InvalidInputError(
                 f"assume gives {name} the version {version!r}. Give one such as '2.8.3', or None for missing."
             )
-        checked.update(dict.fromkeys(members(name.lower()), version))
+        for member in members(name.lower()):
+            if member == name.lower() or member not in checked:
+                checked[member] = version
     return checked
 
 

@@ -9,6 +9,8 @@ from attnx import _registry, _router
 from attnx.backends.math import MathBackend
 
 HEADS, KV_HEADS = 4, 2
+# A short call that names only the family never reaches the Hopper kernels.
+TRITON_ROUTES = ("triton.portable", "triton.hopper,triton")
 
 
 def dense(q, k, v, **options):

@@ -14,7 +14,7 @@ from attnx import _checkpoint, use_backend
 from attnx import scaled_dot_product_attention as sdpa
 from attnx.backends.math import MathBackend
 from attnx.plugin import Feature
-from tests.calls import inputs, packed, registered, routes
+from tests.calls import TRITON_ROUTES, inputs, packed, registered, routes
 
 
 @pytest.fixture(params=[True, False], ids=["reentrant", "hooks"])
@@ -165,7 +165,7 @@ def test_a_checkpoint_of_unknown_form_is_reported(x, reentrant, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [None, "sdpa.flash", "triton"])
+@pytest.mark.parametrize("backend", [None, "sdpa.flash", *TRITON_ROUTES])
 def test_dropout_on_autograds_gpu_thread(reentrant, backend):
     x = torch.randn(1, 2, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     with routes() as seen:

@@ -1,4 +1,4 @@
-"""What the conformance suite cannot see of the Triton kernels: their resources, and how often they compile."""
+"""What the conformance suite cannot see of the Triton kernels, such as their resources and compilations."""
 
 import os
 import subprocess

@@ -13,7 +13,19 @@ from torch.testing import assert_close
 
 import attnx
 from attnx import scaled_dot_product_attention as sdpa
-from tests.calls import CALLS, HEADS, Recorder, dense, inputs, packed, paged, registered, results, routes
+from tests.calls import (
+    CALLS,
+    HEADS,
+    TRITON_ROUTES,
+    Recorder,
+    dense,
+    inputs,
+    packed,
+    paged,
+    registered,
+    results,
+    routes,
+)
 
 HALF_TOLERANCE = {"atol": 0.03, "rtol": 0.03}
 
@@ -210,7 +222,7 @@ def captured(function):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("backend", [None, *TRITON_ROUTES])
 @pytest.mark.parametrize("call", CALLS)
 def test_a_replay_reads_the_current_tensors_and_lengths(call, backend, monkeypatch):
     monkeypatch.setenv("ATTNX_CHECK", "1")
@@ -253,7 +265,7 @@ def test_each_replay_draws_a_new_dropout_mask(call, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("backend", [None, *TRITON_ROUTES])
 @pytest.mark.parametrize("call", CALLS)
 def test_kernels_queue_on_the_current_stream(call, backend):
     query, *others = gpu_inputs(call)
@@ -268,7 +280,7 @@ def test_kernels_queue_on_the_current_stream(call, backend):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("backend", [None, *TRITON_ROUTES])
 @pytest.mark.parametrize("call", CALLS)
 def test_a_device_that_is_not_the_current_one(call, backend):
     """triton-lang/triton#2441"""

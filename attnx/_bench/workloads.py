@@ -159,7 +159,7 @@ _STANDARD = (
     layer("paged", 64, (32, 8), (1, 16384), 128, trains=False, page_size=16, fewest_keys=100),
 )
 
-# No tile table or routing rule may be fitted to these: they show what other shapes can expect.
+# No tile table may be fitted to these: they show what other shapes can expect.
 _UNTUNED = (
     layer("length-77", 256, 12, 77, 64, is_causal=True),
     layer("length-1000", 16, 16, 1000, 128, is_causal=True),

@@ -232,9 +232,10 @@ FA4_FAULTS = (
     ),
     _unwritten_rows(_file("main", "flash_attn/cute/interface.py")),
     Fault(
-        "a NaN in the queries past the last offset reaches the last sequence's key and value gradients",
+        "a NaN in the queries past the last offset reaches the last sequence's key and value gradients "
+        "(reproduced on an H100 with 4.0.0b43)",
         features={Feature.PACKED, Feature.BACKWARD},
-        source="reproduced on an H100 with 4.0.0b43",
+        source=_file("main", "flash_attn/cute/flash_bwd_sm90.py"),
         cure="those rows are zeroed",
     ),
 )

@@ -1,4 +1,4 @@
-"""Repeats a pass without the Python that worked out its launches, which costs more than a short call's kernels.
+"""Repeats a pass without the Python that planned its launches, which costs more than a short call's kernels.
 
 A pass is recorded as a tape of its torch operations and its launches. The tape holds no tensor, and is played
 on any arguments with the same shapes, strides, dtypes, alignment and numbers. So a pass may depend on nothing

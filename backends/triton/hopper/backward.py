@@ -2,7 +2,7 @@
 
 A program holds 128 keys, 64 in each warpgroup, and streams the queries past them. Both warpgroups leave their
 score gradients in shared memory, and each turns all of them into half of the queries' gradient, one step
-late, so that neither waits for the other. TMA adds those halves, unscaled, into a SplitSum, in no fixed order.
+late, so that neither waits for the other. TMA adds the halves, unscaled, into a SplitSum, in no fixed order.
 """
 
 from typing import Any, NamedTuple
