@@ -25,7 +25,10 @@ _POSITIONAL = {Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP}
 
 
 def _work(spec: CallSpec) -> float:
-    keys = spec.kv_len / 2 if Feature.CAUSAL in spec.features else spec.kv_len
+    keys: float = spec.kv_len
+    if Feature.CAUSAL in spec.features:
+        triangle = min(spec.q_len, spec.kv_len) / 2
+        keys = triangle if Feature.TOP_LEFT in spec.features else keys - triangle
     if spec.window is not None and spec.window[0] is not None:
         keys = min(keys, spec.window[0] + (spec.window[1] or 0) + 1)
     return spec.q_rows * spec.heads * keys * (spec.head_size + spec.value_size)

@@ -26,7 +26,7 @@ def _built_in() -> list[Backend]:
 
 def features_page() -> str:
     names = [backend.name for backend in _built_in()]
-    assume = {**dict.fromkeys(names, _TORCH_VERSION), **_VERSIONS}
+    assume = {**dict.fromkeys(map(_registry.family, names), _TORCH_VERSION), **_VERSIONS}
     parts = [
         _NOTICE,
         "# Features by backend",

@@ -22,7 +22,7 @@ from attnx.backends.chunked import CHUNKED, ChunkedBackend
 from attnx.backends.kernel import Forward
 from attnx.backends.math import MathBackend
 from attnx.plugin import Feature
-from tests.calls import CALLS, HEADS, dense, inputs, packed, paged, registered, results, routes
+from tests.calls import CALLS, HEADS, TRITON_ROUTES, dense, inputs, packed, paged, registered, results, routes
 
 
 @pytest.fixture(autouse=True)
@@ -342,8 +342,9 @@ def test_opcheck_of_the_draw():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, TRITON_ROUTES[1]])
 @pytest.mark.parametrize("call", CALLS)
-def test_reduce_overhead_replays_with_new_inputs(call):
+def test_reduce_overhead_replays_with_new_inputs(call, backend):
     function = compiled(call, "inductor", mode="reduce-overhead")
     torch._dynamo.utils.counters.clear()
     for step in range(4):
@@ -353,7 +354,7 @@ def test_reduce_overhead_replays_with_new_inputs(call):
         if call is paged:
             arguments[3].sub_(step)
         torch.compiler.cudagraph_mark_step_begin()
-        found = [x.detach().clone() for x in results(function, *arguments)]
+        found = [x.detach().clone() for x in results(function, *arguments, backend=backend)]
         assert_close(found, results(call, *arguments), atol=0.03, rtol=0.03)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 

@@ -38,6 +38,12 @@ def test_an_h100s_order_follows_options_head_size_and_length(shape, options, wit
     assert first_choice("sm_90", shape, {"flash.fa4": "4.0.0b43"}, **options) == with_fa4
 
 
+def test_a_causal_call_is_as_long_as_the_keys_that_it_sees():
+    prefill = {"shape": (1, 32, 128, 128), "keys": 24000, "trains": False, "is_causal": True, "softcap": 9.0}
+    assert first_choice("sm_90", **prefill, q_offset=24000 - 128) == "triton.hopper"
+    assert first_choice("sm_90", **prefill) == "triton.portable"
+
+
 def test_the_order_on_cdna_counts_the_backward():
     call = ("gfx942", (2, 16, 4096, 128), {"flash.ck": "2.8.3"})
     assert first_choice(*call, trains=False) == "flash.ck"

@@ -175,6 +175,29 @@ def test_torchs_own_derivative_serves_every_kind_of_backward(name, q_offset, dif
         assert (x - expected).norm() < 8 * torch.finfo(x.dtype).eps * expected.norm()
 
 
+def test_a_backward_that_raised_leaves_nothing_behind(monkeypatch):
+    leaves = [torch.randn(2, 3, 9, 8, requires_grad=True) for _ in range(3)]
+    call = Call(*leaves, 0.3)
+    with StandIns():
+        out = _registry.backends()["sdpa.cudnn"].attend(call)[0]
+        with monkeypatch.context() as patch:
+            patch.setattr(StandIns, "_cudnn_attention_backward", None)
+            with pytest.raises(TypeError):
+                second_order(out, leaves)
+        found = weighted_sum(out, leaves)
+    torch.testing.assert_close(found, weighted_sum(MathBackend().attend(call)[0], leaves))
+
+
+def test_one_cudnn_plan_meets_one_layout_when_the_querys_strides_tie():
+    query = torch.randn(12, 2, 8).unfold(0, 9, 1).transpose(2, 3)
+    call = Call(query, *torch.randn(2, 4, 2, 9, 8), 0.3)
+    with StandIns() as kernels:
+        step("sdpa.cudnn", call)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+            step("sdpa.cudnn", call)
+    assert kernels.calls[1]["grad_out"].stride() == kernels.calls[3]["grad_out"].stride()
+
+
 def test_a_saved_tensor_hook_may_change_strides():
     call = Call(*map(LAYOUTS["transposed"], (2, 2, 2)), 0.3)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):

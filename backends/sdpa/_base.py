@@ -83,6 +83,8 @@ class GpuKernel(TorchKernel):
         trains = torch.is_grad_enabled() and (
             call.query.requires_grad or call.key.requires_grad or call.value.requires_grad
         )
+        if trains and len(set(call.query.stride())) < 4:  # torch may break the tie otherwise than we do
+            return super().attend(call)
         out = self.run_forward(call, trains).out
         return (with_guarded_backward(out, call.q_offset) if trains else out), None
 

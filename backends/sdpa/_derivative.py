@@ -45,8 +45,12 @@ def _bypass_operator(d_out: Tensor, q_offset: Offset) -> Tensor:
     operands = (node._saved_query, node._saved_key, node._saved_value)
     call = Call(*operands, node._saved_scale, is_causal=node._saved_is_causal, q_offset=q_offset)
 
-    def replace(found: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    task = torch._C._current_graph_task_id()
+
+    def replace(found: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...] | None:
         hook.remove()
+        if torch._C._current_graph_task_id() != task:  # left over from a backward that raised
+            return None
         wanted = frozenset(name for name, x in zip(_OPERANDS, found, strict=False) if x is not None)
         return (*gradients_by_autograd(MathBackend(), call, d_out, None, wanted)[:3], *found[3:])
 

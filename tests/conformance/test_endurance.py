@@ -8,6 +8,7 @@ import torch
 
 import attnx
 from attnx._conformance import Case
+from tests.calls import TRITON_ROUTES
 from tests.conformance.support import DEVICE, sharing_kernels
 
 ON_GPU = DEVICE.type == "cuda"
@@ -21,7 +22,7 @@ def held():
 
 
 @sharing_kernels(Case("plain"))
-@pytest.mark.parametrize("backend", [None, pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [None, pytest.param(TRITON_ROUTES[1], marks=pytest.mark.gpu)])
 def test_memory_and_caches_stay_bounded(backend):
     dtype, size = (torch.bfloat16, 64) if ON_GPU else (torch.float32, 4)
     tensors = torch.randn(3, 1, 2, SIDE + 1, size, dtype=dtype, device=DEVICE)

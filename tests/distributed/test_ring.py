@@ -17,6 +17,7 @@ from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
 from attnx.plugin import Feature
 from benchmarks import ring as benchmark
+from tests.calls import TRITON_ROUTES
 from tests.distributed.problems import OPTIONS, in_float64, make, single_call
 from tests.flash.builds import BUILDS, running
 
@@ -45,12 +46,13 @@ def test_triton_is_handed_its_own_stats(device):
     options = OPTIONS["everything"] | {"heads": 2, "kv_heads": 1, "alibi": (2,), "value_size": size}
     if dtype == torch.bfloat16:  # the slopes' gradient cancels too much for this allowance
         options["learns"] = (*benchmark.RESULTS, "relative_bias", "sinks")
-    backends = assert_right(make(dtype, device, head_size=size, **options), "triton", layout="contiguous")
+    problem = make(dtype, device, head_size=size, **options)
+    backends = assert_right(problem, TRITON_ROUTES[1], layout="contiguous")
     assert {_registry.family(name) for name in backends} == {"triton"}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [None, "sdpa.flash", "sdpa.efficient", "triton"])
+@pytest.mark.parametrize("backend", [None, "sdpa.flash", "sdpa.efficient", *TRITON_ROUTES])
 def test_a_causal_ring_on_a_gpu(backend, device):
     problem = make(torch.bfloat16, device, length=1024, head_size=64, kv_heads=2, is_causal=True, sinks=True)
     assert all(_registry.backends()[name].capabilities.fused for name in assert_right(problem, backend, 4))
