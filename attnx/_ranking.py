@@ -16,12 +16,12 @@ class Order(NamedTuple):
     leaders: tuple[str, ...]
 
 
-# A call's work counts the multiplications of its forward. On an H100, a step with less than this takes the
-# GPU under 0.4 ms, which is less than the host needs to launch the Hopper kernels.
-_SHORT_CALL = 1.5e10
+# A call's work counts the multiplications of its forward. Below these amounts an H100 finishes a step before
+# the host has launched the Hopper kernels or flash-attn-4's. Larger heads gain more from those kernels.
+_SHORT_CALL, _SHORT_CALL_OF_LARGE_HEADS = 7.5e10, 3.5e10
 _TINY_CALL = 3e9
 _MOST_DECODE_QUERIES = 16
-_POSITIONAL = {Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP}
+_OWN_KERNELS_LEAD = {Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP, Feature.PACKED}
 
 
 def _work(spec: CallSpec) -> float:
@@ -51,11 +51,12 @@ def _is_tiny(spec: CallSpec) -> bool:
 
 
 def _is_short(spec: CallSpec) -> bool:
-    return _work(spec) < _SHORT_CALL
+    is_large = max(spec.head_size, spec.value_size) > 64
+    return _work(spec) < (_SHORT_CALL_OF_LARGE_HEADS if is_large else _SHORT_CALL)
 
 
 def _suits_own_kernel(spec: CallSpec) -> bool:
-    return spec.dropout_p > 0 or not _POSITIONAL.isdisjoint(spec.features)
+    return spec.dropout_p > 0 or not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:

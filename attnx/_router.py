@@ -22,7 +22,8 @@ from attnx._tuning_file import Entry
 logger = logging.getLogger("attnx")
 
 # cuDNN builds for about 0.1 s at each new shape. It gets this many shapes in a process, and keeps them,
-# so a model with fixed shapes runs on it and one with changing lengths pays a bounded price.
+# so a model with fixed shapes runs on it and one with changing lengths pays a bounded price. Calls of one
+# query are counted apart, or a growing cache would take all the builds.
 MAX_SHAPE_BUILDS = 8
 _built_shapes: set[tuple[str, CallSpec]] = set()
 _warned: set[tuple[object, ...]] = set()
@@ -74,7 +75,7 @@ def _candidates(
         order = [member for name in names for member in order if member in _registry.members(name)]
         why = f"forced to {', '.join(names)}"
     candidates = [backends[name] for name in dict.fromkeys(order)]
-    if not names and len(_built_shapes) >= MAX_SHAPE_BUILDS:
+    if not names and not _has_builds_left(spec):
         # A stable sort: a backend that is out of builds still beats the unfused ones.
         candidates.sort(key=lambda b: 2 if not b.capabilities.fused else _needs_build(b, spec))
     if not names and (tuned := _tuned.find(spec, assume)) is not None:
@@ -85,7 +86,7 @@ def _candidates(
 def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> list[Backend]:
     """Those that were timed lead, and those that failed come last."""
     # The very shape that was timed is worth its build. The nearby ones that share its entry are countless.
-    may_build = entry["shape"] == _tuned.shape_of(spec) or len(_built_shapes) < MAX_SHAPE_BUILDS
+    may_build = entry["shape"] == _tuned.shape_of(spec) or _has_builds_left(spec)
 
     def rank(backend: Backend) -> int:
         if backend.name in entry["order"] and (may_build or not _needs_build(backend, spec)):
@@ -93,6 +94,11 @@ def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> 
         return len(entry["order"]) + (backend.name in entry["failed"])
 
     return sorted(candidates, key=rank)
+
+
+def _has_builds_left(spec: CallSpec) -> bool:
+    alike = [built for _, built in tuple(_built_shapes) if (built.q_len == 1) == (spec.q_len == 1)]
+    return len(alike) < MAX_SHAPE_BUILDS
 
 
 def _needs_build(backend: Backend, spec: CallSpec) -> bool:
@@ -110,7 +116,7 @@ def choose(spec: CallSpec, forced: Forced, admits: Callable[[Backend], bool] | N
             f"No backend can run this call ({spec}), {why}:{_objections(candidates, spec)}"
         )
     is_forced = bool(forced_names(forced))
-    if not is_forced and _needs_build(backend, spec) and len(_built_shapes) < MAX_SHAPE_BUILDS:
+    if not is_forced and _needs_build(backend, spec) and _has_builds_left(spec):
         _built_shapes.add((backend.name, spec))
     logger.info("%s -> %s (%s)", spec, backend.name, why)
     return Route(backend, spec, why, None if is_forced else _slowness(backend, spec, candidates))

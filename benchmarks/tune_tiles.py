@@ -69,7 +69,7 @@ def run_trial(trial: Trial, launcher: Launcher, device: str) -> None:
     forward = run_forward(plan, WORKLOADS[trial.workload].trains)
     if trial.kind not in ("forward", "decode"):
         learned = [name for name in ("bias", "relative_bias") if getattr(call, name) is not None]
-        backward = passes.OnePassBackward(plan, shape) if trial.kind == "hopper_backward" else Backward(plan)
+        backward = passes.OnePassBackward(plan, *shape) if trial.kind == "hopper_backward" else Backward(plan)
         backward.run(forward, d_out, None, frozenset((*Call._fields[:3], *learned)))
 
 

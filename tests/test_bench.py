@@ -223,6 +223,15 @@ def test_ratios_take_the_fastest_peer_of_each_pass_and_no_failed_contestant():
     assert result["contestants"]["attnx/triton.portable"]["cache_gb_per_s"] == result["copy_gb_per_s"] / 2
 
 
+def test_a_short_step_is_compared_on_one_thread_too():
+    times = measured()
+    times["contestants"]["attnx"]["one_thread_ms"], times["contestants"]["fa4"]["one_thread_ms"] = 2, 3
+    report = results.new_report(torch.device("cpu"))
+    report["workloads"] = {"bert-pad": results.completed(WORKLOADS["bert-pad"], times)}
+    table = tables.summary(report).partition("on the calling thread")[2].partition("\n\n")[0]
+    assert table.splitlines()[-1].split() == ["bert-pad", "2", "5", "1.50", "4.00"]
+
+
 def test_the_summary_of_every_workload_stays_short():
     report = results.new_report(torch.device("cpu"))
     report["workloads"] = {name: results.completed(w, measured()) for name, w in WORKLOADS.items()}

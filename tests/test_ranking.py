@@ -28,6 +28,7 @@ def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
         ((2, 16, 8192, 128), {}, "triton.hopper", "flash.fa4"),
         ((2, 16, 8192, 64), {}, "sdpa.cudnn", "flash.fa4"),
         ((2, 16, 8192, 128), {"window": (1023, 0)}, "triton.hopper", "triton.hopper"),
+        ((16, 16, 1000, 128), {"is_causal": True}, "sdpa.cudnn", "sdpa.cudnn"),
         ((2, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
         ((16, 12, 1024, 64), {"is_causal": True, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
         ((32, 8, 1, 128), {"keys": 8192, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
@@ -39,8 +40,8 @@ def test_an_h100s_order_follows_options_head_size_and_length(shape, options, wit
 
 
 def test_a_causal_call_is_as_long_as_the_keys_that_it_sees():
-    prefill = {"shape": (1, 32, 128, 128), "keys": 24000, "trains": False, "is_causal": True, "softcap": 9.0}
-    assert first_choice("sm_90", **prefill, q_offset=24000 - 128) == "triton.hopper"
+    prefill = {"shape": (1, 32, 128, 128), "keys": 48000, "trains": False, "is_causal": True, "softcap": 9.0}
+    assert first_choice("sm_90", **prefill, q_offset=48000 - 128) == "triton.hopper"
     assert first_choice("sm_90", **prefill) == "triton.portable"
 
 

@@ -15,7 +15,7 @@ from attnx import _device, _dispatch, _registry, _router, _signature
 from attnx._capabilities import Fault
 from attnx._device import find_device
 from attnx.plugin import Feature, Installation, Limit
-from tests.calls import Recorder
+from tests.calls import Recorder, routes
 
 X = torch.ones(1, 2, 4, 8)
 
@@ -172,9 +172,20 @@ def test_the_caches_of_routes_are_bounded(monkeypatch):
 def test_a_backend_that_builds_for_each_shape_gets_only_so_many():
     add("steady")
     add("builder", builds_per_shape=True)
-    queries = [torch.ones(1, 1, length, 2) for length in range(1, _router.MAX_SHAPE_BUILDS + 3)]
+    queries = [torch.ones(1, 1, length, 2) for length in range(2, _router.MAX_SHAPE_BUILDS + 4)]
     assert [route(query) for query in queries] == ["builder"] * _router.MAX_SHAPE_BUILDS + ["steady"] * 2
     assert route(queries[0]) == route(queries[-1], backend="builder") == "builder"
+
+
+def test_a_growing_cache_leaves_builds_for_other_calls():
+    add("steady")
+    add("builder", builds_per_shape=True)
+    token = torch.ones(1, 1, 1, 2)
+    with routes() as seen:
+        for length in range(1, _router.MAX_SHAPE_BUILDS + 2):
+            attnx.scaled_dot_product_attention(token, *torch.ones(2, 1, 1, length, 2))
+    assert seen[-2:] == ["builder", "steady"]
+    assert route(torch.ones(1, 1, 5, 2)) == "builder"
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from attnx._bench.contestant import Side
-from attnx._bench.results import PASSES, Json, failures, fastest, timed_entries
+from attnx._bench.results import PASSES, PEERS, Json, failures, fastest, timed_entries
 from attnx._text import format_markdown, format_table
 
 NOTHING = "-"
@@ -67,6 +67,21 @@ def _ratios(report: Json) -> _Table:
     return _Table(caption, ["workload", *_RATIO_COLUMNS], rows)
 
 
+def _short_steps(report: Json) -> _Table:
+    def best_ms(result: Json, sides: tuple[Side, ...]) -> float | None:
+        entries = [x for x in timed_entries(result).values() if x["side"] in sides]
+        return min((x.get("one_thread_ms", x["step_ms"]) for x in entries), default=None)
+
+    rows = []
+    for workload, result in report["workloads"].items():
+        if ours := timed_entries(result).get("attnx", {}).get("one_thread_ms"):
+            peers = [best_ms(result, PEERS[name]) for name in ("all", "torch")]
+            ratios = (NOTHING if ms is None else f"{ms / ours:.2f}" for ms in peers)
+            rows.append([workload, _number(ours), _number(best_ms(result, (Side.OWN_KERNEL,))), *ratios])
+    header = ["workload", "attnx ms", "own kernel ms", "all peers, over attnx", "torch, over attnx"]
+    return _Table("Short steps again, with every contestant's backward on the calling thread.", header, rows)
+
+
 def _decoding(report: Json) -> _Table:
     rows = []
     for workload, result in report["workloads"].items():
@@ -96,7 +111,7 @@ def details(report: Json, markdown: bool = False) -> str:
 def summary(report: Json, markdown: bool = False) -> str:
     """A line or two for each workload, and what went wrong."""
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    tables = (_times(report), _ratios(report), _decoding(report))
+    tables = (_times(report), _ratios(report), _short_steps(report), _decoding(report))
     parts = [f"{report['device']}; {versions}", *(table.render(markdown) for table in tables if table.rows)]
     if failed := failures(report):
         lines = [f"- {' '.join(failure.split())[:_FAILURE_WIDTH]}" for failure in failed[:_MOST_FAILURES]]

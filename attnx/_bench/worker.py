@@ -5,6 +5,7 @@ import enum
 import gc
 import os
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -23,6 +24,8 @@ from attnx._bench.torch_peers import torch_contestants
 from attnx._bench.workloads import Workload
 
 _LONGEST_FAILURE = 600
+_REST_S = 0.05  # a card at its power limit lowers its clock, which would slow the next contestant
+_SHORT_STEP_MS = 3.0
 
 
 class Message(enum.Enum):
@@ -133,15 +136,21 @@ class _Contest:
             for contestant in list(self.contestants):
                 with self.turn_of(contestant, "graph_failed"):
                     forward = self.passes(contestant).forward
-                    time = timing.graph_ms(forward, self.device, self.job.budget_ms / 2)
-                    self.record(contestant, graph_ms=time)
+                    milliseconds = timing.graph_ms(forward, self.device, self.job.budget_ms / 2)
+                    self.record(contestant, graph_ms=milliseconds)
 
     def time_once(self, contestant: Contestant, samples: dict[str, list[float]]) -> None:
         passes, budget_ms = self.passes(contestant), self.job.budget_ms / 2
+        is_gpu, trains = self.device.type == "cuda", self.job.workload.trains
+        time.sleep(_REST_S * is_gpu)
         times, peak = timing.samples_and_peak(passes.step, self.device, budget_ms)
         samples["step_ms"] += times
-        if self.job.workload.trains:
+        if is_gpu and trains and min(times) < _SHORT_STEP_MS:
+            # A model wakes autograd's thread once for all its layers, and a lone short step every time.
+            with torch.autograd.set_multithreading_enabled(False):
+                samples["one_thread_ms"] += timing.samples_ms(passes.step, self.device, budget_ms / 2)
+        if trains:
             times = timing.samples_ms(passes.forward, self.device, budget_ms)
         samples["forward_ms"] += times
         medians = {field: statistics.median(values) for field, values in samples.items()}
-        self.record(contestant, **medians, peak_mib=peak / 2**20 if self.device.type == "cuda" else None)
+        self.record(contestant, **medians, peak_mib=peak / 2**20 if is_gpu else None)

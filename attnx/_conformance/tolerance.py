@@ -12,7 +12,8 @@ from torch import Tensor
 BASELINE_MULTIPLE = 3
 FLOOR_ULPS = 2
 # In float32 no coarser rounding hides the order of summation or a GPU's approximate exponential.
-_FLOAT32_STEP_ULPS = 4
+# In float64 the reference errs as much as the result, and the baseline is that same reference.
+_STEP_ULPS = {torch.float32: 4, torch.float64: 32}
 
 
 class MismatchError(AssertionError):
@@ -40,7 +41,7 @@ class Comparison(NamedTuple):
 
 def rounding_step(dtype: torch.dtype) -> float:
     """The relative error of one step of a computation whose inputs have this dtype."""
-    return torch.finfo(dtype).eps * (_FLOAT32_STEP_ULPS if dtype.itemsize >= 4 else 1)
+    return torch.finfo(dtype).eps * _STEP_ULPS.get(dtype, 1)
 
 
 def _distance(found: Tensor, expected: Tensor) -> Tensor:

@@ -33,7 +33,6 @@ from attnx.backends.triton.hopper.pipeline import (
     allocate_tiles,
     await_slot,
     barriers,
-    computed_by_now,
     indices,
     load_async,
     make_ring,
@@ -297,9 +296,8 @@ def _find_factors(
     own: Columns,
     place: Place,
     step: gl.tensor,
-    LATER: gl.constexpr,
 ) -> gl.tuple:
-    """From a step's two products, started before LATER others, to the left factors of its two sums."""
+    """From a step's two products to the left factors of its two sums."""
     SCORES: gl.constexpr = product_layout(QUERIES)
     SLOPES: gl.constexpr = targets.slope_sums is not None
     RELATIVE: gl.constexpr = targets.relative_sums is not None
@@ -307,10 +305,10 @@ def _find_factors(
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
     tile = Tile(place.tile * QUERIES, indices(QUERIES, 1, SCORES), own.first, indices(GROUP_ROWS, 0, SCORES))
     column_keys = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
-    product = warpgroup_mma_wait(LATER + 1, deps=[products[0]])
+    product = warpgroup_mma_wait(1, deps=[products[0]])
     scores, capped = scores_at(product, P, V, seq, head, tile, at_edge)
     weights = probabilities(P, V, scores, _read_stats(buffers, slot))
-    d_dropped = warpgroup_mma_wait(LATER, deps=[products[1]])
+    d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
     stats = _read_stats(buffers, slot)  # again, since holding them would spill
     d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
     d_products = product_gradients(P, d_scores, capped).to(buffers.query.dtype)
@@ -338,11 +336,9 @@ def _step(
     places: gl.tuple,
     step: gl.tensor,
     GROUP: gl.constexpr,
-    DEFERS: gl.constexpr,
     IS_FIRST: gl.constexpr,
 ) -> gl.tuple:
-    """With DEFERS, a step's sums run during the next step's softmax. Only small heads leave the registers."""
-    sums, last_factors, row_sums = state
+    sums, row_sums = state
     slot, rows_left = await_slot(buffers.query_ring, step), own.seq.q_len - places[1].tile * QUERIES
     if P.cu_seqlens_q is not None:  # noqa: SIM102  (one test is made at compile time, the other at run time)
         if rows_left < QUERIES:
@@ -354,24 +350,17 @@ def _step(
         warpgroup_mma(keys, queries, zeros, use_acc=False, is_async=True),
         warpgroup_mma(_held(buffers.value, GROUP, step), d_out, zeros, use_acc=False, is_async=True),
     )
-    LATER: gl.constexpr = 3 if DEFERS and not IS_FIRST else 0
-    if LATER > 0:
-        pending = _start_sums(sums, last_factors, buffers, step - 1)
+    factors, row_sums = _find_factors(products, row_sums, P, V, buffers, targets, own, places[1], step)
+    if not IS_FIRST:
         d_queries = _start_d_queries(buffers, step - 1, GROUP)
-    factors, row_sums = _find_factors(products, row_sums, P, V, buffers, targets, own, places[1], step, LATER)
-    if not DEFERS:
-        if not IS_FIRST:
-            d_queries = _start_d_queries(buffers, step - 1, GROUP)
-        pending = _start_sums(sums, factors, buffers, step)
-    elif LATER > 0:
-        factors = computed_by_now(factors, buffers.query_ring, step, LATER)
+    pending = _start_sums(sums, factors, buffers, step)
 
     buffers.d_scores.index(step & 1).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(
         gl.convert_layout(factors[0], product_layout(QUERIES))
     )
     fence_async_shared()
     if not IS_FIRST:
-        d_queries = warpgroup_mma_wait(0 if DEFERS else 2, deps=[d_queries])
+        d_queries = warpgroup_mma_wait(2, deps=[d_queries])
         tma.store_wait(0)
     # Only now, as this also tells the other warpgroup that the other slot has been read.
     sync_warpgroup()
@@ -379,11 +368,7 @@ def _step(
     if not IS_FIRST:
         position = _position(P, own.seq, own.job.head, places[0])
         _add_d_queries(buffers, d_query, d_queries, position, GROUP)
-    if LATER > 0:
-        sums = _finish_sums(pending, last_factors, buffers, step - 1)
-    elif not DEFERS:
-        sums = _finish_sums(pending, factors, buffers, step)
-    return sums, factors if DEFERS else (), row_sums
+    return _finish_sums(pending, factors, buffers, step), row_sums
 
 
 @gluon.jit
@@ -397,7 +382,6 @@ def _visit_queries(
     own: Columns,
     counts: gl.tuple,
     GROUP: gl.constexpr,
-    DEFERS: gl.constexpr,
 ) -> gl.tuple:
     held, first_step, end = counts
     await_slot(buffers.key_ring, held)
@@ -405,21 +389,15 @@ def _visit_queries(
         if (own.first < own.job.usable_start) | (own.first + GROUP_ROWS > own.job.usable_end):
             _scrub_keys(P, V, buffers, own.seq, own.first, GROUP)
     zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, product_layout(QUERIES)))
-    place, state = _first_place(P, own.seq, own.job.tiles), (sums, (), (zeros, zeros, zeros))
-    state = _step(
-        state, P, V, buffers, targets, d_query, own, (place, place), first_step, GROUP, DEFERS, True
-    )
+    place, state = _first_place(P, own.seq, own.job.tiles), (sums, (zeros, zeros, zeros))
+    state = _step(state, P, V, buffers, targets, d_query, own, (place, place), first_step, GROUP, True)
     for step in range(first_step + 1, end):
         places = place, _next_place(P, own.job.tiles, place)
-        state = _step(state, P, V, buffers, targets, d_query, own, places, step, GROUP, DEFERS, False)
+        state = _step(state, P, V, buffers, targets, d_query, own, places, step, GROUP, False)
         place = places[1]
 
-    sums, factors, row_sums = state
-    if DEFERS:
-        pending = _start_sums(sums, factors, buffers, end - 1)
+    sums, row_sums = state
     d_queries = warpgroup_mma_wait(0, deps=[_start_d_queries(buffers, end - 1, GROUP)])
-    if DEFERS:
-        sums = _finish_sums(pending, factors, buffers, end - 1)
     tma.store_wait(0)
     sync_warpgroup()
     release(buffers.key_ring, held)
@@ -437,7 +415,6 @@ def _compute(
     d_query: tma.tensor_descriptor,
     V: gl.constexpr,
     GROUP: gl.constexpr,
-    DEFERS: gl.constexpr,
 ) -> None:
     HEAD: gl.constexpr = buffers.key.shape[4]
     VALUE: gl.constexpr = buffers.value.shape[4]
@@ -451,9 +428,7 @@ def _compute(
         )
         if step < end:
             own = Columns(job, seq, first)
-            sums = _visit_queries(
-                sums, P, V, buffers, targets, d_query, own, (held, step, end), GROUP, DEFERS
-            )
+            sums = _visit_queries(sums, P, V, buffers, targets, d_query, own, (held, step, end), GROUP)
             held += 1
         for i in gl.static_range(2):
             start = row_pointers(targets[i], seq.entry, job.head, seq.k_start + first, 0)
@@ -483,7 +458,6 @@ def hopper_gradients(
     d_query_right: tma.tensor_descriptor,
     V: gl.constexpr,
     STAGES: gl.constexpr,
-    DEFERS: gl.constexpr,
 ) -> None:
     buffers = Buffers(
         allocate_tiles(keys, 1),
@@ -500,8 +474,8 @@ def hopper_gradients(
     )
     gl.warp_specialize(
         [
-            (_compute, (P, buffers, targets, d_query_left, V, 0, DEFERS)),
-            (_compute, (P, buffers, targets, d_query_right, V, 1, DEFERS)),
+            (_compute, (P, buffers, targets, d_query_left, V, 0)),
+            (_compute, (P, buffers, targets, d_query_right, V, 1)),
             (_load, (P, queue, buffers, (queries, keys, values, d_out, records))),
         ],
         [4, 1],

@@ -224,7 +224,6 @@ def _attend_rows(
     rows: Rows,
     done: gl.tensor,
     step: gl.tensor,
-    SPLITS: gl.constexpr,
 ) -> gl.tuple:
     WIDTH: gl.constexpr = buffers.value.shape[4]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(buffers.key.shape[3]))
@@ -237,31 +236,23 @@ def _attend_rows(
     if tiles.first < tiles.end:
         product = warpgroup_mma_wait(0, deps=[_start_scores(buffers, rows, step)])
         release(buffers.key_ring, step)
-        tile, frame, decay = _find_exponents(product, frame, P, V, rows, tiles.first)
-        if not SPLITS:
-            tile, totals = _weigh(tile, decay, totals, P, V, rows, tiles.first)
+        powers, frame, decay = _find_exponents(product, frame, P, V, rows, tiles.first)
         for number in range(tiles.first, tiles.end - 1):
-            if SPLITS:
-                next_product = _start_scores(buffers, rows, step + 1)
-                tile, decay = computed_by_now((tile, decay), buffers.value_ring, step, PANELS)
-                tile, totals = _weigh(tile, decay, totals, P, V, rows, number)
-            operands = _sum_operands(sums, tile, decay, P, V, buffers, rows, number, step)
-            if not SPLITS:
-                next_product = _start_scores(buffers, rows, step + 1)
+            next_product = _start_scores(buffers, rows, step + 1)
+            powers, decay = computed_by_now((powers, decay), buffers.value_ring, step, PANELS)
+            weights, totals = _weigh(powers, decay, totals, P, V, rows, number)
+            operands = _sum_operands(sums, weights, decay, P, V, buffers, rows, number, step)
             next_sums = warpgroup_mma(*operands, is_async=True)
             product = warpgroup_mma_wait(1, deps=[next_product])
             release(buffers.key_ring, step + 1)
-            tile, frame, decay = _find_exponents(product, frame, P, V, rows, number + 1)
-            if not SPLITS:
-                tile, totals = _weigh(tile, decay, totals, P, V, rows, number + 1)
-            tile, totals = computed_by_now((tile, totals), buffers.value_ring, step, 1)
+            powers, frame, decay = _find_exponents(product, frame, P, V, rows, number + 1)
+            powers, totals = computed_by_now((powers, totals), buffers.value_ring, step, 1)
             sums = warpgroup_mma_wait(0, deps=[next_sums, operands[0]])[0]
             release(buffers.value_ring, step)
             step += 1
         release(buffers.query_ring, done)
-        if SPLITS:
-            tile, totals = _weigh(tile, decay, totals, P, V, rows, tiles.end - 1)
-        last = _sum_operands(sums, tile, decay, P, V, buffers, rows, tiles.end - 1, step)
+        weights, totals = _weigh(powers, decay, totals, P, V, rows, tiles.end - 1)
+        last = _sum_operands(sums, weights, decay, P, V, buffers, rows, tiles.end - 1, step)
         sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(*last, is_async=True), last[0]])[0]
         release(buffers.value_ring, step)
     else:
@@ -276,7 +267,6 @@ def _compute(
     results: Results,
     V: gl.constexpr,
     GROUP: gl.constexpr,
-    SPLITS: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
     SCORES: gl.constexpr = product_layout(buffers.key.shape[3])
@@ -287,7 +277,7 @@ def _compute(
         row_keys = dropout_keys(P, seq, head.number, first, indices(GROUP_ROWS, 0, SCORES), False, True)
         panel = (slot_of(buffers.query_ring, done) * GROUPS + GROUP) * PANELS
         sums, frame, total = _attend_rows(
-            P, V, buffers, Rows(job, seq, head, first, row_keys, panel), done, step, SPLITS
+            P, V, buffers, Rows(job, seq, head, first, row_keys, panel), done, step
         )
         surplus, rows = gl.exp2(-frame.excess), first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
         factor = surplus * store_softmax(P, V, results, seq, head.number, rows, (frame.peak, total * surplus))
@@ -309,7 +299,6 @@ def hopper_attend(
     V: gl.constexpr,
     STAGES: gl.constexpr,
     QUERY_SLOTS: gl.constexpr,
-    SPLITS: gl.constexpr,
 ) -> None:
     PANELS: gl.constexpr = (V.head_size + PANEL - 1) // PANEL
     buffers = Buffers(
@@ -324,8 +313,8 @@ def hopper_attend(
     # The loading warp gives up its registers to the warpgroups.
     gl.warp_specialize(
         [
-            (_compute, (P, buffers, results, V, 0, SPLITS)),
-            (_compute, (P, buffers, results, V, 1, SPLITS)),
+            (_compute, (P, buffers, results, V, 0)),
+            (_compute, (P, buffers, results, V, 1)),
             (_load, (P, queue, buffers, (queries, keys, values))),
         ],
         [4, 1],

@@ -29,7 +29,6 @@ class ForwardShape(NamedTuple):
     keys: int
     stages: int
     query_slots: int
-    splits: bool = True
 
 
 def _width(size: int) -> int:
@@ -43,15 +42,15 @@ def _widest(variant: Variant) -> int:
 def forward_shape(variant: Variant) -> ForwardShape:
     """Tuned on an H100."""
     if variant.value_size > 128 or variant.head_size > 192:
-        return ForwardShape(64, 2, 1, False)
+        return ForwardShape(64, 2, 1)
     if variant.head_size > 128:
-        return ForwardShape(128, 2, 1, False)
+        return ForwardShape(128, 2, 1)
     return ForwardShape(128, 2 if _widest(variant) > 64 else 4, 2)
 
 
-def backward_shape(variant: Variant) -> tuple[int, bool]:
-    """The stages, and whether a step defers its sums. Tuned on an H100."""
-    return (4, True) if _widest(variant) <= 64 else (2, False)
+def backward_stages(variant: Variant) -> int:
+    """Tuned on an H100."""
+    return 4 if _widest(variant) <= 64 else 2
 
 
 def _suits_tma(*tensors: Tensor) -> bool:
@@ -104,20 +103,14 @@ def run_forward(plan: Plan, shape: ForwardShape | None = None) -> Forward:
         _descriptor(call.value, shape.keys, _width(variant.value_size)),
     )
     arguments = (problem, queue, results, *descriptors)
-    plan.launch(
-        hopper_attend,
-        programs,
-        tiles,
-        arguments,
-        (variant, *shape[1:]),
-    )
+    plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.stages, shape.query_slots))
     return forward
 
 
 class OnePassBackward(Backward):
-    def __init__(self, plan: Plan, shape: tuple[int, bool] | None = None) -> None:
+    def __init__(self, plan: Plan, stages: int | None = None) -> None:
         super().__init__(plan)
-        self.shape = shape or backward_shape(plan.variant)
+        self.stages = stages or backward_stages(plan.variant)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Tensor]:
         plan, call, problem, variant = self.plan, self.plan.call, self.plan.problem, self.plan.variant
@@ -146,6 +139,6 @@ class OnePassBackward(Backward):
         queue, programs = _queue(plan, KEYS.value, True)
         tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS)
         plan.launch(
-            hopper_gradients, programs, tiles, (problem, queue, targets, *descriptors), (variant, *self.shape)
+            hopper_gradients, programs, tiles, (problem, queue, targets, *descriptors), (variant, self.stages)
         )
         return {"query": d_query.finish(plan), "key": d_key, "value": d_value}
