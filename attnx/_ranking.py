@@ -17,11 +17,15 @@ class Order(NamedTuple):
 
 
 # A call's work counts the multiplications of its forward. Below these amounts an H100 finishes a step before
-# the host has launched the Hopper kernels or flash-attn-4's. Larger heads gain more from those kernels.
-_SHORT_CALL, _SHORT_CALL_OF_LARGE_HEADS = 7.5e10, 3.5e10
+# the host has launched it, so the backend with the least host time wins.
 _TINY_CALL = 3e9
+_SHORT_CALL = 3.5e10
+_SHORT_CALL_OF_SMALL_HEADS = 7.5e10  # where the portable kernels are nearly as fast as Hopper's
 _MOST_DECODE_QUERIES = 16
-_OWN_KERNELS_LEAD = {Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP, Feature.PACKED}
+_OWN_KERNELS_LEAD = {
+    *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
+    *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
+}
 
 
 def _work(spec: CallSpec) -> float:
@@ -51,12 +55,16 @@ def _is_tiny(spec: CallSpec) -> bool:
 
 
 def _is_short(spec: CallSpec) -> bool:
-    is_large = max(spec.head_size, spec.value_size) > 64
-    return _work(spec) < (_SHORT_CALL_OF_LARGE_HEADS if is_large else _SHORT_CALL)
+    return _work(spec) < _SHORT_CALL
 
 
 def _suits_own_kernel(spec: CallSpec) -> bool:
-    return spec.dropout_p > 0 or not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
+    return not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
+
+
+def _suits_portable(spec: CallSpec) -> bool:
+    is_small = max(spec.head_size, spec.value_size) <= 64
+    return is_small and _work(spec) < _SHORT_CALL_OF_SMALL_HEADS and _suits_own_kernel(spec)
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:
@@ -75,6 +83,7 @@ _ORDERS = (
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
+    Order(("sm_90",), _suits_portable, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
     Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
     Order(("sm_90",), _beats_cudnn, "", ("triton",)),

@@ -30,6 +30,8 @@ def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
         ((2, 16, 8192, 128), {"window": (1023, 0)}, "triton.hopper", "triton.hopper"),
         ((16, 16, 1000, 128), {"is_causal": True}, "sdpa.cudnn", "sdpa.cudnn"),
         ((2, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((2, 16, 4096, 64), {}, "sdpa.cudnn", "flash.fa4"),
+        ((2, 16, 4096, 64), {"softcap": 9.0}, "triton.portable", "triton.portable"),
         ((16, 12, 1024, 64), {"is_causal": True, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
         ((32, 8, 1, 128), {"keys": 8192, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
     ],
