@@ -10,8 +10,8 @@ from attnx import _registry, _router
 from attnx._conformance import Case, build, check_problem
 from attnx._conformance.case import QKV
 from tests.conformance.support import (
-    BACKENDS,
     DEVICE,
+    OWN_KERNELS,
     ROUTES,
     assert_right_or_refused,
     sharing_kernels,
@@ -21,7 +21,6 @@ from tests.conformance.support import (
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")]
 
 GIB = 2**30
-OWN_KERNELS = [name for name in BACKENDS if _registry.family(name) == "triton"]
 takes_much_memory = pytest.mark.xdist_group("large")
 
 
