@@ -70,7 +70,8 @@ def _ratios(report: Json) -> _Table:
 def _short_steps(report: Json) -> _Table:
     def best_ms(result: Json, sides: tuple[Side, ...]) -> float | None:
         entries = [x for x in timed_entries(result).values() if x["side"] in sides]
-        return min((x.get("one_thread_ms", x["step_ms"]) for x in entries), default=None)
+        times: list[float] = [x.get("one_thread_ms") or x["step_ms"] for x in entries]
+        return min(times, default=None)
 
     rows = []
     for workload, result in report["workloads"].items():
