@@ -156,6 +156,7 @@ def _mended_interpreter() -> Iterator[None]:
     from triton.runtime import interpreter
 
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    builder, splat = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_splat
     scopes: dict[bool, Any] = {}
 
     def with_scalar_indices(tensor: Any, scope: Any) -> None:
@@ -170,8 +171,17 @@ def _mended_interpreter() -> Iterator[None]:
             scopes[is_ours] = patch_language(function)
         return scopes[is_ours]
 
+    def keeping_bools(self: Any, shape: Any, scalar: Any) -> Any:
+        # A comparison's result is labelled with its operands' type, and Triton 3.9 takes no integer mask.
+        is_bool = scalar.data.dtype == bool
+        return splat(
+            self, shape, interpreter.TensorHandle(scalar.data, triton.language.int1) if is_bool else scalar
+        )
+
     interpreter._patch_lang_tensor, interpreter._patch_lang = with_scalar_indices, once_a_launch
+    builder.create_splat = keeping_bools
     try:
         yield
     finally:
         interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language
+        builder.create_splat = splat
