@@ -9,6 +9,7 @@ def outcomes(request, tmp_path_factory):
     return run_group(request.param, tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.xdist_group("ranks")  # or each process would start the groups anew
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_every_rank(name, outcomes):
     for rank, outcome in enumerate(outcomes):
