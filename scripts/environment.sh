@@ -10,3 +10,4 @@ if [ "$(cat .venv/recipe 2>/dev/null)" != "$recipe" ]; then
     echo "$recipe" >.venv/recipe
 fi
 export PATH="$PWD/.venv/bin:$PATH"
+unset PYTHONDONTWRITEBYTECODE # torch was installed without bytecode, and each process would compile it anew

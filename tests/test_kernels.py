@@ -31,22 +31,25 @@ def run_compiler(*arguments):
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
 
 
-def dealt_rows():
-    """The architectures that share a table share out its rows, so each row and each card occurs."""
+def cases_by_architecture():
+    """Of the cards that share a table, the one with the least shared memory takes all rows, under load."""
     for name in ARCHITECTURES:
         device = find_device(name)
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
-        yield pytest.param(name, rows_of(device)[sharers.index(name) :: len(sharers)], id=name)
+        first, *others = dict.fromkeys(rows_of(device))
+        if name == min(sharers, key=lambda other: find_device(other).shared_memory):
+            yield pytest.param(name, [f"{first}:everything", *(f"{row}:biased" for row in others)], id=name)
+        else:
+            yield pytest.param(name, [f"{first}:biased"], id=name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
-@pytest.mark.parametrize(("architecture", "rows"), list(dealt_rows()))
-def test_the_kernels_compile_and_fit_in_shared_memory(architecture, rows):
-    cases = [f"{rows[0]}:everything", *(f"{row}:biased" for row in rows[1:])]
+@pytest.mark.parametrize(("architecture", "cases"), list(cases_by_architecture()))
+def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
     done = run_compiler("-m", "benchmarks.resources", architecture, "--only", *cases)
     print(done.stdout)  # with -rP, the report of registers and spills
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("key_gradients") >= len(set(rows))
+    assert done.stdout.count("key_gradients") >= len(cases)
 
 
 def test_tiles_that_exceed_shared_memory_fail_the_check():
