@@ -40,7 +40,7 @@ def cases_by_architecture():
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
             yield pytest.param(name, [f"{first}:everything", *(f"{row}:biased" for row in others)], id=name)
         else:
-            yield pytest.param(name, [f"{first}:biased"], id=name)
+            yield pytest.param(name, [f"{first}:plain"], id=name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
