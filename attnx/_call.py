@@ -93,6 +93,7 @@ class Gradients(NamedTuple):
 
 
 DIFFERENTIABLE_FIELDS = Gradients._fields
+OPERAND_FIELDS = DIFFERENTIABLE_FIELDS[:3]
 INDEX_FIELDS = ("dropout_keys", "cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table")
 
 

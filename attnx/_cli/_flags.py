@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from attnx._call import Window
+from attnx._device import default_torch_device, find_device
 from attnx._errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -112,3 +113,14 @@ def described_workload(arguments: argparse.Namespace, on_gpu: bool) -> "Workload
     options["dtype"] = _DTYPES[arguments.dtype or ("bf16" if on_gpu else "fp32")]
     (batch, _), *sizes = arguments.shape
     return layer("custom", batch, *sizes, **options)
+
+
+def present_device(name: str | None) -> torch.device:
+    if name is None:
+        return default_torch_device()
+    name = name.strip().lower()
+    if not find_device(name).is_gpu and (name == "cpu" or torch.backends.mps.is_available()):
+        return torch.device(name)
+    if not name.startswith("cuda"):
+        raise InvalidInputError(f"Cannot measure on {name!r}. Give a device of this machine: cpu or cuda:N.")
+    return torch.device("cuda", torch.device(name).index or 0)

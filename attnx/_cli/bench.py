@@ -14,11 +14,8 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import attnx
-from attnx._cli._flags import add_call_flags, described_workload, integer_from
-from attnx._device import default_torch_device, find_device
+from attnx._cli._flags import add_call_flags, described_workload, integer_from, present_device
 
 
 def _names(text: str) -> list[str]:
@@ -107,25 +104,12 @@ def _load(arguments: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-def _present_device(name: str | None) -> torch.device:
-    if name is None:
-        return default_torch_device()
-    name = name.strip().lower()
-    if not find_device(name).is_gpu and (name == "cpu" or torch.backends.mps.is_available()):
-        return torch.device(name)
-    if not name.startswith("cuda"):
-        raise attnx.InvalidInputError(
-            f"Cannot measure on {name!r}. Give a device of this machine: cpu or cuda:N."
-        )
-    return torch.device("cuda", torch.device(name).index or 0)
-
-
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     from attnx._bench import make_inputs, results, runner, timing
     from attnx._bench.selection import Lineup, select_workloads
     from attnx._bench.worker import Job
 
-    device = _present_device(arguments.device)
+    device = present_device(arguments.device)
     custom = described_workload(arguments, on_gpu=device.type == "cuda")
     if custom is None and not arguments.only and device.type != "cuda":
         raise attnx.InvalidInputError(

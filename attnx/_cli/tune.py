@@ -17,8 +17,7 @@ import torch
 
 import attnx
 from attnx._cli import run as script_runner
-from attnx._cli._flags import add_call_flags, described_workload
-from attnx._device import default_torch_device, find_device
+from attnx._cli._flags import add_call_flags, described_workload, present_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             "Give either a script, as in `attnx tune train.py`, or --shape B,H,L,D with its options."
         )
     # Looking for the GPU starts CUDA, after which a script could neither choose its cards nor fork.
-    device = torch.device("cpu") if arguments.command else _device(arguments.device)
+    device = torch.device("cpu") if arguments.command else present_device(arguments.device)
     workload = described_workload(arguments, on_gpu=device.type == "cuda")
     with attnx.tune() as report, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         if workload is None:
@@ -50,15 +49,6 @@ def run(arguments: argparse.Namespace) -> int:
             del inputs
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     return int(bool(report.failures()) or not any(each.entry for each in report.outcomes))
-
-
-def _device(name: str | None) -> torch.device:
-    if name is None:
-        return default_torch_device()
-    found, name = find_device(name), name.strip().lower()
-    if not (found.processors or name == "cpu" or (name == "mps" and torch.backends.mps.is_available())):
-        raise attnx.InvalidInputError(f"--device {name} is not in this machine. Give cpu or cuda:N.")
-    return torch.device(name)
 
 
 def _run_script(arguments: argparse.Namespace) -> None:

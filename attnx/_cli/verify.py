@@ -13,9 +13,10 @@ import torch
 from tqdm import tqdm
 
 from attnx import __version__, _registry
+from attnx._cli._flags import present_device
 from attnx._conformance import CASES, Case
 from attnx._conformance.isolation import Findings, Outcome, examine
-from attnx._device import default_torch_device, find_device, probe
+from attnx._device import probe
 from attnx._errors import InvalidInputError
 from attnx._forcing import forced_names
 from attnx._spec import Feature
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InvalidInputError(f"--timeout is {arguments.timeout}, but must be a number of seconds above 0.")
     for origin in arguments.plugin:
         _register(origin)
-    device, cases = _present_device(arguments.device), _selected_cases(arguments.case)
+    device, cases = present_device(arguments.device), _selected_cases(arguments.case)
     if device.type == "mps":
         cases = [case for case in cases if case.dtype != torch.float64]  # which it cannot even store
     asked = {name: _registry.members(name) for name in forced_names(arguments.backend)}
@@ -80,18 +81,6 @@ def _register(origin: str) -> None:
             f"--plugin {origin} cannot be loaded: {error}. Give an importable MODULE:CLASS."
         ) from error
     _registry.register_backend(backend)
-
-
-def _present_device(name: str | None) -> torch.device:
-    if name is None:
-        return default_torch_device()
-    name = name.strip().lower()
-    find_device(name)
-    if name.startswith(("sm", "gfx")) or (name == "mps" and not torch.backends.mps.is_available()):
-        raise InvalidInputError(
-            f"--device is {name!r}, but must be a device of this machine, such as cuda:0."
-        )
-    return torch.device(name)
 
 
 def _selected_cases(patterns: Sequence[str] | None) -> list[Case]:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from attnx import _dispatch, _signature, _tuned
-from attnx._call import DIFFERENTIABLE_FIELDS, Call
+from attnx._call import OPERAND_FIELDS, Call
 from attnx._device import Device
 from attnx._forcing import Forced, forced_names
 from attnx._spec import GRADIENT_FEATURES, CallSpec, Feature
 from attnx.backends.operands import VECTOR_BYTES, without_broadcast
 
-_OPERANDS = DIFFERENTIABLE_FIELDS[:3]
 # These are large, and no kernel's work depends on their values.
-_REDRAWN = (*_OPERANDS, "bias")
+_REDRAWN = (*OPERAND_FIELDS, "bias")
 # A float mask hides keys with such values. In a row of nothing else they would round the scores away.
 _HIDING = -1e3
 
@@ -104,7 +103,7 @@ class Recording:
 def _wanted(spec: CallSpec, needed: frozenset[str]) -> frozenset[str]:
     """A call that is routed for training is timed with a backward, even if this run of it has none."""
     terms = (name for name, feature in GRADIENT_FEATURES.items() if feature in spec.features)
-    return needed.intersection(terms).union(_OPERANDS) if spec.trains else frozenset()
+    return needed.intersection(terms).union(OPERAND_FIELDS) if spec.trains else frozenset()
 
 
 def _weight(spec: CallSpec, wanted: frozenset[str]) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from attnx._backend import Backend
 from attnx._bench.reference import WrongResult
-from attnx._call import DIFFERENTIABLE_FIELDS, Call, accumulator_dtype, empty_like_heads
+from attnx._call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, accumulator_dtype, empty_like_heads
 from attnx._dropout import with_dropout_keys
 from attnx._spec import Feature
 from attnx.backends.chunked import CHUNKED
@@ -16,7 +16,6 @@ from attnx.backends.operands import without_broadcast
 
 Results = dict[str, Tensor]
 
-_OPERANDS = DIFFERENTIABLE_FIELDS[:3]
 _ROUNDING_STEPS = 6
 _LEAST_TOLERANCE = 1e-4
 # A term's gradient may be a few long sums, whose parts largely cancel.
@@ -85,7 +84,7 @@ class Reference:
         found, undropped = Step(backend, self._call, self._wanted, self._seeds)(), self._undropped
         p, rows = self._call.dropout_p, math.prod(plain.query.shape[:3])
         slack = 1.25 + 3 / math.sqrt(rows * p * (1 - p) or 1)
-        for name in found.keys() & {"output", *(f"gradient of {operand}" for operand in _OPERANDS)}:
+        for name in found.keys() & {"output", *(f"gradient of {operand}" for operand in OPERAND_FIELDS)}:
             moved, fair = (float((x[name] - undropped[name]).norm()) for x in (found, self._expected))
             rounding = _tolerance(plain.query) * _typical(undropped[name]) * math.sqrt(found[name].numel())
             if fair and not fair / slack - rounding <= moved <= fair * slack + rounding:

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._call import Call
+from attnx._call import OPERAND_FIELDS, Call
 from attnx.backends.kernel import arrived, gradients_by_autograd, is_opaque, needs_formula
 from attnx.backends.math import MathBackend
 from attnx.backends.operands import VECTOR_BYTES
 
-_OPERANDS = Call._fields[:3]
 Offset = int | Tensor | None
 
 
@@ -51,7 +50,7 @@ def _bypass_operator(d_out: Tensor, q_offset: Offset) -> Tensor:
         hook.remove()
         if torch._C._current_graph_task_id() != task:  # left over from a backward that raised
             return None
-        wanted = frozenset(name for name, x in zip(_OPERANDS, found, strict=False) if x is not None)
+        wanted = frozenset(name for name, x in zip(OPERAND_FIELDS, found, strict=False) if x is not None)
         return (*gradients_by_autograd(MathBackend(), call, d_out, None, wanted)[:3], *found[3:])
 
     hook = node.register_hook(replace)
