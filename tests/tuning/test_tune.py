@@ -305,7 +305,7 @@ def test_the_command_tunes_a_script_unless_it_fails(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("attnx._cli.run.atexit", types.SimpleNamespace(register=lambda summary: None))
-    monkeypatch.setattr("attnx._cli.tune.default_torch_device", lambda: pytest.fail("this starts CUDA"))
+    monkeypatch.setattr("attnx._cli._flags.default_torch_device", lambda: pytest.fail("this starts CUDA"))
     script = tmp_path / "train.py"
     script.write_text(
         "import sys, torch\nprint(sys.argv[1:])\n"
