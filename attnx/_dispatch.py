@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnx import _checkpoint, _checks, _forcing, _ops, _registry, _router
 from attnx._backend import Backend
-from attnx._call import DIFFERENTIABLE_FIELDS, Call, Gradients
+from attnx._call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, Gradients
 from attnx._device import Device, probe
 from attnx._dropout import with_dropout_keys
 from attnx._errors import UnsupportedError
@@ -21,7 +21,6 @@ from attnx.backends.kernel import Forward, KernelBackend, gradients_by_autograd,
 from attnx.backends.math import MathBackend
 
 ROUTE_CACHE_SIZE = 1024
-_OPERANDS = frozenset(DIFFERENTIABLE_FIELDS[:3])
 _MATH = MathBackend()
 
 # Each is shown every call that runs, and the gradients that it needs. While there is one, no call is planned.
@@ -48,7 +47,7 @@ def routing_spec(call: Call, device: Device, forced: Forced) -> CallSpec:
 def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:
     """A reentrant checkpoint runs a call without gradients, then with them. Both must take one route."""
     given = {name: x for name in DIFFERENTIABLE_FIELDS if (x := getattr(call, name)) is not None}
-    learned = _OPERANDS | {name for name, x in given.items() if x.requires_grad}
+    learned = frozenset(name for name, x in given.items() if x.requires_grad or name in OPERAND_FIELDS)
     if call.dropout_p:
         # The first run cannot see that a computed bias will need a gradient, and another library's dropout
         # mask in the second would be silently wrong. So neither run's route depends on what is needed.

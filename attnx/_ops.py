@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnx._backend import Backend
-from attnx._call import DIFFERENTIABLE_FIELDS, Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._call import (
+    DIFFERENTIABLE_FIELDS,
+    OPERAND_FIELDS,
+    Call,
+    Gradients,
+    accumulator_dtype,
+    empty_like_heads,
+)
 from attnx._dropout import draw_keys
 from attnx._forcing import Forced
 from attnx._spec import needed_gradients
@@ -106,7 +113,7 @@ def _empty_forward(call: Call, wanted: frozenset[str]) -> Iterator[Tensor]:
 def _empty_gradients(call: Call, wanted: frozenset[str]) -> Iterator[Tensor]:
     for name in _in_order(wanted):
         x = getattr(call, name)
-        yield empty_like_heads(x, x.shape[3]) if name in DIFFERENTIABLE_FIELDS[:3] else x.new_empty(x.shape)
+        yield empty_like_heads(x, x.shape[3]) if name in OPERAND_FIELDS else x.new_empty(x.shape)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:

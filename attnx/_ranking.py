@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from attnx import _registry
-from attnx._spec import CallSpec, Feature
+from attnx._spec import MOST_DECODE_QUERIES, CallSpec, Feature
 
 
 class Order(NamedTuple):
@@ -21,7 +21,7 @@ class Order(NamedTuple):
 _TINY_CALL = 3e9
 _SHORT_CALL = 3.5e10
 _SHORT_CALL_OF_SMALL_HEADS = 7.5e10  # where the portable kernels are nearly as fast as Hopper's
-_MOST_DECODE_QUERIES = 16
+_SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where Hopper's kernels add only one launch
 _OWN_KERNELS_LEAD = {
     *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
     *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
@@ -47,7 +47,7 @@ def _trains(spec: CallSpec) -> bool:
 
 
 def _decodes(spec: CallSpec) -> bool:
-    return spec.q_len <= _MOST_DECODE_QUERIES and not spec.trains
+    return spec.q_len <= MOST_DECODE_QUERIES and not spec.trains
 
 
 def _is_tiny(spec: CallSpec) -> bool:
@@ -56,6 +56,11 @@ def _is_tiny(spec: CallSpec) -> bool:
 
 def _is_short(spec: CallSpec) -> bool:
     return _work(spec) < _SHORT_CALL
+
+
+def _learns_a_large_bias(spec: CallSpec) -> bool:
+    limit = _SHORT_CALL_OF_PAIR_BIAS if min(spec.head_size, spec.value_size) <= 32 else _SHORT_CALL
+    return Feature.BIAS_GRAD in spec.features and _work(spec) >= limit
 
 
 def _suits_own_kernel(spec: CallSpec) -> bool:
@@ -82,6 +87,7 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 _ORDERS = (
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
+    Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
     Order(("sm_90",), _suits_portable, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),

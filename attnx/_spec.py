@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from attnx._call import DIFFERENTIABLE_FIELDS, Call, Window
 from attnx._device import Device
 
+MOST_DECODE_QUERIES = 16
+
 
 class Feature(str, enum.Enum):
     """Something that a call may need and a backend may offer. `meaning` says what, in the user's terms."""

@@ -45,13 +45,18 @@ def compile_case(device: Device, case: str) -> list[Resources]:
     def plan(**options: Any) -> Plan:
         return Plan(sample_call(getattr(torch, name), int(size), **options), compiler)
 
-    compile_step(plan(**options), tuple(name for name in ("bias", "relative_bias") if name in options))
+    learned = tuple(name for name in ("bias", "relative_bias") if name in options)
+    compile_step(plan(**options), learned)
     run_forward(plan(queries=1), False)
-    if device.sm == 90 and name != "float32" and int(size) > 32:
+    if device.sm == 90 and name != "float32":
+        compiler.only = ("hopper_attend", "hopper_gradients", "hopper_term_gradient")
         hopper = plan(**{name: value for name, value in options.items() if name not in _TERMS})
-        forward, wanted = passes.run_forward(hopper), frozenset(("query", "key", "value"))
-        if passes.takes_backward(hopper, forward.out, wanted):
-            passes.OnePassBackward(hopper).run(forward, forward.out, None, wanted)
+        if int(size) > 32:
+            passes.run_forward(hopper)
+        if int(size) <= 64 and "bias" in options:  # beside a dense bias, it takes only a mask of keys
+            compile_step(plan(**options | {"attn_mask": (2, 1, 1, 1024)}), learned, passes.HopperBackward)
+        elif passes.takes_backward(hopper, hopper.call.query):
+            compile_step(hopper, (), passes.HopperBackward)
     return compiler.reports
 
 

@@ -16,7 +16,7 @@ import torch
 import triton
 
 from attnx._bench import WORKLOADS, make_inputs, median_ms
-from attnx._call import Call
+from attnx._call import OPERAND_FIELDS, Call
 from attnx._device import Device, probe
 from attnx._dropout import with_dropout_keys
 from attnx.backends.triton.ahead_of_time import Compiler
@@ -69,8 +69,8 @@ def run_trial(trial: Trial, launcher: Launcher, device: str) -> None:
     forward = run_forward(plan, WORKLOADS[trial.workload].trains)
     if trial.kind not in ("forward", "decode"):
         learned = [name for name in ("bias", "relative_bias") if getattr(call, name) is not None]
-        backward = passes.OnePassBackward(plan, *shape) if trial.kind == "hopper_backward" else Backward(plan)
-        backward.run(forward, d_out, None, frozenset((*Call._fields[:3], *learned)))
+        backward = passes.HopperBackward(plan, *shape) if trial.kind == "hopper_backward" else Backward(plan)
+        backward.run(forward, d_out, None, frozenset((*OPERAND_FIELDS, *learned)))
 
 
 def compile_trial(trial: Trial, device: Device) -> str:

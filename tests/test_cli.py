@@ -1,6 +1,7 @@
 import json
 import pkgutil
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -31,6 +32,13 @@ def test_python_dash_m_prints_the_version(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("attnx", run_name="__main__")
     assert capsys.readouterr().out == f"attnx {attnx.__version__}\n"
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    command = [sys.executable, "-m", "attnx", "table", "--device", "sm_90"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 1)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

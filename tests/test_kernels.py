@@ -81,6 +81,28 @@ def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transpose
     assert torch.equal(split.finish(plan), (sums * 0.5).half())
 
 
+def test_a_tape_gives_a_gpus_launches_the_addresses_of_the_new_tensors():
+    launches = []
+
+    class Listener(launch.Launcher):
+        def prepare(self, *_):
+            return lambda *arguments: launches.append(arguments)
+
+    def one_pass(launcher, x, y):
+        scratch = x.new_ones(4, 8)
+        scratch[2:].mul_(y[0, 0])
+        launcher(None, 1, None, (operand(x[1:][None, None]), scratch.T[3], y, 7), ())
+        return (scratch[1:],)
+
+    replayer, launcher = Replayer(one_pass), Listener(find_device("sm_90"))
+    for _ in range(2):
+        replayer(launcher, *torch.randn(2, 4, 8))  # in one storage, unlike the next two
+    x, y = torch.randn(4, 8), torch.randn(4, 8)
+    (result,) = replayer(launcher, x, y)
+    assert launches[2] == ((x[1].data_ptr(), 24, 24, 8), result.data_ptr() - 5 * 4, y.data_ptr(), 7)
+    assert torch.equal(result[:, 0], torch.tensor([1, y[0, 0], y[0, 0]]))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", OWN_KERNELS)
 def test_a_new_length_compiles_nothing(backend, monkeypatch):

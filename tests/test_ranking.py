@@ -41,6 +41,21 @@ def test_an_h100s_order_follows_options_head_size_and_length(shape, options, wit
     assert first_choice("sm_90", shape, {"flash.fa4": "4.0.0b43"}, **options) == with_fa4
 
 
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((8, 12, 2048, 64), "triton.hopper"),
+        ((2, 12, 2048, 64), "triton.portable"),
+        ((384, 4, 384, 32), "triton.hopper"),
+        ((64, 4, 384, 32), "triton.portable"),
+        ((8, 12, 2048, 128), "triton.portable"),
+    ],
+)
+def test_a_learned_bias_takes_hoppers_kernels_if_it_is_large(shape, expected):
+    bias = torch.empty(1, *shape[1:3], shape[2], dtype=torch.float16, device="meta", requires_grad=True)
+    assert first_choice("sm_90", shape, bias=bias) == expected
+
+
 def test_a_causal_call_is_as_long_as_the_keys_that_it_sees():
     prefill = {"shape": (1, 32, 128, 128), "keys": 48000, "trains": False, "is_causal": True, "softcap": 9.0}
     assert first_choice("sm_90", **prefill, q_offset=48000 - 128) == "triton.hopper"

@@ -7,6 +7,7 @@ heavy imports inside `run`.
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -17,10 +18,15 @@ import attnx
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        return arguments.run_command(arguments)
+        code = arguments.run_command(arguments)
+        sys.stdout.flush()
+        return code
     except (attnx.InvalidInputError, attnx.UnsupportedError) as error:
         print(f"attnx: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return 1
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -142,6 +142,29 @@ def _biases() -> Iterator[Case]:
     yield replace(pair, name="pair-bias-frozen", gradients=QKV)
 
 
+def _aligned_biases() -> Iterator[Case]:
+    """Rows that hold whole vectors are read in another way, and on Hopper by other kernels."""
+    base = Case("", batch=4, heads=1, q_len=19, kv_len=24, bias="1HLS", gradients=_learning("bias"))
+    yield replace(base, name="aligned-1HLS", heads=2)
+    yield replace(base, name="aligned-B1LS", bias="B1LS", batch=2, heads=4, kv_heads=2)
+    yield replace(base, name="aligned-expanded", bias="BHLS", batch=1, heads=2, term_layout="shared")
+    yield replace(base, name="aligned-in-parts", bias="LS", batch=17, q_len=3, kv_len=16)
+    yield replace(
+        base, name="aligned-window", q_len=40, kv_len=40, is_causal=True, window=(11, 0), q_offset=-12
+    )
+    yield replace(base, name="aligned-deterministic", deterministic=True, term_layout="sliced")
+    yield replace(base, name="aligned-only-d-bias", gradients=("bias",))
+    yield replace(base, name="aligned-float32", term_dtype=FP32)
+    yield replace(base, name="aligned-float16-large-scores", dtype=FP16, scale=1.0, spread=4.0)
+    for kind in ("left", "holes"):
+        yield replace(base, name=f"aligned-padding-{kind}", mask="B11S", mask_kind=kind, nan_padding=True)
+    added = replace(base, mask_kind="float")
+    yield replace(added, name="aligned-float-mask", mask="1HLS", bias=None, gradients=_learning("attn_mask"))
+    yield replace(added, name="aligned-float-key-mask", mask="B11S", gradients=_learning("attn_mask", "bias"))
+    pair = replace(base, batch=2, rows=4, head_size=32, bias="B1HLS")
+    yield replace(pair, name="aligned-pair-bias", mask="BN11S", mask_kind="right")
+
+
 def _relative_biases() -> Iterator[Case]:
     learned = Case("", batch=1, q_len=59, gradients=_learning("relative_bias"))
     for reach in (0, 3, 14, 70):
@@ -219,6 +242,7 @@ _GROUPS = (
     _options,
     _masks,
     _biases,
+    _aligned_biases,
     _relative_biases,
     _mixes,
     _packed,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attnx._call import Call
+from attnx._call import OPERAND_FIELDS, Call
 from attnx._device import Device
 from attnx._dropout import with_dropout_keys
 from attnx.backends.triton.backward import Backward
@@ -58,10 +58,10 @@ def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **optio
     return with_dropout_keys(Call(query, key, key, 1.0, **options))
 
 
-def compile_step(plan: Plan, learned: tuple[str, ...] = ()) -> None:
-    """Take a plan's launcher through the portable forward and backward."""
+def compile_step(plan: Plan, learned: tuple[str, ...] = (), backward: type[Backward] = Backward) -> None:
+    """Take a plan's launcher through the portable forward, and a backward."""
     forward = run_forward(plan, True)
-    Backward(plan).run(forward, forward.out, None, frozenset(("query", "key", "value", *learned)))
+    backward(plan).run(forward, forward.out, None, frozenset((*OPERAND_FIELDS, *learned)))
 
 
 def _number_after(label: str, text: str) -> int:

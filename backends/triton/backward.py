@@ -10,9 +10,16 @@ from attnx.backends.kernel import Forward
 from attnx.backends.triton.forward import as_results
 from attnx.backends.triton.kernels import backward as kernels
 from attnx.backends.triton.kernels.backward import Saved
-from attnx.backends.triton.kernels.bias_gradients import Extents, band_gradient, term_gradient
+from attnx.backends.triton.kernels.bias_gradients import (
+    Division,
+    Extents,
+    LearnedTerm,
+    band_gradient,
+    term_gradient,
+)
 from attnx.backends.triton.planning import Plan, ceil_div
 from attnx.backends.triton.problem import operand
+from attnx.backends.triton.tiles import Tiles
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MIN_PART_STEPS = 8
@@ -29,8 +36,17 @@ class RowPass(NamedTuple):
     relative: bool
 
 
+class TermSum(NamedTuple):
+    """The work of summing a term's gradient, and where the parts of the sum go."""
+
+    term: LearnedTerm
+    division: Division
+    programs: int
+    parts: Tensor
+
+
 class Backward:
-    """One backward pass. A subclass may find the gradients of query, key and value in another way."""
+    """One backward pass. A subclass may find the gradients of the operands, or of a term, in another way."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -44,7 +60,8 @@ class Backward:
         found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)
         for name in ("attn_mask", "bias"):
             if name in wanted:
-                found[name] = _term_gradient(plan, saved, name)
+                parts = self.term_gradient_parts(saved, name)
+                found[name] = parts[0] if len(parts) == 1 else parts.sum(0)
         if sums is not None:
             if "sinks" in wanted:
                 found["sinks"] = sums[kernels.SINK.value].sum((0, 2))
@@ -96,6 +113,19 @@ class Backward:
             (plan.variant, tiles.queries, tiles.keys, tiles.upright),
         )
 
+    def term_gradient_parts(self, saved: Saved, name: str) -> Tensor:
+        plan, tiles = self.plan, self.plan.tiles.bias_gradients
+        work = plan_term_sum(plan, name, tiles)
+        arguments = (plan.problem, saved, work.parts, work.division)
+        plan.launch(
+            term_gradient,
+            work.programs,
+            tiles,
+            arguments,
+            (plan.variant, tiles.queries, tiles.keys, work.term),
+        )
+        return work.parts
+
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # even an idle `to` would be a step of the tape
@@ -108,8 +138,8 @@ def _count_parts(plan: Plan, programs: int, steps: int) -> int:
     )
 
 
-def _term_gradient(plan: Plan, saved: Saved, name: str) -> Tensor:
-    problem, tiles, term = plan.problem, plan.tiles.bias_gradients, getattr(plan.call, name)
+def plan_term_sum(plan: Plan, name: str, tiles: Tiles) -> TermSum:
+    problem, term = plan.problem, getattr(plan.call, name)
     entries, heads, height, width = term.shape
     whole = (
         problem.batch,
@@ -122,20 +152,9 @@ def _term_gradient(plan: Plan, saved: Saved, name: str) -> Tensor:
     programs = owned.entries * owned.heads * owned.rows * owned.columns
     parts = _count_parts(plan, programs, summed.entries * summed.heads * summed.rows * summed.columns)
     result = term.new_empty((parts, *term.shape), dtype=term.dtype if parts == 1 else torch.float32)
-    constants = (
-        plan.variant,
-        tiles.queries,
-        tiles.keys,
-        name == "attn_mask",
-        heads > 1,
-        height > 1,
-        width > 1,
-        result.dtype,
-    )
-    plan.launch(
-        term_gradient, programs * parts, tiles, (problem, saved, result, owned, summed, parts), constants
-    )
-    return result[0] if parts == 1 else result.sum(0)
+    stays_put = height > 1 and width > 1 and problem.q_offsets is None
+    learned = LearnedTerm(name, heads > 1, height > 1, width > 1, stays_put, result.dtype)
+    return TermSum(learned, Division(owned, summed, parts), programs * parts, result)
 
 
 def _slope_gradient(plan: Plan, by_row: Tensor) -> Tensor:
@@ -158,10 +177,7 @@ def _relative_gradient(plan: Plan, saved: Saved, sums: Tensor) -> Tensor:
     parts = _count_parts(plan, ceil_div(programs, 2), ceil_div(problem.q_rows, size))
     shares = sums.new_zeros((parts * problem.batch * 2, problem.heads, 2 * problem.radius + 1))
     has_one_span = problem.mask is not None and problem.mask.row_stride is None
-    arguments = (problem, plan.spans(size) if has_one_span else None, saved, shares, diagonals, parts)
+    spans = plan.spans(size) if has_one_span else None
+    arguments = (problem, spans, saved, sums, sums.shape[1:].numel(), shares, diagonals, parts)
     plan.launch(band_gradient, programs * parts, tiles, arguments, (plan.variant, size))
-    gradient = shares.sum(0)
-    far = sums[kernels.FAR_LEFT.value : kernels.FAR_RIGHT.value + 1].sum((1, 3))
-    gradient[:, 0].add_(far[0])
-    gradient[:, -1].add_(far[1])
-    return gradient
+    return shares.sum(0)

@@ -1,13 +1,13 @@
 """Launches the portable forward kernels."""
 
 from attnx._call import empty_like_heads
+from attnx._spec import MOST_DECODE_QUERIES
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.planning import Plan, ceil_div
 from attnx.backends.triton.problem import operand
 from attnx.backends.triton.tiles import Tiles
 
-MAX_DECODE_TOKENS = 16
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
@@ -32,7 +32,7 @@ def is_decoding(plan: Plan, trains: bool) -> bool:
     call = plan.call
     has_simple_mask = plan.variant.mask_layout in ("", "padding") and call.cu_seqlens_q is None
     is_inference = not trains and call.dropout_keys is None
-    return plan.problem.q_rows <= MAX_DECODE_TOKENS and has_simple_mask and is_inference
+    return plan.problem.q_rows <= MOST_DECODE_QUERIES and has_simple_mask and is_inference
 
 
 def run_forward(plan: Plan, trains: bool) -> Forward:

@@ -98,6 +98,8 @@ def compile_kernel(
 class Launcher:
     """Runs kernels on one GPU. A kernel's parameters are its run-time arguments, then its constants."""
 
+    takes_addresses = True  # a prepared launch also runs on plain tuples, with integers for tensors
+
     def __init__(self, device: Device, index: int | None = None) -> None:
         self.device = device
         self.index = index
@@ -137,6 +139,7 @@ class Launcher:
 class Interpreter(Launcher):
     """Runs kernels in Triton's interpreter."""
 
+    takes_addresses = False
     _one_at_a_time = threading.Lock()  # the interpreter patches triton.language while it runs
 
     def prepare(

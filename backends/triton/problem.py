@@ -108,6 +108,7 @@ class Variant:
             "value_rest": _panels(self.value_size)[1],
             "mask_vector": TERM_VECTOR if self.mask_layout == "aligned" else 1,
             "bias_vector": TERM_VECTOR if self.bias_layout == "aligned" else 1,
+            "aligned_term": {self.mask_layout: "attn_mask", self.bias_layout: "bias"}.get("aligned"),
             "is_half": self.dtype != torch.float32,
             "has_bias": self.bias_dtype is not None,
             "has_bool_mask": self.mask_dtype == torch.bool,

@@ -1,11 +1,11 @@
 """Repeats a pass without the Python that planned its launches, which costs more than a short call's kernels.
 
-A pass is recorded as a tape of its torch operations and its launches. The tape holds no tensor, and is played
-on any arguments with the same shapes, strides, dtypes, alignment and numbers. So a pass may depend on nothing
-else: not on a tensor's values or address, and not on a setting that is missing from its arguments.
+A pass is recorded as a tape: one straight function of its torch operations and its launches. It holds no
+tensor, and is played on any arguments with the same shapes, strides, dtypes, alignment and numbers. So a pass
+may depend on nothing else: not on a tensor's values or address, and not on a setting that is missing from its
+arguments.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -19,71 +19,111 @@ from attnx.backends.triton.launch import Launch, Launcher
 MOST_TAPES = 256
 
 Result = TypeVar("Result")
-Values = list[Any]  # a pass's arguments, and then the result of each step so far
-Filler = Callable[[Values], Any]
 
 
 class _Tape(TorchFunctionMode):
+    """Writes the function's source. That holds only names and offsets: every other object is a global."""
+
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
-        self.steps: list[tuple[Callable[..., Any], Filler, dict[str, Any]]] = []
-        self.is_whole = True
-        self._values: Values = []  # kept alive while recording, so that no id is used twice
-        self._places: dict[int, int] = {}
-        for argument in arguments:
-            self._keep(argument)
-
-    def _keep(self, value: Any) -> None:
-        self._places[id(value)] = len(self._values)
-        self._values.append(value)
+        self._is_whole = True
+        self._values: list[Any] = []  # kept alive while recording, so that no id is used twice
+        self._names: dict[int, str] = {}
+        self._globals: dict[str, Any] = {"new_tuple": tuple.__new__, "with_base": _with_base}
+        # Each view's base, and its source in case the view itself is needed.
+        self._views: dict[int, tuple[Tensor, Callable[[], str]]] = {}
+        self._addressed: set[str] = set()
+        self._lines = [f"def play({', '.join(map(self._new_name, arguments))}):"]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) or func.__name__ == "__setitem__":
-            self.add(func, args, kwargs or {}, result)
+
+        def source() -> str:
+            options = [f"{name}={self._source(x)}" for name, x in (kwargs or {}).items()]
+            return f"{self._global(func)}({', '.join([*map(self._source, args), *options])})"
+
+        if _is_view(result, args):
+            self._values.append(result)
+            self._views[id(result)] = args[0], source
+        elif isinstance(result, Tensor) or func.__name__ == "__setitem__":
+            self._assign(result, source())
         return result
 
-    def add(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any], result: Any) -> None:
-        self.is_whole &= self.filler(tuple(options.values())) is None
-        self.steps.append((function, self.filler(arguments) or (lambda _: arguments), options))
-        self._keep(result)
+    def add_launch(self, launch: Launch, arguments: tuple[Any, ...], by_address: bool) -> None:
+        sources = [self._source(x, by_address) for x in arguments]
+        self._lines.append(f"{self._global(launch)}({', '.join(sources)})")
 
-    def filler(self, x: Any) -> Filler | None:
-        """What rebuilds `x` around the tensors of another run, or None if it holds no tensor."""
+    def finish(self, result: Any) -> Callable[..., Any] | None:
+        """None if a tensor came from nowhere, as when a caller has switched off torch's function modes."""
+        ending = f"return {self._source(result)}"
+        exec("\n    ".join([*self._lines, ending]), self._globals)
+        return self._globals["play"] if self._is_whole else None
+
+    def _new_name(self, value: Any) -> str:
+        self._names[id(value)] = name = f"value_{len(self._values)}"
+        self._values.append(value)
+        return name
+
+    def _assign(self, value: Any, source: str) -> None:
+        self._lines.append(f"{self._new_name(value)} = {source}")
+
+    def _global(self, value: Any) -> str:
+        name = f"global_{len(self._globals)}"
+        self._globals[name] = value
+        return name
+
+    def _source(self, x: Any, by_address: bool = False) -> str:
+        """What rebuilds `x` around the tensors of another run."""
+        if not _holds_tensor(x):
+            return self._global(x)
         if isinstance(x, Tensor):
-            self.is_whole &= id(x) in self._places
-            return operator.itemgetter(self._places.get(id(x), 0))
-        if isinstance(x, tuple | list):
-            holes = [(i, filler) for i, filler in enumerate(map(self.filler, x)) if filler is not None]
-            return _sequence_filler(x, holes) if holes else None
-        base = self.filler(x.base) if hasattr(x, "base") else None
-        return None if base is None else _descriptor_filler(x, base)
+            return self._address(x) if by_address else self._name(x)
+        if not isinstance(x, tuple | list):
+            blank = self._global(vars(x) | {"base": None})
+            return f"with_base({self._global(type(x))}, {blank}, {self._name(x.base)})"
+        items = "".join([f"{self._source(item, by_address)}, " for item in x])
+        if isinstance(x, list):
+            return f"[{items}]"
+        return f"({items})" if by_address else f"new_tuple({self._global(type(x))}, ({items}))"
+
+    def _name(self, x: Tensor) -> str:
+        if id(x) in self._views and id(x) not in self._names:
+            self._assign(x, self._views[id(x)][1]())
+        self._is_whole &= id(x) in self._names
+        return self._names.get(id(x), "None")
+
+    def _address(self, x: Tensor) -> str:
+        """A view that only kernels read is never made."""
+        owner = x
+        while id(owner) in self._views:
+            owner = self._views[id(owner)][0]
+        name = self._name(owner)
+        if name not in self._addressed:
+            self._addressed.add(name)
+            self._lines.append(f"address_{name} = {name}.data_ptr()")
+        offset = x.data_ptr() - owner.data_ptr()
+        return f"address_{name} + {offset}" if offset else f"address_{name}"
 
 
-def _sequence_filler(sequence: Sequence[Any], holes: list[tuple[int, Filler]]) -> Filler:
-    kind, blank = type(sequence), list(sequence)
-    for i, _ in holes:
-        blank[i] = None
-
-    def fill(values: Values) -> Any:
-        items = blank.copy()
-        for i, filler in holes:
-            items[i] = filler(values)
-        return items if kind is list else tuple.__new__(kind, items)  # type: ignore[type-var]
-
-    return fill
+def _is_view(result: Any, arguments: Sequence[Any]) -> bool:
+    """An operation in place returns its very argument, and an empty view has no address."""
+    if not (isinstance(result, Tensor) and arguments and isinstance(arguments[0], Tensor)):
+        return False
+    shares_memory = result.untyped_storage().data_ptr() == arguments[0].untyped_storage().data_ptr()
+    return shares_memory and result is not arguments[0] and result.numel() > 0
 
 
-def _descriptor_filler(descriptor: Any, base: Filler) -> Filler:
-    """Skips the slow checks of Triton's constructor, which the recorded descriptor has passed."""
-    kind, blank = type(descriptor), vars(descriptor) | {"base": None}
+def _holds_tensor(x: Any) -> bool:
+    if isinstance(x, tuple | list):
+        return any(map(_holds_tensor, x))
+    return isinstance(x, Tensor) or isinstance(getattr(x, "base", None), Tensor)
 
-    def fill(values: Values) -> Any:
-        copy = object.__new__(kind)
-        copy.__dict__ = blank | {"base": base(values)}
-        return copy
 
-    return fill
+def _with_base(kind: type[Any], blank: dict[str, Any], base: Tensor) -> Any:
+    """A tensor descriptor, without the slow checks of its constructor, which the recorded one has passed."""
+    descriptor = object.__new__(kind)
+    descriptor.__dict__ = blank | {"base": base}
+    return descriptor
 
 
 class _TapingLauncher(Launcher):
@@ -97,7 +137,7 @@ class _TapingLauncher(Launcher):
         def run_and_record(*arguments: Any) -> None:
             with torch._C.DisableTorchFunction():  # the interpreter has torch operations of its own
                 run(*arguments)
-            self._tape.add(run, arguments, {}, None)
+                self._tape.add_launch(run, arguments, self._launcher.takes_addresses)
 
         return run_and_record
 
@@ -107,7 +147,7 @@ class Replayer(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result]) -> None:
         self._function = function
-        self.tapes: dict[tuple[Any, ...], Callable[[Values], Result] | None] = {}
+        self.tapes: dict[tuple[Any, ...], Callable[..., Result] | None] = {}
 
     def __call__(self, launcher: Launcher, *arguments: Any) -> Result:
         key = (
@@ -119,7 +159,7 @@ class Replayer(Generic[Result]):
         )
         play = self.tapes.get(key)
         if play is not None:
-            return play(list(arguments))
+            return play(*arguments)
         if key not in self.tapes:  # recording is slow, and wasted on a shape that never returns
             if len(self.tapes) >= MOST_TAPES:
                 self.tapes.clear()
@@ -130,18 +170,9 @@ class Replayer(Generic[Result]):
 
     def _record(
         self, launcher: Launcher, arguments: tuple[Any, ...]
-    ) -> tuple[Result, Callable[[Values], Result] | None]:
+    ) -> tuple[Result, Callable[..., Result] | None]:
         # Aliases tell apart the places of a tensor that is passed twice, as in self-attention.
         aliases = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
         with _Tape(aliases) as tape:
             result = self._function(_TapingLauncher(launcher, tape), *aliases)
-        steps, fill_result = tape.steps, tape.filler(result)
-        if not tape.is_whole or fill_result is None:  # a caller has switched off torch's function modes
-            return result, None
-
-        def play(values: Values) -> Result:
-            for function, fill, options in steps:
-                values.append(function(*fill(values), **options))
-            return fill_result(values)
-
-        return result, play
+        return result, tape.finish(result)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from attnx.backends.triton.planning import Plan
 
 _PORTABLE = "use backend='triton', which includes triton.portable"
-_NOT_OFFERED = {Feature.BOOL_MASK, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS, Feature.PAGED}
+_NOT_OFFERED = {Feature.BOOL_MASK, Feature.PAGED}
 
 
 class HopperBackend(PortableBackend):
@@ -33,9 +33,17 @@ class HopperBackend(PortableBackend):
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),
             Limit(
-                "takes head sizes above 32, not {spec.head_size} and {spec.value_size}",
+                "without a bias, takes head sizes above 32, not {spec.head_size} and {spec.value_size}",
                 _PORTABLE,
-                when=lambda spec: min(spec.head_size, spec.value_size) <= 32,
+                when=lambda spec: (
+                    min(spec.head_size, spec.value_size) <= 32 and Feature.BIAS not in spec.features
+                ),
+            ),
+            Limit(
+                "takes a bias at head sizes up to 64, not {spec.head_size} and {spec.value_size}",
+                _PORTABLE,
+                features={Feature.BIAS},
+                when=lambda spec: max(spec.head_size, spec.value_size) > 64,
             ),
         ),
     )
@@ -54,6 +62,6 @@ class HopperBackend(PortableBackend):
     ) -> Gradients:
         from attnx.backends.triton.hopper import passes
 
-        if passes.takes_backward(plan, d_out, wanted):
-            return passes.OnePassBackward(plan).run(forward, d_out, d_lse, wanted)
+        if passes.takes_backward(plan, d_out):
+            return passes.HopperBackward(plan).run(forward, d_out, d_lse, wanted)
         return super().run_backward(plan, forward, d_out, d_lse, wanted)

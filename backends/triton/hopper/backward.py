@@ -39,6 +39,7 @@ from attnx.backends.triton.hopper.pipeline import (
     matrix,
     operand_layout,
     product_layout,
+    read_stats,
     release,
     scrub,
     scrub_layout,
@@ -46,7 +47,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_product,
     sync_warpgroup,
 )
-from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums, split_record
+from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
 from attnx.backends.triton.kernels.geometry import (
     Range,
     Sequence,
@@ -54,11 +55,11 @@ from attnx.backends.triton.kernels.geometry import (
     is_edge,
     locate,
     query_range,
+    term_entry,
     usable_span,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
 from attnx.backends.triton.kernels.scores import (
-    RowStats,
     Tile,
     drop,
     dropout_keys,
@@ -70,7 +71,7 @@ from attnx.backends.triton.kernels.scores import (
     scores_at,
     usable_keys,
 )
-from attnx.backends.triton.problem import Problem
+from attnx.backends.triton.problem import Problem, Term
 
 QUERIES = gl.constexpr(64)
 KEYS = gl.constexpr(128)
@@ -82,6 +83,7 @@ class Buffers(NamedTuple):
     query: Any  # [stages], like the next two
     d_out: Any
     records: Any
+    term: Any  # [stages * 2] of a dense bias or float mask, or None
     d_scores: Any  # [2, keys, queries]: this step's and the last one's
     d_query: Any  # [2], one for each warpgroup
     key_ring: Any
@@ -130,11 +132,30 @@ def _position(P: Problem, seq: Sequence, kv_head: gl.tensor, place: Place) -> gl
 
 
 @gluon.jit
-def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> None:
-    queries, keys, values, d_out, records = descriptors
+def _load_term_async(
+    term: Term,
+    descriptor: tma.tensor_descriptor,
+    seq: Sequence,
+    corner: gl.tuple,
+    ready: gl.shared_memory_descriptor,
+    tiles: gl.shared_memory_descriptor,
+    slot: gl.tensor,
+) -> None:
+    """`corner` is a head, a row and a column. Where the term broadcasts, the descriptor has size 1."""
+    entry = gl.where(term.batch_stride != 0, term_entry(term, seq).to(gl.int32), 0)
+    head = gl.where(term.head_stride != 0, corner[0], 0)
+    for group in gl.static_range(2):
+        position = [entry, head, corner[1], corner[2] + group * GROUP_ROWS]
+        load_async(descriptor, position, ready, tiles.index(slot * 2 + group))
+
+
+@gluon.jit
+def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: gl.constexpr) -> None:
+    queries, keys, values, d_out, records, term = descriptors
+    TERM_BYTES: gl.constexpr = 0 if term is None else 2 * term.block_type.nbytes
     KEY_BYTES: gl.constexpr = keys.block_type.nbytes + 2 * values.block_type.nbytes
     QUERY_BYTES: gl.constexpr = (
-        queries.block_type.nbytes + d_out.block_type.nbytes + records.block_type.nbytes
+        queries.block_type.nbytes + d_out.block_type.nbytes + records.block_type.nbytes + TERM_BYTES
     )
     work, done, held, step = gl.program_id(0), 0, 0, 0
     while work < queue.size:
@@ -153,6 +174,10 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> 
             load_async(queries, position, ready, buffers.query.index(slot))
             load_async(d_out, position, ready, buffers.d_out.index(slot))
             load_async(records, position, ready, buffers.records.index(slot))
+            if term is not None:
+                corner = position[1], position[2], own_tile * KEYS
+                described = P.bias if V.aligned_term == "bias" else P.mask
+                _load_term_async(described, term, seq, corner, ready, buffers.term, slot)
             if i == 0:  # after the first queries, which have a free buffer sooner
                 column, keys_ready = seq.k_start + own_tile * KEYS, acquire(buffers.key_ring, held, KEY_BYTES)
                 load_async(keys, [position[0], kv_head, column, 0], keys_ready, buffers.key.index(0))
@@ -163,26 +188,6 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> 
             place, step = _next_place(P, tiles, place), step + 1
         work, done = draw_tile(queue), done + 1
     post_end(buffers.mailbox, done)
-
-
-@gluon.constexpr_function
-def _record_layout() -> Any:
-    """Gives each thread the whole records of the queries that are its columns of a transposed product."""
-    registers = [[0, 1], [0, 2], [1, 0], [8, 0], [16, 0], [32, 0]]
-    lanes = [[2, 0], [4, 0], [0, 0], [0, 0], [0, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 0], [0, 0]], [], [64, 4])
-
-
-@gluon.jit
-def _read_stats(buffers: Buffers, slot: gl.tensor) -> RowStats:
-    vectors, stats = split_record(matrix(buffers.records, slot).load(_record_layout())), ()
-    for i in gl.static_range(4):
-        stats += (
-            gl.convert_layout(vectors[i], gl.SliceLayout(0, product_layout(QUERIES)), assert_trivial=True)[
-                None, :
-            ],
-        )
-    return RowStats(*stats)
 
 
 @gluon.jit
@@ -296,20 +301,25 @@ def _find_factors(
     own: Columns,
     place: Place,
     step: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> gl.tuple:
     """From a step's two products to the left factors of its two sums."""
     SCORES: gl.constexpr = product_layout(QUERIES)
+    TERM: gl.constexpr = V.aligned_term
     SLOPES: gl.constexpr = targets.slope_sums is not None
     RELATIVE: gl.constexpr = targets.relative_sums is not None
     seq, slot, at_edge = own.seq, slot_of(buffers.query_ring, step), is_edge(P, own.job.tiles, place.tile)
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
     tile = Tile(place.tile * QUERIES, indices(QUERIES, 1, SCORES), own.first, indices(GROUP_ROWS, 0, SCORES))
     column_keys = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
+    term = (
+        None if buffers.term is None else matrix(buffers.term, slot * 2 + GROUP).permute((1, 0)).load(SCORES)
+    )
     product = warpgroup_mma_wait(1, deps=[products[0]])
-    scores, capped = scores_at(product, P, V, seq, head, tile, at_edge)
-    weights = probabilities(P, V, scores, _read_stats(buffers, slot))
+    scores, capped = scores_at(product, P, V, seq, head, tile, at_edge, term, TERM)
+    weights = probabilities(P, V, scores, read_stats(matrix(buffers.records, slot), True))
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
-    stats = _read_stats(buffers, slot)  # again, since holding them would spill
+    stats = read_stats(matrix(buffers.records, slot), True)  # again, since holding them would spill
     d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
     d_products = product_gradients(P, d_scores, capped).to(buffers.query.dtype)
     dropped = drop(P, V, weights, stats.dropout_key, column_keys).to(buffers.query.dtype)
@@ -350,7 +360,7 @@ def _step(
         warpgroup_mma(keys, queries, zeros, use_acc=False, is_async=True),
         warpgroup_mma(_held(buffers.value, GROUP, step), d_out, zeros, use_acc=False, is_async=True),
     )
-    factors, row_sums = _find_factors(products, row_sums, P, V, buffers, targets, own, places[1], step)
+    factors, row_sums = _find_factors(products, row_sums, P, V, buffers, targets, own, places[1], step, GROUP)
     if not IS_FIRST:
         d_queries = _start_d_queries(buffers, step - 1, GROUP)
     pending = _start_sums(sums, factors, buffers, step)
@@ -454,6 +464,7 @@ def hopper_gradients(
     values: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     records: tma.tensor_descriptor,
+    term: tma.tensor_descriptor,
     d_query_left: tma.tensor_descriptor,
     d_query_right: tma.tensor_descriptor,
     V: gl.constexpr,
@@ -465,6 +476,7 @@ def hopper_gradients(
         allocate_tiles(queries, STAGES),
         allocate_tiles(d_out, STAGES),
         allocate_tiles(records, STAGES),
+        None if term is None else allocate_tiles(term, STAGES * 2),
         gl.allocate_shared_memory(queries.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16)),
         allocate_tiles(d_query_left, 2),
         make_ring(1, 2),
@@ -476,7 +488,7 @@ def hopper_gradients(
         [
             (_compute, (P, buffers, targets, d_query_left, V, 0)),
             (_compute, (P, buffers, targets, d_query_right, V, 1)),
-            (_load, (P, queue, buffers, (queries, keys, values, d_out, records))),
+            (_load, (P, queue, buffers, (queries, keys, values, d_out, records, term), V)),
         ],
         [4, 1],
         [240, 24],

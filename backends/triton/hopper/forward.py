@@ -65,7 +65,7 @@ from attnx.backends.triton.kernels.scores import (
 from attnx.backends.triton.problem import Problem
 
 GROUPS = gl.constexpr(2)  # a third warpgroup leaves each too few registers, and was slower
-QUERIES = gl.constexpr(128)
+QUERIES = GROUPS * GROUP_ROWS
 # Queries and keys are held in panels this wide, so that a head of 192 costs three and not four.
 PANEL = gl.constexpr(64)
 

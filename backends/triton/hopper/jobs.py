@@ -59,7 +59,7 @@ def draw_tile(queue: Queue) -> gl.tensor:
 
 
 @gluon.jit
-def _post(mailbox: Mailbox, count: gl.tensor, fields: gl.tuple) -> None:
+def post(mailbox: Mailbox, count: gl.tensor, fields: gl.tuple) -> None:
     ready, start = acquire(mailbox.ring, count, 0), slot_of(mailbox.ring, count) * _FIELDS
     for i in gl.static_range(len(fields)):
         mailbox.fields.index(start + i).store(gl.full([1], fields[i], gl.int32, _everywhere(1)))
@@ -68,19 +68,25 @@ def _post(mailbox: Mailbox, count: gl.tensor, fields: gl.tuple) -> None:
 
 @gluon.jit
 def post_job(mailbox: Mailbox, count: gl.tensor, job: Job) -> None:
-    _post(mailbox, count, job[:5] + job.tiles)
+    post(mailbox, count, job[:5] + job.tiles)
 
 
 @gluon.jit
 def post_end(mailbox: Mailbox, count: gl.tensor) -> None:
-    _post(mailbox, count, (-1,))
+    post(mailbox, count, (-1,))
+
+
+@gluon.jit
+def receive(mailbox: Mailbox, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tuple:
+    start, fields = await_slot(mailbox.ring, count) * _FIELDS, ()
+    for i in gl.static_range(FIELDS):
+        fields += (gl.max(mailbox.fields.index(start + i).load(_everywhere(4)), 0),)
+    sync_warpgroup()
+    release(mailbox.ring, count)
+    return fields
 
 
 @gluon.jit
 def receive_job(mailbox: Mailbox, count: gl.tensor) -> Job:
-    start, fields = await_slot(mailbox.ring, count) * _FIELDS, ()
-    for i in gl.static_range(_FIELDS):
-        fields += (gl.max(mailbox.fields.index(start + i).load(_everywhere(4)), 0),)
-    sync_warpgroup()
-    release(mailbox.ring, count)
+    fields = receive(mailbox, count, _FIELDS)
     return Job(*fields[:5], Range(*fields[5:]))

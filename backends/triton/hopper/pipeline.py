@@ -13,6 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attnx.backends.triton.kernels.backward import split_record
+from attnx.backends.triton.kernels.scores import RowStats
+
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
 
 # Triton 3.7 and later renamed these.
@@ -130,6 +133,28 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
     return gl.expand_dims(gl.arange(0, SIZE, gl.SliceLayout(1 - AXIS, LAYOUT)), 1 - AXIS)
 
 
+@gluon.constexpr_function
+def _record_layout(transposed: bool) -> Any:
+    """Gives each thread the whole records of its queries: its rows of a product, or else its columns."""
+    if transposed:
+        registers, lanes, warps = (1, 8, 16, 32), (2, 4, 0, 0, 0), (0, 0)
+    else:
+        registers, lanes, warps = (8,), (0, 0, 1, 2, 4), (16, 32)
+    bases = [[[row, 0] for row in rows] for rows in (registers, lanes, warps)]
+    return gl.DistributedLinearLayout([[0, 1], [0, 2], *bases[0]], bases[1], bases[2], [], [64, 4])
+
+
+@gluon.jit
+def read_stats(records: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> RowStats:
+    """The records of 64 queries, in the layout of their product with 64 keys."""
+    AXIS: gl.constexpr = 0 if TRANSPOSED else 1
+    LAYOUT: gl.constexpr = gl.SliceLayout(AXIS, product_layout(GROUP_ROWS))
+    vectors, stats = split_record(records.load(_record_layout(TRANSPOSED))), ()
+    for i in gl.static_range(4):
+        stats += (gl.expand_dims(gl.convert_layout(vectors[i], LAYOUT, assert_trivial=True), AXIS),)
+    return RowStats(*stats)
+
+
 @gluon.jit
 def by_lane(x: gl.tensor) -> gl.tensor:
     """A product as [rows, columns / 8, lanes, 2]. Axes 1 and 3 lie within a thread."""
@@ -138,13 +163,13 @@ def by_lane(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_product(
-    start: gl.tensor, row_stride: gl.tensor, rows_left: gl.tensor, product: gl.tensor, SIZE: gl.constexpr
+    start: gl.tensor, row_stride: gl.tensor, rows_left: gl.tensor, product: gl.tensor, width: gl.tensor
 ) -> None:
     LAYOUT: gl.constexpr = sector_layout(product.shape[1])
     values = gl.convert_layout(product.to(start.dtype.element_ty), LAYOUT)
     rows, columns = indices(GROUP_ROWS, 0, LAYOUT), indices(product.shape[1], 1, LAYOUT)
     gl.store(
-        start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < SIZE)
+        start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < width)
     )
 
 

@@ -4,12 +4,14 @@ A program owns a tile of the result, and sums in float32 over all the score tile
 neither atomics nor a [B, H, L, S] buffer, and is bitwise repeatable.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.backward import Saved, load_queries, load_stats
+from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, Saved, load_queries, load_stats
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
 from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
@@ -20,12 +22,24 @@ from attnx.backends.triton.kernels.scores import (
     load_head,
     load_term,
     probabilities,
+    row_index,
     score_gradients,
-    tile_shift,
     unhidden_scores,
     within_reach,
 )
 from attnx.backends.triton.problem import Problem
+
+
+@dataclass(frozen=True)
+class LearnedTerm:
+    """What a kernel for a term's gradient is compiled for."""
+
+    name: str  # "bias" or "attn_mask"
+    has_heads: bool
+    has_rows: bool
+    has_columns: bool
+    stays_put: bool  # every step of a sum has the same distances
+    result_dtype: torch.dtype
 
 
 class Extents(NamedTuple):
@@ -35,6 +49,24 @@ class Extents(NamedTuple):
     heads: Any
     rows: Any
     columns: Any
+
+
+class Division(NamedTuple):
+    """Each dimension of the scores is `owned` by different programs or `summed` within one; the batch may be
+    both. Where programs are few, each sum is cut into `parts`."""
+
+    owned: Any  # Extents
+    summed: Any
+    parts: Any
+
+
+class Share(NamedTuple):
+    """What one program adds up."""
+
+    own: Any  # Extents: its coordinates among the owned
+    plane: Any  # int64 index into the result's parts, entries and heads
+    first: Any  # step
+    end: Any
 
 
 @triton.jit
@@ -53,6 +85,39 @@ def _unravel(
 
 
 @triton.jit
+def find_share(
+    P: Problem,
+    division: Division,
+    program: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    TERM: tl.constexpr,
+) -> Share:
+    owned, summed, parts = division
+    programs = owned.entries * owned.heads * owned.rows * owned.columns
+    part = program // programs
+    own = _unravel(program % programs, owned, TERM.has_heads, TERM.has_rows, TERM.has_columns)
+    steps = summed.entries * summed.heads * summed.rows * summed.columns
+    if TERM.stays_put:
+        shift = own.columns * KEYS - (own.rows * QUERIES + find_sequence(P, part * 0, False).offset)
+        steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
+    size = ceil_div(steps, parts)
+    plane = (part.to(tl.int64) * owned.entries + own.entries) * owned.heads + own.heads
+    return Share(own, plane, part * size, tl.minimum(part * size + size, steps))
+
+
+@triton.jit
+def find_step(P: Problem, division: Division, own: Extents, step: tl.tensor, TERM: tl.constexpr) -> tl.tuple:
+    """A step's sequence, and its coordinates in the scores."""
+    at = _unravel(
+        own.entries * 0 + step, division.summed, not TERM.has_heads, not TERM.has_rows, not TERM.has_columns
+    )
+    entry = own.entries * division.summed.entries + at.entries
+    place = Extents(entry, own.heads + at.heads, own.rows + at.rows, own.columns + at.columns)
+    return find_sequence(P, entry, False), place
+
+
+@triton.jit
 def _tile_gradient(
     P: Problem,
     V: tl.constexpr,
@@ -60,8 +125,8 @@ def _tile_gradient(
     seq: Sequence,
     head: Head,
     tile: Tile,
-    bias: tl.tensor,
-    float_mask: tl.tensor,
+    held: tl.tensor,
+    HELD: tl.constexpr,
 ) -> tl.tensor:
     """The scores' gradient. It is garbage, NaN included, where they are not `within_reach`."""
     queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, tile.rows.shape[0], True)
@@ -69,7 +134,7 @@ def _tile_gradient(
     valid = rows < seq.k_len - tile.first_column
     keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
     stats = load_stats(V, saved, seq, head.number, tile, True)
-    scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, bias, float_mask)[0]
+    scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, held, HELD)[0]
     column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
     d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
@@ -77,73 +142,64 @@ def _tile_gradient(
 
 
 @triton.jit
+def load_own_tile(
+    P: Problem, V: tl.constexpr, seq: Sequence, own: Extents, tile: Tile, TERM: tl.constexpr
+) -> tl.tensor:
+    """The tile of a term with rows and columns, which is the same at every step."""
+    OF_MASK: tl.constexpr = TERM.name == "attn_mask"
+    VECTOR: tl.constexpr = V.mask_vector if OF_MASK else V.bias_vector
+    return load_term(P.mask if OF_MASK else P.bias, VECTOR, seq, own.heads.to(tl.int64), tile, True)
+
+
+@triton.jit
 def term_gradient(
     P: Problem,
     saved: Saved,
     result: tl.tensor,
-    owned: Extents,
-    summed: Extents,
-    parts: tl.tensor,
+    division: Division,
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    OF_MASK: tl.constexpr,
-    HAS_HEADS: tl.constexpr,
-    HAS_ROWS: tl.constexpr,
-    HAS_COLUMNS: tl.constexpr,
-    RESULT_DTYPE: tl.constexpr,
+    TERM: tl.constexpr,
 ) -> None:
-    """The gradient of the bias or the float mask, as a contiguous [parts, *its shape].
-
-    Each dimension of the scores is `owned` by different programs or `summed` within one; the batch may be
-    both. Where programs are few, each sum is cut into `parts`.
-    """
-    programs = owned.entries * owned.heads * owned.rows * owned.columns
-    part = tl.program_id(0) // programs
-    own = _unravel(tl.program_id(0) % programs, owned, HAS_HEADS, HAS_ROWS, HAS_COLUMNS)
+    """The gradient of the bias or the float mask, as a contiguous [parts, *its shape]."""
+    share = find_share(P, division, tl.program_id(0), QUERIES, KEYS, TERM)
     rows, columns = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
-    own_tile = Tile(own.rows * QUERIES, rows, own.columns * KEYS, columns)
-    own_seq = find_sequence(P, own.entries * summed.entries, False)
-    steps = summed.entries * summed.heads * summed.rows * summed.columns
-
-    STAYS_PUT: tl.constexpr = (
-        HAS_ROWS and HAS_COLUMNS and P.q_offsets is None
-    )  # every step has the same distances
-    bias, float_mask = None, None
-    if HAS_ROWS and HAS_COLUMNS:
-        if OF_MASK:
-            float_mask = load_term(P.mask, V.mask_vector, own_seq, own.heads.to(tl.int64), own_tile, True)
-        else:
-            bias = load_term(P.bias, V.bias_vector, own_seq, own.heads.to(tl.int64), own_tile, True)
-    if STAYS_PUT:
-        shift = tile_shift(own_seq, own_tile)
-        steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
+    own_tile = Tile(share.own.rows * QUERIES, rows, share.own.columns * KEYS, columns)
+    own_seq = find_step(P, division, share.own, 0, TERM)[0]
+    HELD: tl.constexpr = TERM.name if TERM.has_rows and TERM.has_columns else None
+    held = None if HELD is None else load_own_tile(P, V, own_seq, share.own, own_tile, TERM)
 
     total = tl.zeros([QUERIES, KEYS], tl.float32)
-    share = ceil_div(steps, parts)
-    for step in range(part * share, tl.minimum(part * share + share, steps)):
-        at = _unravel(part * 0 + step, summed, not HAS_HEADS, not HAS_ROWS, not HAS_COLUMNS)
-        seq = find_sequence(P, own.entries * summed.entries + at.entries, False)
-        tile = Tile((own.rows + at.rows) * QUERIES, rows, (own.columns + at.columns) * KEYS, columns)
-        d_scores = _tile_gradient(
-            P, V, saved, seq, load_head(P, V, seq, own.heads + at.heads), tile, bias, float_mask
-        )
-        total += d_scores if STAYS_PUT else tl.where(within_reach(P, seq, tile), d_scores, 0.0)
-    if STAYS_PUT:
+    for step in range(share.first, share.end):
+        seq, at = find_step(P, division, share.own, step, TERM)
+        tile = Tile(at.rows * QUERIES, rows, at.columns * KEYS, columns)
+        d_scores = _tile_gradient(P, V, saved, seq, load_head(P, V, seq, at.heads), tile, held, HELD)
+        total += d_scores if TERM.stays_put else tl.where(within_reach(P, seq, tile), d_scores, 0.0)
+    if TERM.stays_put:
         total = tl.where(within_reach(P, own_seq, own_tile), total, 0.0)
 
-    height, width = P.q_rows if HAS_ROWS else 1, P.k_rows if HAS_COLUMNS else 1
-    if not HAS_ROWS:
+    height, width = P.q_rows if TERM.has_rows else 1, P.k_rows if TERM.has_columns else 1
+    if not TERM.has_rows:
         total, rows = tl.sum(total, 0)[None, :], tl.zeros([1, 1], tl.int32)
-    if not HAS_COLUMNS:
+    if not TERM.has_columns:
         total, columns = tl.sum(total, 1)[:, None], tl.zeros([1, 1], tl.int32)
     else:
-        VECTOR: tl.constexpr = V.mask_vector if OF_MASK else V.bias_vector
+        VECTOR: tl.constexpr = V.mask_vector if TERM.name == "attn_mask" else V.bias_vector
         width = width // VECTOR * VECTOR  # unchanged, but now known to hold whole vectors
-    plane = (part.to(tl.int64) * owned.entries + own.entries) * owned.heads + own.heads
     rows, columns = own_tile.first_row + rows, own_tile.first_column + columns
-    pointers = result + (plane * height + rows) * width + columns
+    pointers = result + (share.plane * height + rows) * width + columns
     tl.store(pointers, total.to(result.dtype.element_ty), mask=(rows < height) & (columns < width))
+
+
+@triton.jit
+def _sum_rows(P: Problem, seq: Sequence, head: Head, by_row: tl.tensor) -> tl.tensor:
+    STEP: tl.constexpr = 1024
+    start, total = by_row + row_index(P, seq, head.number, 0), tl.zeros([STEP], tl.float32)
+    for block in range(ceil_div(seq.q_len, STEP)):
+        rows = block * STEP + tl.arange(0, STEP)
+        total += tl.load(start + rows, mask=rows < seq.q_len, other=0)
+    return tl.sum(total)
 
 
 @triton.jit
@@ -151,16 +207,19 @@ def band_gradient(
     P: Problem,
     spans: Spans,
     saved: Saved,
+    row_sums: tl.tensor,
+    plane_stride: tl.tensor,
     result: tl.tensor,
     diagonals: tl.tensor,
     parts: tl.tensor,
     V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The relative bias's gradient at distances short of its radius, into zeros [parts * B, 2, H, 2R + 1].
+    """The relative bias's gradient, into zeros [parts * B, 2, H, 2R + 1].
 
     Square tiles on one diagonal hold the same distances, so a program adds them up as they stand and sums
-    along the diagonals only once. Neighbouring programs overlap, and so fill different planes.
+    along the diagonals only once. Neighbouring programs overlap, and so fill different planes. The two
+    end values, which stand for all farther distances, come from the row sums.
     """
     program = tl.program_id(0)
     diagonal, head_number = program % diagonals, program // diagonals % P.heads
@@ -195,6 +254,8 @@ def band_gradient(
         sums = tl.sum(tl.where((rows + columns) // TILE == plane, rotated, 0.0), 0)
         distance = shift - plane * TILE + tl.arange(0, TILE)
         row = ((part * P.batch + number).to(tl.int64) * 2 + plane) * P.heads + head_number
-        tl.store(
-            result + row * (2 * P.radius + 1) + P.radius + distance, sums, mask=tl.abs(distance) < P.radius
-        )
+        centre = result + row * (2 * P.radius + 1) + P.radius
+        tl.store(centre + distance, sums, mask=tl.abs(distance) < P.radius)
+        if (part == 0) & (diagonal == plane):
+            far = _sum_rows(P, seq, head, row_sums + (FAR_RIGHT if plane else FAR_LEFT) * plane_stride)
+            tl.store(centre + (2 * plane - 1) * P.radius, far)

@@ -236,19 +236,19 @@ def unhidden_scores(
     head: Head,
     tile: Tile,
     EDGE: tl.constexpr,
-    bias: tl.tensor,
-    float_mask: tl.tensor,
+    held: tl.tensor,
+    HELD: tl.constexpr,
 ) -> tl.tuple:
     """The scores, and the product after the softcap's tanh.
 
-    A caller that already holds this tile of the bias or of the float mask passes it in.
+    A caller that already holds this tile of a term passes it in, with its name: "bias" or "attn_mask".
     """
     capped = product if P.softcap is None else _tanh(product * (P.scale / P.softcap), V)
     scores = capped
     if V.natural_units:
         added = 0.0
         if V.has_bias:
-            dense = load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE) if bias is None else bias
+            dense = held if HELD == "bias" else load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
             added = dense.to(tl.float32)
         if P.relative_bias is not None:
             relative = _relative_bias(P, V, seq, head, tile, EDGE)
@@ -258,37 +258,50 @@ def unhidden_scores(
     if P.slopes is not None:
         scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
     if V.has_float_mask:
-        mask = (
-            load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
-            if float_mask is None
-            else float_mask
-        )
+        mask = held if HELD == "attn_mask" else load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
         scores += mask.to(tl.float32)
     return scores, capped
 
 
 @triton.jit
 def scores_of(
-    product: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
+    product: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    held: tl.tensor = None,
+    HELD: tl.constexpr = None,
 ) -> tl.tuple:
     """As above, with -inf where a key is hidden."""
-    scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, None, None)
+    scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, held, HELD)
     return _hide(scores, P, V, seq, head, tile) if EDGE else scores, capped
 
 
 @triton.jit
 def scores_at(
-    product: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, at_edge: tl.tensor
+    product: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    at_edge: tl.tensor,
+    held: tl.tensor = None,
+    HELD: tl.constexpr = None,
 ) -> tl.tuple:
     """The same, where edge tiles are told apart at run time. A larger branch would cost registers."""
     if P.relative_bias is None:
-        scores, capped = unhidden_scores(product, P, V, seq, head, tile, False, None, None)
+        # As an edge, so that a term is never read past its end.
+        scores, capped = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
         if at_edge:
             scores = _hide(scores, P, V, seq, head, tile)
     elif at_edge:
-        scores, capped = scores_of(product, P, V, seq, head, tile, True)
+        scores, capped = scores_of(product, P, V, seq, head, tile, True, held, HELD)
     else:
-        scores, capped = scores_of(product, P, V, seq, head, tile, False)
+        scores, capped = scores_of(product, P, V, seq, head, tile, False, held, HELD)
     return scores, capped
 
 

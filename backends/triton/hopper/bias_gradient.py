@@ -1,0 +1,236 @@
+"""The gradient of an aligned dense bias or float mask, at head sizes up to 64.
+
+As in the portable kernel, a job owns a tile of the result and sums in a fixed order. Each step reads queries,
+keys, values and the output's gradient anew, so the L2 cache sets the pace. A tile of 128 by 128 halves that
+traffic: each warpgroup takes 64 of its rows, in two panels of 64 keys.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from attnx.backends.triton.hopper.jobs import Queue, draw_tile, make_mailbox, post, post_end, receive
+from attnx.backends.triton.hopper.pipeline import (
+    GROUP_ROWS,
+    acquire,
+    allocate_tiles,
+    await_slot,
+    indices,
+    load_async,
+    make_ring,
+    matrix,
+    product_layout,
+    read_stats,
+    release,
+    slot_of,
+    store_product,
+    sync_warpgroup,
+)
+from attnx.backends.triton.kernels.bias_gradients import Share, find_share, find_step, load_own_tile
+from attnx.backends.triton.kernels.geometry import Sequence, Spans, load_span
+from attnx.backends.triton.kernels.scores import (
+    Head,
+    RowStats,
+    Tile,
+    dropout_keys,
+    hide_masked,
+    load_head,
+    probabilities,
+    score_gradients,
+    unhidden_scores,
+    within_reach,
+)
+from attnx.backends.triton.problem import Operand, Problem
+
+TILE = GROUP_ROWS * 2
+
+
+class Buffers(NamedTuple):
+    """The first five hold [stages * 2] blocks of 64 rows."""
+
+    query: Any
+    d_out: Any
+    key: Any
+    value: Any
+    records: Any
+    ring: Any
+    mailbox: Any
+
+
+@gluon.jit
+def _key_span(P: Problem, spans: Spans, seq: Sequence, head: gl.tensor) -> gl.tuple:
+    """The mask, if it has spans, is the same for every query."""
+    return (0, seq.k_len, 0, seq.k_len) if spans is None else load_span(P, spans, seq, head, 0)
+
+
+@gluon.jit
+def _is_seen(span: gl.tuple, first: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    return (first < span[1]) & (first + KEYS > span[0])
+
+
+@gluon.jit
+def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, TERM: gl.constexpr) -> None:
+    BYTES: gl.constexpr = 8 * descriptors[0].block_type.nbytes + 2 * descriptors[4].block_type.nbytes
+    work, done, filled = gl.program_id(0), 0, 0
+    while work < queue.size:
+        post(buffers.mailbox, done, (work,))
+        share = find_share(P, queue.order, work, TILE, TILE, TERM)
+        for step in range(share.first, share.end):
+            seq, at = find_step(P, queue.order, share.own, step, TERM)
+            if _is_seen(_key_span(P, queue.spans, seq, at.heads), at.columns * TILE, TILE):
+                ready, slot = acquire(buffers.ring, filled, BYTES), slot_of(buffers.ring, filled)
+                of_queries, of_keys = (at.heads, at.rows), (at.heads // P.group, at.columns)
+                for i in gl.static_range(10):
+                    head, tile = of_keys if i % 5 == 2 or i % 5 == 3 else of_queries
+                    position = [at.entries, head, tile * TILE + i // 5 * GROUP_ROWS, 0]
+                    load_async(descriptors[i % 5], position, ready, buffers[i % 5].index(slot * 2 + i // 5))
+                filled += 1
+        work, done = draw_tile(queue), done + 1
+    post_end(buffers.mailbox, done)
+
+
+@gluon.jit
+def _panel(share: Share, GROUP: gl.constexpr, PANEL: gl.constexpr) -> Tile:
+    SCORES: gl.constexpr = product_layout(GROUP_ROWS)
+    first_row = share.own.rows * TILE + GROUP * GROUP_ROWS
+    first_column = share.own.columns * TILE + PANEL * GROUP_ROWS
+    return Tile(first_row, indices(GROUP_ROWS, 0, SCORES), first_column, indices(GROUP_ROWS, 1, SCORES))
+
+
+@gluon.jit
+def _start_products(buffers: Buffers, query_block: gl.tensor, key_block: gl.tensor) -> gl.tuple:
+    zeros, products = gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS)), ()
+    for i in gl.static_range(2):  # queries by keys, and the output's gradient by values
+        left, right = matrix(buffers[i], query_block), matrix(buffers[i + 2], key_block).permute((1, 0))
+        products += (warpgroup_mma(left, right, zeros, use_acc=False, is_async=True),)
+    return products
+
+
+@gluon.jit
+def _add_panel(
+    total: gl.tensor,
+    products: gl.tuple,
+    term: gl.tensor,
+    stats: RowStats,
+    span: gl.tuple,
+    P: Problem,
+    V: gl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    TERM: gl.constexpr,
+) -> gl.tensor:
+    """The sum is garbage, NaN included, where it is not `within_reach`."""
+    NAME: gl.constexpr = TERM.name
+    column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
+    product = warpgroup_mma_wait(1, deps=[products[0]])
+    weights = probabilities(P, V, unhidden_scores(product, P, V, seq, head, tile, True, term, NAME)[0], stats)
+    d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
+    d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
+    if V.has_bool_mask:  # noqa: SIM102  (one test is made at compile time, the other at run time)
+        if (tile.first_column < span[2]) | (tile.first_column + GROUP_ROWS > span[3]):
+            d_scores = hide_masked(d_scores, 0.0, P, V, seq, head, tile)
+    return total + d_scores
+
+
+@gluon.jit
+def _add_step(
+    totals: gl.tuple,
+    terms: gl.tuple,
+    span: gl.tuple,
+    P: Problem,
+    V: gl.constexpr,
+    buffers: Buffers,
+    share: Share,
+    seq: Sequence,
+    head: Head,
+    filled: gl.tensor,
+    TERM: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    block, found = await_slot(buffers.ring, filled) * 2, ()
+    stats = read_stats(matrix(buffers.records, block + GROUP), False)
+    for i in gl.static_range(2):
+        total, tile = totals[i], _panel(share, GROUP, i)
+        if _is_seen(span, tile.first_column, GROUP_ROWS):
+            products = _start_products(buffers, block + GROUP, block + i)
+            total = _add_panel(total, products, terms[i], stats, span, P, V, seq, head, tile, TERM)
+        found += (total,)
+    sync_warpgroup()
+    release(buffers.ring, filled)
+    return found
+
+
+@gluon.jit
+def _store_panel(
+    P: Problem, result: Operand, seq: Sequence, share: Share, tile: Tile, total: gl.tensor
+) -> None:
+    start = (
+        result.pointer + share.plane * result.head_stride + tile.first_row.to(gl.int64) * result.row_stride
+    )
+    total = gl.where(within_reach(P, seq, tile), total, 0.0)
+    width = seq.k_len // 8 * 8 - tile.first_column  # the rounding only shows that vectors stay whole
+    store_product(start + tile.first_column, result.row_stride, seq.q_len - tile.first_row, total, width)
+
+
+@gluon.jit
+def _compute(
+    P: Problem,
+    queue: Queue,
+    buffers: Buffers,
+    result: Operand,
+    V: gl.constexpr,
+    TERM: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    work, done, filled = receive(buffers.mailbox, gl.to_tensor(0), 1)[0], 0, 0
+    while work >= 0:
+        share = find_share(P, queue.order, work, TILE, TILE, TERM)
+        own_seq, terms = find_step(P, queue.order, share.own, 0, TERM)[0], ()
+        for i in gl.static_range(2):
+            terms += (load_own_tile(P, V, own_seq, share.own, _panel(share, GROUP, i), TERM),)
+        zeros = gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS))
+        totals = zeros, zeros
+        for step in range(share.first, share.end):
+            seq, at = find_step(P, queue.order, share.own, step, TERM)
+            span = _key_span(P, queue.spans, seq, at.heads)
+            if _is_seen(span, at.columns * TILE, TILE):
+                head = load_head(P, V, seq, at.heads)
+                totals = _add_step(totals, terms, span, P, V, buffers, share, seq, head, filled, TERM, GROUP)
+                filled += 1
+        for i in gl.static_range(2):
+            _store_panel(P, result, own_seq, share, _panel(share, GROUP, i), totals[i])
+        done += 1
+        work = receive(buffers.mailbox, done, 1)[0]
+
+
+@gluon.jit
+def hopper_term_gradient(
+    P: Problem,
+    queue: Queue,
+    result: Operand,
+    queries: tma.tensor_descriptor,
+    d_out: tma.tensor_descriptor,
+    keys: tma.tensor_descriptor,
+    values: tma.tensor_descriptor,
+    records: tma.tensor_descriptor,
+    V: gl.constexpr,
+    TERM: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    """The queue's order is a Division, and the result a contiguous [parts * entries, heads, L, S]."""
+    descriptors, blocks = (queries, d_out, keys, values, records), ()
+    for i in gl.static_range(5):
+        blocks += (allocate_tiles(descriptors[i], STAGES * 2),)
+    buffers = Buffers(*blocks, make_ring(STAGES, 2), make_mailbox(2))
+    gl.warp_specialize(
+        [
+            (_compute, (P, queue, buffers, result, V, TERM, 0)),
+            (_compute, (P, queue, buffers, result, V, TERM, 1)),
+            (_load, (P, queue, buffers, descriptors, TERM)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
