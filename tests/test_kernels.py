@@ -18,6 +18,8 @@ from attnx.backends.triton import launch
 from attnx.backends.triton.hopper.split_sum import SplitSum
 from attnx.backends.triton.planning import Plan
 from attnx.backends.triton.portable import launcher_for
+from attnx.backends.triton.problem import operand
+from attnx.backends.triton.replay import Replayer
 from attnx.backends.triton.tiles import table_for
 from benchmarks.resources import ARCHITECTURES, rows_of
 from tests.conformance.support import OWN_KERNELS

@@ -99,9 +99,12 @@ def draw_lengths(rng, mix, batch):
             "spare": rng.choice([0, 9]),
         }
     offsets = tuple(rng.randint(-LONGEST // 2, LONGEST) for _ in range(batch))
+    q_len, kv_len = draw_length(rng), rng.choice([None, draw_length(rng)])
+    if (mix.bias or mix.mask) and rng.random() < 0.5:  # rows of whole vectors have kernels of their own
+        kv_len = -(-(kv_len or q_len) // 8) * 8
     return {
-        "q_len": draw_length(rng),
-        "kv_len": rng.choice([None, draw_length(rng)]),
+        "q_len": q_len,
+        "kv_len": kv_len,
         "q_offset": offsets if mix.q_offset else rng.choice([0, "bottom_right", "bottom_right", offsets[0]]),
         "nan_padding": mix.has_key_padding and rng.random() < 0.5,
     }
