@@ -53,8 +53,10 @@ def compile_case(device: Device, case: str) -> list[Resources]:
         hopper = plan(**{name: value for name, value in options.items() if name not in _TERMS})
         if int(size) > 32:
             passes.run_forward(hopper)
-        if int(size) <= 64 and "bias" in options:  # beside a dense bias, it takes only a mask of keys
-            compile_step(plan(**options | {"attn_mask": (2, 1, 1, 1024)}), learned, passes.HopperBackward)
+        if int(size) <= 64 and "bias" in options:
+            # Here a 16-bit bias takes the most, since it gets more stages. A mask beside it must be of keys.
+            terms = {"bias": hopper.call.query.new_empty(options["bias"]), "attn_mask": (2, 1, 1, 1024)}
+            compile_step(plan(**options | terms), learned, passes.HopperBackward)
         elif passes.takes_backward(hopper, hopper.call.query):
             compile_step(hopper, (), passes.HopperBackward)
     return compiler.reports

@@ -1,8 +1,10 @@
 """What the conformance suite cannot see of the Triton kernels, such as their resources and compilations."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -103,6 +105,39 @@ def test_a_tape_gives_a_gpus_launches_the_addresses_of_the_new_tensors():
     (result,) = replayer(launcher, x, y)
     assert launches[2] == ((x[1].data_ptr(), 24, 24, 8), result.data_ptr() - 5 * 4, y.data_ptr(), 7)
     assert torch.equal(result[:, 0], torch.tensor([1, y[0, 0], y[0, 0]]))
+
+
+class Rewrapping(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Rewrapping])
+def test_a_tape_keeps_every_write(kind):
+    def one_pass(launcher, x):
+        scratch = x.new_ones(4)
+        scratch[0].zero_()
+        torch.add(scratch[1], x[1], out=scratch[2])
+        scratch[3] += x[3]
+        return scratch
+
+    replayer, launcher = Replayer(one_pass), launch.Launcher(find_device("sm_90"))
+    for value in range(4):
+        x = torch.full((4,), float(value)).as_subclass(kind)
+        assert replayer(launcher, x).tolist() == [0, 1, 1 + value, 1 + value]
+
+
+def test_recording_a_tape_leaves_no_tensor_to_the_garbage_collector():
+    replayer, launcher = Replayer(lambda _, x: x[1:] + 1), launch.Launcher(find_device("sm_90"))
+    gc.disable()
+    try:
+        for _ in range(3):
+            result = weakref.ref(replayer(launcher, torch.randn(4)))
+            assert result() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.gpu

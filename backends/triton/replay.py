@@ -42,7 +42,7 @@ class _Tape(TorchFunctionMode):
             options = [f"{name}={self._source(x)}" for name, x in (kwargs or {}).items()]
             return f"{self._global(func)}({', '.join([*map(self._source, args), *options])})"
 
-        if _is_view(result, args):
+        if _is_view(result, args) and not _writes(func, kwargs or {}):
             self._values.append(result)
             self._views[id(result)] = args[0], source
         elif isinstance(result, Tensor) or func.__name__ == "__setitem__":
@@ -58,6 +58,10 @@ class _Tape(TorchFunctionMode):
         ending = f"return {self._source(result)}"
         exec("\n    ".join([*self._lines, ending]), self._globals)
         return self._globals["play"] if self._is_whole else None
+
+    def drop_views(self) -> None:
+        """Their closures make a cycle, which would hold the pass's tensors until the collector runs."""
+        self._views.clear()
 
     def _new_name(self, value: Any) -> str:
         self._names[id(value)] = name = f"value_{len(self._values)}"
@@ -106,11 +110,17 @@ class _Tape(TorchFunctionMode):
 
 
 def _is_view(result: Any, arguments: Sequence[Any]) -> bool:
-    """An operation in place returns its very argument, and an empty view has no address."""
+    """An empty view has no address, so it does not count."""
     if not (isinstance(result, Tensor) and arguments and isinstance(arguments[0], Tensor)):
         return False
     shares_memory = result.untyped_storage().data_ptr() == arguments[0].untyped_storage().data_ptr()
     return shares_memory and result is not arguments[0] and result.numel() > 0
+
+
+def _writes(function: Any, options: dict[str, Any]) -> bool:
+    """The result cannot tell: a subclass of Tensor may return a new alias from an operation in place."""
+    name = function.__name__
+    return "out" in options or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
 def _holds_tensor(x: Any) -> bool:
@@ -173,6 +183,10 @@ class Replayer(Generic[Result]):
     ) -> tuple[Result, Callable[..., Result] | None]:
         # Aliases tell apart the places of a tensor that is passed twice, as in self-attention.
         aliases = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-        with _Tape(aliases) as tape:
-            result = self._function(_TapingLauncher(launcher, tape), *aliases)
-        return result, tape.finish(result)
+        tape = _Tape(aliases)
+        try:
+            with tape:
+                result = self._function(_TapingLauncher(launcher, tape), *aliases)
+            return result, tape.finish(result)
+        finally:
+            tape.drop_views()

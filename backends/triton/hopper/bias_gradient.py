@@ -42,9 +42,10 @@ from attnx.backends.triton.kernels.scores import (
     unhidden_scores,
     within_reach,
 )
-from attnx.backends.triton.problem import Operand, Problem
+from attnx.backends.triton.problem import TERM_VECTOR, Operand, Problem
 
 TILE = GROUP_ROWS * 2
+_VECTOR = gl.constexpr(TERM_VECTOR)
 
 
 class Buffers(NamedTuple):
@@ -82,10 +83,11 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, TER
             if _is_seen(_key_span(P, queue.spans, seq, at.heads), at.columns * TILE, TILE):
                 ready, slot = acquire(buffers.ring, filled, BYTES), slot_of(buffers.ring, filled)
                 of_queries, of_keys = (at.heads, at.rows), (at.heads // P.group, at.columns)
-                for i in gl.static_range(10):
-                    head, tile = of_keys if i % 5 == 2 or i % 5 == 3 else of_queries
-                    position = [at.entries, head, tile * TILE + i // 5 * GROUP_ROWS, 0]
-                    load_async(descriptors[i % 5], position, ready, buffers[i % 5].index(slot * 2 + i // 5))
+                tiles = of_queries, of_queries, of_keys, of_keys, of_queries  # in the order of Buffers
+                for half in gl.static_range(2):
+                    for i in gl.static_range(5):
+                        position = [at.entries, tiles[i][0], tiles[i][1] * TILE + half * GROUP_ROWS, 0]
+                        load_async(descriptors[i], position, ready, buffers[i].index(slot * 2 + half))
                 filled += 1
         work, done = draw_tile(queue), done + 1
     post_end(buffers.mailbox, done)
@@ -171,7 +173,7 @@ def _store_panel(
         result.pointer + share.plane * result.head_stride + tile.first_row.to(gl.int64) * result.row_stride
     )
     total = gl.where(within_reach(P, seq, tile), total, 0.0)
-    width = seq.k_len // 8 * 8 - tile.first_column  # the rounding only shows that vectors stay whole
+    width = seq.k_len // _VECTOR * _VECTOR - tile.first_column  # only shows that vectors stay whole
     store_product(start + tile.first_column, result.row_stride, seq.q_len - tile.first_row, total, width)
 
 
