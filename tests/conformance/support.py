@@ -27,7 +27,8 @@ def partial_build_limit(description):
 
     def is_missing(spec):
         has_size = any(span[0] <= max(spec.head_size, spec.value_size) <= span[-1] for span in spans)
-        return not has_size or dtype_name(spec.dtype) not in dtypes.split(",")
+        is_built = has_size and dtype_name(spec.dtype) in dtypes.split(",")
+        return not is_built and spec.device == probe(DEVICE)  # a card that is only named has whole builds
 
     return Limit(f"this build has only {description}", when=is_missing)
 

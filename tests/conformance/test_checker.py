@@ -7,10 +7,11 @@ import torch
 
 from attnx._conformance import CASES, MismatchError, build, check
 from attnx._conformance.inputs import lay_out
+from attnx._device import find_device, probe
 from attnx.backends.math import MathBackend, formula
 from tests.calls import registered
 from tests.conformance.plugins import RoundsLikeFlash
-from tests.conformance.support import partial_build_limit
+from tests.conformance.support import DEVICE, partial_build_limit
 
 CPU = torch.device("cpu")
 BY_NAME = {case.name: case for case in CASES}
@@ -126,5 +127,9 @@ def test_the_backend_gets_the_layouts_of_the_case():
 def test_a_partial_build_refuses_what_it_lacks():
     limit = partial_build_limit("bfloat16:33-64,128")
     names = ("plain", "head-128", "head-32", "head-96", "float16-64")
-    refused = [name for name in names if limit.covers(build(BY_NAME[name], CPU).spec("math"))]
-    assert refused == ["head-32", "head-96", "float16-64"]
+
+    def refused_on(device):
+        return [name for name in names if limit.covers(build(BY_NAME[name], CPU).spec("math", device))]
+
+    assert refused_on(probe(DEVICE)) == ["head-32", "head-96", "float16-64"]
+    assert refused_on(find_device("sm_90")) == []
