@@ -40,11 +40,11 @@ def cases_by_architecture():
     for name in ARCHITECTURES:
         device = find_device(name)
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
-        first, *others = dict.fromkeys(rows_of(device))
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
-            yield pytest.param(name, [f"{first}:everything", *(f"{row}:biased" for row in others)], id=name)
+            loads = dict.fromkeys(rows_of(device), "biased") | {"float16:64": "everything"}
+            yield pytest.param(name, [f"{row}:{load}" for row, load in loads.items()], id=name)
         else:
-            yield pytest.param(name, [f"{first}:plain"], id=name)
+            yield pytest.param(name, ["float16:64:plain"], id=name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
@@ -54,6 +54,8 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
     print(done.stdout)  # with -rP, the report of registers and spills
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("key_gradients") >= len(cases)
+    for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
+        assert (kernel in done.stdout) == (architecture == "sm_90")
 
 
 def test_tiles_that_exceed_shared_memory_fail_the_check():
@@ -83,6 +85,20 @@ def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transpose
         half += columns
     plan = Plan(Call(query, query, query, 0.5), launcher_for(query.device))
     assert torch.equal(split.finish(plan), (sums * 0.5).half())
+
+
+def test_a_pair_bias_and_its_five_dimensional_operands_reach_the_kernels_uncopied(device, monkeypatch):
+    query, key, value = torch.randn(3, 2, 3, 11, 2, 16, device=device).half().transpose(3, 4)
+    bias = torch.randn(2, 1, 2, 11, 11, device=device).half().requires_grad_()
+    mask = torch.rand(2, 3, 1, 1, 11, device=device) < 0.8
+    problems, start = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda plan, *x: start(plan, *x) or problems.append(plan.problem))
+    out = attnx.scaled_dot_product_attention(query, key, value, mask, bias=bias, backend="triton.portable")
+    out.sum().backward()
+    assert len(problems) == 2
+    for problem in problems:
+        read = [x.pointer for x in (problem.query, problem.key, problem.value, problem.bias, problem.mask)]
+        assert [x.data_ptr() for x in read] == [x.data_ptr() for x in (query, key, value, bias, mask)]
 
 
 def test_a_tape_gives_a_gpus_launches_the_addresses_of_the_new_tensors():

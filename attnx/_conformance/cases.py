@@ -189,6 +189,15 @@ def _mixes() -> Iterator[Case]:
     dense = replace(dense, mask="B1LS", bias="1HLS", deterministic=True, gradients=_learning("bias", *terms))
     yield dense
     yield replace(dense, name="everything-float32", dtype=FP32, head_size=24, value_size=40)
+    yield replace(
+        dense,
+        name="aligned-everything",
+        kv_len=32,
+        q_offset=12,
+        mask="B11S",
+        mask_kind="left",
+        deterministic=False,
+    )
     packed = Case("packed-everything", "packed", q_lengths=(19, 0, 5), kv_lengths=(40, 3, 2), **options)
     yield replace(packed, dropout_p=0.2, spare=3, gradients=_learning(*terms))
     cached = Case("cache-everything", "cached", q_len=3, kv_lengths=(70, 2), **options)

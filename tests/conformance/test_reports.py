@@ -211,6 +211,7 @@ REPEATED = {
     "plain": MANY_KEY_TILES,
     "dropout": replace(MANY_KEY_TILES, dropout_p=0.1),
     "bias": replace(MANY_KEY_TILES, bias="1H1S", gradients=(*QKV, "bias")),
+    "dense-bias": replace(MANY_KEY_TILES, batch=17, kv_len=64, bias="LS", gradients=(*QKV, "bias")),
     "relative": replace(MANY_KEY_TILES, relative_reach=9, gradients=(*QKV, "relative_bias")),
     "slopes": replace(MANY_KEY_TILES, alibi="H", gradients=(*QKV, "alibi_slopes")),
     "sinks": replace(MANY_KEY_TILES, sinks=True, gradients=(*QKV, "sinks")),
