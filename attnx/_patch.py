@@ -58,8 +58,9 @@ def scaled_dot_product_attention(
         _thread.is_in_attnx = False
 
 
-# TorchScript cannot compile the function above, so it gets torch's operator.
-torch.jit._builtins._register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
+# TorchScript, which torch 2.16 lacks, cannot compile the function above. So it gets torch's operator.
+if hasattr(torch.jit, "script"):
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
 
 
 def _needs_torch(*tensors: Any) -> bool:

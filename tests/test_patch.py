@@ -139,7 +139,7 @@ class Attention(torch.nn.Module):
 
 CAPTURES = {
     "script": lambda module, _: torch.jit.script(module),
-    "trace": torch.jit.trace,
+    "trace": lambda module, inputs: torch.jit.trace(module, inputs),
     "fx": lambda module, _: torch.fx.symbolic_trace(module),
     "export": lambda module, inputs: torch.export.export(module, inputs).module(),
 }
@@ -148,6 +148,8 @@ CAPTURES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_captured_graphs_hold_torchs_operator(qkv, routes, capture):
+    if capture in ("script", "trace") and not hasattr(torch.jit, capture):
+        pytest.skip("this torch has no TorchScript")
     with attnx.patch():
         captured = CAPTURES[capture](Attention(), qkv)
     assert "scaled_dot_product_attention" in str(captured.graph)

@@ -129,6 +129,7 @@ def test_a_gradient_may_be_a_wrapper_subclass():
     assert_close([found.a, found.b], expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_jit_trace_records_the_formula():
     def attend(x):
