@@ -3,17 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from attnx._errors import InvalidInputError, SlowPathWarning, UnsupportedError
-from attnx._explain import explain
-from attnx._forcing import use_backend
-from attnx._kvcache import kvcache_attention
-from attnx._positions import alibi_slopes, t5_relative_bias
-from attnx._registry import register_backend
-from attnx._sdpa import scaled_dot_product_attention
-from attnx._transformers import enable, register_name
-from attnx._varlen import varlen_attention
+from attnx._api.explain import explain
+from attnx._api.kvcache import kvcache_attention
+from attnx._api.positions import alibi_slopes, t5_relative_bias
+from attnx._api.sdpa import scaled_dot_product_attention
+from attnx._api.varlen import varlen_attention
+from attnx._core.errors import InvalidInputError, SlowPathWarning, UnsupportedError
+from attnx._core.version import VERSION
+from attnx._integrations.transformers import enable, register_name
+from attnx._routing.forcing import use_backend
+from attnx._routing.registry import register_backend
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "InvalidInputError",
@@ -36,24 +37,24 @@ __all__ = [
 ]
 
 register_name()  # makes attn_implementation="attnx" known, once transformers is imported
-del register_name
+del register_name, VERSION
 
 # Loaded on first use, which keeps `import attnx` quick.
 _LATE_NAMES = {
-    "feature_table": "_table",
-    "patch": "_patch",
-    "unpatch": "_patch",
+    "feature_table": "_api.table",
+    "patch": "_integrations.patch",
+    "unpatch": "_integrations.patch",
     "cross_entropy": "_cross_entropy",
-    "tune": "_tune",
+    "tune": "_tools.tune",
 }
 _LATE_MODULES = ("compat", "distributed", "nn", "plugin")
 
 if TYPE_CHECKING:
     from attnx import compat, distributed, nn, plugin  # noqa: F401
+    from attnx._api.table import feature_table
     from attnx._cross_entropy import cross_entropy
-    from attnx._patch import patch, unpatch
-    from attnx._table import feature_table
-    from attnx._tune import tune
+    from attnx._integrations.patch import patch, unpatch
+    from attnx._tools.tune import tune
 else:
 
     def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 
-from attnx._cli import main
+from attnx._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attnx import _checks, _positions
-from attnx._call import Window
-from attnx._errors import InvalidInputError
-from attnx._forcing import BackendChoice
-from attnx._sdpa import scaled_dot_product_attention
-from attnx._spec import under_transform
-from attnx._tracing import is_tracing
-from attnx._varlen import varlen_attention
+from attnx._api import positions
+from attnx._api.sdpa import scaled_dot_product_attention
+from attnx._api.varlen import varlen_attention
+from attnx._core.call import Window
+from attnx._core.errors import InvalidInputError
+from attnx._core.spec import under_transform
+from attnx._routing.forcing import BackendChoice
+from attnx._runtime import checks
+from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 
 if TYPE_CHECKING:
@@ -74,13 +75,13 @@ class DotProductAttention(torch.nn.Module):
             )
         if mesh is not None and layout == "thd":
             raise InvalidInputError("A mesh takes no packed sequences. Use the layout bhsd, bshd or sbhd.")
-        self.softmax_scale = None if softmax_scale is None else _checks.check_scale(softmax_scale, 1)
-        self.dropout_p = _checks.check_dropout(dropout_p)
-        self.is_causal = _checks.check_flag("is_causal", is_causal)
+        self.softmax_scale = None if softmax_scale is None else checks.check_scale(softmax_scale, 1)
+        self.dropout_p = checks.check_dropout(dropout_p)
+        self.is_causal = checks.check_flag("is_causal", is_causal)
         self.layout = layout
-        self.alibi = _checks.check_flag("alibi", alibi)
-        self.window = _checks.check_window(window)
-        self.softcap = _checks.check_softcap(softcap)
+        self.alibi = checks.check_flag("alibi", alibi)
+        self.window = checks.check_window(window)
+        self.softcap = checks.check_softcap(softcap)
         self.deterministic = deterministic
         self.backend = backend
         self.mesh = mesh
@@ -155,7 +156,7 @@ class DotProductAttention(torch.nn.Module):
 
     def _check_ranks(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            _checks.check_tensor(name, tensor, query, FLOAT_DTYPES)
+            checks.check_tensor(name, tensor, query, FLOAT_DTYPES)
         if not query.dim() == key.dim() == value.dim() == len(self.layout):
             raise InvalidInputError(
                 f"query, key and value have shapes {[list(x.shape) for x in (query, key, value)]}, but the "
@@ -169,7 +170,7 @@ class DotProductAttention(torch.nn.Module):
             heads = operator.index(query.shape[self.layout.index("h")])
             is_traced = is_tracing() or under_transform()
             slopes = (
-                _positions.alibi_slopes(heads, device=query.device)
+                positions.alibi_slopes(heads, device=query.device)
                 if is_traced
                 else _slopes(heads, query.device)
             )
@@ -198,4 +199,4 @@ def _given(**arguments: Any) -> dict[str, Any]:
 def _slopes(heads: int, device: torch.device) -> Tensor:
     """No buffer, which .bfloat16() would round and .to_empty() erase."""
     with torch.inference_mode(False):  # a later call may train
-        return _positions.alibi_slopes(heads, device=device)
+        return positions.alibi_slopes(heads, device=device)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._backend import Backend
-from attnx._call import DIFFERENTIABLE_FIELDS, INDEX_FIELDS, Call, Gradients
-from attnx._dropout import with_dropout_keys
-from attnx._errors import UnsupportedError
-from attnx._spec import Feature, under_transform
+from attnx._core.backend import Backend
+from attnx._core.call import DIFFERENTIABLE_FIELDS, INDEX_FIELDS, Call, Gradients
+from attnx._core.dropout import with_dropout_seeds
+from attnx._core.errors import UnsupportedError
+from attnx._core.spec import Feature, under_transform
 from attnx.backends.math import MathBackend
 
 
@@ -47,7 +47,7 @@ class KernelBackend(Backend):
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         if call.dropout_p and Feature.DROPOUT_KEYS in self.capabilities.features:
-            call = with_dropout_keys(call)
+            call = with_dropout_seeds(call)
         if torch.is_grad_enabled():
             inputs = _differentiable(call)
             for tensor in inputs:
@@ -90,7 +90,10 @@ class _Attention(torch.autograd.Function):
         out, lse, stats, *extras = saved[len(ctx.slots) :]
         needs = ctx.needs_input_grad[2:]
         wanted = _wanted(needs)
-        d_out, d_lse = torch.zeros_like(out) if d_out is None else arrived(d_out), arrived(d_lse)
+        d_out, d_lse = (
+            torch.zeros_like(out) if d_out is None else wait_for_collective(d_out),
+            wait_for_collective(d_lse),
+        )
         if needs_formula(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse):
             if call.dropout_p and call.dropout_keys is None:
                 raise UnsupportedError(
@@ -116,7 +119,7 @@ def is_opaque(x: object) -> bool:
     return kind is not Tensor and issubclass(kind, Tensor) and kind.__torch_dispatch__ is not _NO_DISPATCH
 
 
-def arrived(gradient: Any) -> Any:
+def wait_for_collective(gradient: Any) -> Any:
     """The plain tensor behind the result of an asynchronous collective."""
     return gradient.trigger_wait() if hasattr(gradient, "trigger_wait") else gradient
 

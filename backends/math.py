@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._backend import Backend
-from attnx._call import Call, accumulator_dtype
-from attnx._capabilities import Capabilities
-from attnx._dropout import keep_scale, kept, with_dropout_keys
-from attnx._spec import Feature
+from attnx._core.backend import Backend
+from attnx._core.call import Call, accumulator_dtype
+from attnx._core.capabilities import Capabilities
+from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
+from attnx._core.spec import Feature
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -23,7 +23,7 @@ class MathBackend(Backend):
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         with without_autocast(call.query.device):
-            return formula(with_dropout_keys(call), accumulator_dtype(call.query.dtype))
+            return formula(with_dropout_seeds(call), accumulator_dtype(call.query.dtype))
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -70,8 +70,8 @@ def dropout_mask(call: Call) -> Tensor | None:
     """The bool [B, H, L, S] of the entries that survive, if the call has its dropout keys."""
     if call.dropout_keys is None:
         return None
-    row_keys, column_keys = call.dropout_keys.split([call.query.shape[2], call.key.shape[2]], dim=2)
-    return kept(row_keys, column_keys, call.dropout_p)
+    row_seeds, column_seeds = call.dropout_keys.split([call.query.shape[2], call.key.shape[2]], dim=2)
+    return kept(row_seeds, column_seeds, call.dropout_p)
 
 
 def _cache_as_dense(call: Call, lengths: Tensor) -> Call:

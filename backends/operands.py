@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnx._call import empty_like_heads
+from attnx._core.call import empty_like_heads
 
 VECTOR_BYTES = 16  # what a GPU kernel loads at once
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 import attnx
-from attnx import _router
-from attnx._bench.timing import wall_ms
-from attnx._device import default_torch_device
-from attnx._text import format_table
+from attnx._core.device import default_torch_device
+from attnx._core.text import format_table
+from attnx._routing import router
+from attnx._tools.bench.timing import wall_ms
 
 HEADS, HEAD_SIZE = 4, 64
 CALLS = 200
@@ -44,9 +44,9 @@ def time_new_lengths(pool: Tensor, with_torch: bool) -> None:
     if with_torch:
         contestants["torch"] = torch._C._nn.scaled_dot_product_attention
     routes: collections.Counter[str] = collections.Counter()
-    _router.observers.append(lambda route: routes.update([route.backend.name]))
+    router.observers.append(lambda route: routes.update([route.backend.name]))
     # Warm-up must outlast the shapes that cuDNN is granted, to compile the kernel that takes over from it.
-    warm_up = _router.MAX_SHAPE_BUILDS + 4
+    warm_up = router.MAX_SHAPE_BUILDS + 4
     lengths = random.Random(0).sample(range(32, pool.shape[2] + 1), warm_up + CALLS)
     rows = []
     for name, attention in contestants.items():
@@ -56,7 +56,7 @@ def time_new_lengths(pool: Tensor, with_torch: bool) -> None:
             seconds = run_lengths(attention, pool, lengths[warm_up:], trains)
             where = ", ".join(f"{backend} x{count}" for backend, count in routes.items())
             rows.append([name, "step" if trains else "forward", f"{warm_up_s:.2f}", f"{seconds:.3f}", where])
-    _router.observers.pop()
+    router.observers.pop()
     print(f"Seconds for causal calls on {pool.device}, each of a new length up to {pool.shape[2]}.")
     print(format_table(["", "pass", f"first {warm_up}", f"next {CALLS}", "backends"], rows), flush=True)
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import attnx
-from attnx._bench.timing import median_ms, samples_and_peak
-from attnx._device import default_torch_device, probe
-from attnx._text import format_table
+from attnx._core.device import default_torch_device, probe
+from attnx._core.text import format_table
+from attnx._tools.bench.timing import median_ms, samples_and_peak
 
 Loss = Callable[..., Tensor]
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 import attnx
-from attnx import _registry
-from attnx._bench.timing import synchronize
-from attnx._call import Call
-from attnx._device import default_torch_device
-from attnx._text import format_table
+from attnx._core.call import Call
+from attnx._core.device import default_torch_device
+from attnx._core.text import format_table
+from attnx._routing import registry
+from attnx._tools.bench.timing import synchronize
 
 Function = Callable[[], object]
 
@@ -47,7 +47,7 @@ def measure(operands: list[Tensor], options: dict[str, Any], torch_options: Any,
     device = operands[0].device
     ours = functools.partial(attnx.scaled_dot_product_attention, *operands, **options)
     theirs = functools.partial(torch._C._nn.scaled_dot_product_attention, *operands, **torch_options)
-    backend = _registry.backends()[str(attnx.explain(*operands, **options).backend)]
+    backend = registry.backends()[str(attnx.explain(*operands, **options).backend)]
     with mock.patch.object(backend, "attend", wraps=backend.attend) as spy:
         ours()
     call: Call = spy.call_args.args[0]

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from attnx import _router
-from attnx._bench.timing import wall_ms
-from attnx._text import format_table
-from attnx._transformers import register_name
+from attnx._core.text import format_table
+from attnx._integrations.transformers import register_name
+from attnx._routing import router
+from attnx._tools.bench.timing import wall_ms
 
 STOCK = ("eager", "sdpa")
 SHORTER_INPUTS = 8  # a stock setting that runs out of memory retries at 7/8 of the length, then 6/8...
@@ -109,12 +109,12 @@ class Run:
         is_gpu = self.device.type == "cuda"
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
-        routes: list[_router.Route] = []
-        _router.observers.append(routes.append)
+        routes: list[router.Route] = []
+        router.observers.append(routes.append)
         try:
             ms = self.step_ms(inputs)
         finally:
-            _router.observers.pop()
+            router.observers.pop()
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
         return ms, peak, tuple(sorted({route.backend.name for route in routes}))
 

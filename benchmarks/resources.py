@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from attnx._device import Device, find_device
-from attnx._text import format_table
+from attnx._core.device import Device, find_device
+from attnx._core.text import format_table
 from attnx.backends.triton.ahead_of_time import Compiler, Resources, compile_step, sample_call
 from attnx.backends.triton.forward import run_forward
 from attnx.backends.triton.hopper import passes

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 import attnx
-from attnx._bench.timing import wall_ms
-from attnx._call import Call
-from attnx._forcing import Forced, forced_by
+from attnx._core.call import Call
+from attnx._routing.forcing import Forced, forced_by
+from attnx._tools.bench.timing import wall_ms
 from attnx.distributed._layout import Layout
 from attnx.distributed._ring import plan_ring, run_ring
 from attnx.distributed._transport import Arrival

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attnx._bench import WORKLOADS, make_inputs, median_ms
-from attnx._call import OPERAND_FIELDS, Call
-from attnx._device import Device, probe
-from attnx._dropout import with_dropout_keys
+from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.device import Device, probe
+from attnx._core.dropout import with_dropout_seeds
+from attnx._tools.bench import WORKLOADS, make_inputs, median_ms
 from attnx.backends.triton.ahead_of_time import Compiler
 from attnx.backends.triton.backward import Backward
 from attnx.backends.triton.forward import run_forward
@@ -54,7 +54,7 @@ def workload_call(name: str, device: str) -> tuple[Call, torch.Tensor]:
         options |= {"cu_seqlens_q": inputs.offsets, "cu_seqlens_k": inputs.offsets, "q_offset": None}
     if inputs.block_table is not None:
         options |= {"cache_seqlens": inputs.key_counts, "block_table": inputs.block_table, "q_offset": None}
-    return with_dropout_keys(Call(inputs.query, inputs.key, inputs.value, **options)), inputs.d_out
+    return with_dropout_seeds(Call(inputs.query, inputs.key, inputs.value, **options)), inputs.d_out
 
 
 @torch.no_grad()

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import attnx
-from attnx import _registry
-from attnx._backend import Backend
-from attnx._capabilities import Fault
-from attnx._spec import Feature, dtype_name
-from attnx._text import format_markdown
+from attnx._core.backend import Backend
+from attnx._core.capabilities import Fault
+from attnx._core.spec import Feature, dtype_name
+from attnx._core.text import format_markdown
+from attnx._routing import registry
 from attnx.backends.flash.advice import FLASH_2_VERSION
 from attnx.backends.flash.fa4 import OLDEST_VERSION
 
@@ -21,12 +21,12 @@ _VERSIONS = {"flash": FLASH_2_VERSION, "flash.fa3": "3.0.0", "flash.fa4": OLDEST
 
 
 def _built_in() -> list[Backend]:
-    return [backend for backend in _registry.backends().values() if backend not in _registry.plug_ins()]
+    return [backend for backend in registry.backends().values() if backend not in registry.plug_ins()]
 
 
 def features_page() -> str:
     names = [backend.name for backend in _built_in()]
-    assume = {**dict.fromkeys(map(_registry.family, names), _TORCH_VERSION), **_VERSIONS}
+    assume = {**dict.fromkeys(map(registry.family, names), _TORCH_VERSION), **_VERSIONS}
     parts = [
         _NOTICE,
         "# Features by backend",

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 import attnx
-from attnx import _registry, _router
+from attnx._routing import registry, router
 from attnx.backends.math import MathBackend
 
 HEADS, KV_HEADS = 4, 2
@@ -67,11 +67,11 @@ def routes():
     def observe(route):
         names.append(route.backend.name)
 
-    _router.observers.append(observe)
+    router.observers.append(observe)
     try:
         yield names
     finally:
-        _router.observers.remove(observe)
+        router.observers.remove(observe)
 
 
 class Recorder(MathBackend):
@@ -91,4 +91,4 @@ def registered(backend):
     try:
         yield backend
     finally:
-        _registry.unregister_backend(backend.name)
+        registry.unregister_backend(backend.name)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import pytest
 
 import attnx
-from attnx import _registry, _tuned
-from attnx._cli import build_parser
+from attnx._routing import registry, tuned
+from attnx._tools.cli import build_parser
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -80,15 +80,15 @@ def namespace(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("ATTNX_TUNING_FILE", raising=False)
-    monkeypatch.setattr(_tuned, "_table", _tuned._Table())
-    plug_ins, level = _registry.plug_ins(), logging.getLogger("attnx").level
+    monkeypatch.setattr(tuned, "_table", tuned._Table())
+    plug_ins, level = registry.plug_ins(), logging.getLogger("attnx").level
     yield vars(module)
     attnx.unpatch()
     logging.getLogger("attnx").setLevel(level)
-    for backend in set(_registry.plug_ins()) - set(plug_ins):
-        _registry.unregister_backend(backend.name)
+    for backend in set(registry.plug_ins()) - set(plug_ins):
+        registry.unregister_backend(backend.name)
     monkeypatch.undo()
-    _registry.forget_choices()
+    registry.forget_choices()
 
 
 @pages_with(samples)
@@ -147,7 +147,7 @@ def test_the_routing_page_lists_every_variable_and_command():
         sources("attnx", "backends")
     )
     assert set(re.findall(r"^\| `attnx (\w+)` \|", page, re.MULTILINE)) == {
-        path.stem for path in ROOT.glob("attnx/_cli/[a-z]*.py")
+        path.stem for path in ROOT.glob("attnx/_tools/cli/[a-z]*.py")
     }
 
 

@@ -5,16 +5,16 @@ import pytest
 import torch
 
 import attnx
-from attnx import _router
+from attnx._routing import router
 from examples import train_transformer
 
 
 @pytest.fixture
 def routes():
     seen = set()
-    _router.observers.append(lambda route: seen.add((route.backend.name, route.spec.dtype)))
+    router.observers.append(lambda route: seen.add((route.backend.name, route.spec.dtype)))
     yield seen
-    _router.observers.pop()
+    router.observers.pop()
 
 
 def assert_learns_as_on_math(losses, settings, tolerance):

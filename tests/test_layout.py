@@ -8,29 +8,29 @@ import inspect
 import json
 import subprocess
 import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 import attnx
-from attnx import _ops
-from attnx._call import DIFFERENTIABLE_FIELDS, Call
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
+from attnx._runtime import ops
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"attnx": "attnx", "attnx.backends": "backends"}
 
-# Lowest first. A new module of attnx/ needs a place here; a new backend does not.
-LAYERS = {
-    "description": "_call _checkpoint _device _dropout _errors _spec _text _tracing",
-    "contract": "_backend _capabilities plugin",
-    "backends": "backends backends.* _registry",
-    "router": "_forcing _ranking _router _tuned _tuning_file",
-    "calls": "_checks _cross_entropy _dense _dispatch _explain _indices _jagged _kvcache _ops _positions "
-    "_sdpa _shapes _sharded _signature _table _varlen",
-    "integrations": "_bench _conformance _doctor _patch _transformers _tune compat distributed nn",
-    "command line": "_cli __main__",
-}
+# Lowest first. Each is a folder of attnx/, but for the few public modules beside them.
+LAYERS = (
+    "_torch",
+    "_core plugin",
+    "backends",
+    "_routing",
+    "_runtime",
+    "_api _cross_entropy",
+    "_integrations compat distributed nn",
+    "__init__",
+    "_tools __main__",
+)
 
 PUBLIC = {
     "attnx": "InvalidInputError SlowPathWarning UnsupportedError alibi_slopes cross_entropy enable explain "
@@ -58,51 +58,37 @@ def find_modules():
 MODULES = find_modules()
 
 
-def part_of(module):
-    """The module or folder of attnx/ that holds `module`, or its family of backends."""
-    names = module.split(".")[1:]
-    return ".".join(names[: 2 if names[:1] == ["backends"] else 1])
-
-
-def layer_of(part):
-    for level, patterns in enumerate(LAYERS.values()):
-        if any(fnmatchcase(part, pattern) for pattern in patterns.split()):
-            return level
-    return pytest.fail(f"attnx.{part} has no place in LAYERS")
+def layer_of(module):
+    folder = module.partition(".")[2].partition(".")[0] or "__init__"
+    levels = [level for level, names in enumerate(LAYERS) if folder in names.split()]
+    assert levels, f"attnx.{folder} has no place in LAYERS"
+    return levels[0]
 
 
 def imported_by(module):
     """The modules of attnx that `module` imports, inside its functions too."""
-    nodes = list(ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))))
-    used = {x.attr for x in nodes if isinstance(x, ast.Attribute) and getattr(x.value, "id", "") == "attnx"}
-    known = MODULES.keys() - ({"attnx"} if used == {"__version__"} else set())  # any layer may read that
-    for node in nodes:
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names if alias.name in known)
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{module} has a relative import"
             assert node.module.partition(".")[0] != "backends", f"{module} must import from attnx.backends"
-            if node.module in MODULES:
+            if node.module == "attnx":
+                yield "attnx"
+            elif node.module in MODULES:
                 children = (f"{node.module}.{alias.name}" for alias in node.names)
                 yield from (child if child in MODULES else node.module for child in children)
 
 
 @functools.cache
 def dependencies():
-    """What each part imports. "" is attnx/__init__.py, which gathers the public names from every layer."""
-    graph = {}
-    for module in MODULES:
-        if part := part_of(module):
-            graph.setdefault(part, set()).update({part_of(other) for other in imported_by(module)} - {part})
-    return graph
+    """What each module imports. attnx/__init__.py gathers the public names from every layer."""
+    return {module: set(imported_by(module)) for module in MODULES if module != "attnx"}
 
 
 def test_imports_run_one_way():
-    def is_upward(part, other):
-        return layer_of(part) < layer_of(other or "nn")  # the public names are for integrations
-
-    upward = [(part, x) for part, others in dependencies().items() for x in others if is_upward(part, x)]
-    assert upward == []
+    pairs = [(module, other) for module, others in dependencies().items() for other in others]
+    assert [pair for pair in pairs if layer_of(pair[0]) < layer_of(pair[1])] == []
 
 
 def test_imports_form_no_circle():
@@ -110,11 +96,9 @@ def test_imports_form_no_circle():
 
 
 def test_the_router_and_the_attention_calls_import_no_backend_but_the_formula():
-    shared = {"backends.kernel", "backends.math", "backends.operands"}
-    levels = (layer_of("_router"), layer_of("_sdpa"))
-    parts = [part for part in dependencies() if layer_of(part) in levels and part != "_cross_entropy"]
-    known = {other for part in parts for other in dependencies()[part] if other.startswith("backends.")}
-    assert known <= shared
+    shared = {f"attnx.backends.{name}" for name in ("kernel", "math", "operands")}
+    users = [x for x in dependencies() if x.startswith(("attnx._routing", "attnx._runtime", "attnx._api"))]
+    assert {x for user in users for x in dependencies()[user] if x.startswith("attnx.backends")} <= shared
 
 
 @pytest.fixture
@@ -156,7 +140,7 @@ before = set(sys.modules)
 import attnx
 
 report = {"import": sorted(asked), "torch": [x for x in set(sys.modules) - before if x.startswith("torch.")]}
-attnx._registry.backends()
+attnx._routing.registry.backends()
 print(json.dumps({**report, "registry": sorted(asked), "has_context": torch.cuda.is_initialized()}))
 """
 
@@ -209,7 +193,7 @@ def test_every_argument_is_part_of_the_cached_plans_key(name):
 
 def test_every_field_of_a_call_crosses_the_operator():
     marked = Call(*Call._fields)._replace(window=("left", "right"), is_causal=True)
-    arguments = _ops.flatten(marked, "forced")
-    assert _ops._unflatten(arguments)[:2] == (marked, "forced")
-    assert len(arguments) == len(_ops.attention._schema.arguments)
+    arguments = ops.flatten(marked, "forced")
+    assert ops._unflatten(arguments)[:2] == (marked, "forced")
+    assert len(arguments) == len(ops.attention._schema.arguments)
     assert arguments[: len(DIFFERENTIABLE_FIELDS)] == DIFFERENTIABLE_FIELDS

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from attnx import _checks, _indices
+from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._cross_entropy.passes import IGNORED, RowLosses
-from attnx._errors import InvalidInputError, UnsupportedError
-from attnx._tracing import is_tracing
+from attnx._runtime import checks, indices
+from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 
 
@@ -42,23 +42,23 @@ def cross_entropy(
     _check_tensors(input, target)
     _check_choice("reduction", reduction, ("mean", "sum", "none"))
     _check_choice("backend", backend, (None, "triton", "torch"))
-    label_smoothing = _checks.check_number("label_smoothing", label_smoothing)
-    z_loss = _checks.check_number("z_loss", z_loss)
+    label_smoothing = checks.check_number("label_smoothing", label_smoothing)
+    z_loss = checks.check_number("z_loss", z_loss)
     if not 0 <= label_smoothing <= 1:
         raise InvalidInputError(
             f"label_smoothing is {label_smoothing}, but must lie in [0, 1]. Pass 0 for none."
         )
     if not 0 <= z_loss < math.inf:
         raise InvalidInputError(f"z_loss is {z_loss}, but must be finite and at least 0. Pass 0 for none.")
-    if not _checks.is_integer(ignore_index):
+    if not checks.is_integer(ignore_index):
         raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}.")
-    may_overwrite = _checks.check_flag("inplace_backward", inplace_backward)
+    may_overwrite = checks.check_flag("inplace_backward", inplace_backward)
 
     classes, target = input.shape[1], target.long()
     counts = target != ignore_index
     labels = torch.where(counts, target.clamp(0, classes - 1), IGNORED).contiguous()
     is_wrong = counts & (labels != target)
-    if not is_tracing() and _indices.may_read(target) and is_wrong.any():
+    if not is_tracing() and indices.may_read(target) and is_wrong.any():
         raise InvalidInputError(
             f"target holds {int(target[is_wrong][0])}, but must lie in [0, {classes - 1}] or be "
             f"ignore_index, {ignore_index}. Check the size of the vocabulary and the label of padding."
@@ -81,11 +81,11 @@ def _check_tensors(logits: Tensor, target: Tensor) -> None:
     for name, tensor in (("input", logits), ("target", target)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
-        if _checks.is_sharded(tensor):
+        if checks.is_sharded(tensor):
             raise UnsupportedError(
                 f"{name} is a DTensor. Pass whole rows, from .to_local() or .full_tensor()."
             )
-    if logits.dtype not in FLOAT_DTYPES or target.dtype not in _checks.INTEGER_DTYPES:
+    if logits.dtype not in FLOAT_DTYPES or target.dtype not in checks.INTEGER_DTYPES:
         raise InvalidInputError(
             f"input has dtype {logits.dtype} and target {target.dtype}, but they must be float logits and "
             "int32 or int64 labels. For class probabilities, use torch's cross_entropy."

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx import _registry
-from attnx._call import accumulator_dtype
-from attnx._capabilities import Reason
+from attnx._core.call import accumulator_dtype
+from attnx._core.capabilities import Reason
+from attnx._core.device import probe
+from attnx._core.errors import UnsupportedError
+from attnx._core.spec import dtype_name
 from attnx._cross_entropy import blocks
-from attnx._device import probe
-from attnx._errors import UnsupportedError
-from attnx._spec import dtype_name
-from attnx._tracing import is_tracing
+from attnx._routing import registry
+from attnx._torch.tracing import is_tracing
 from attnx.backends.kernel import is_opaque
 
 IGNORED = -1  # every other label that gets here is a class
@@ -21,12 +21,12 @@ IGNORED = -1  # every other label that gets here is a class
 
 def _triton_refusal(logits: Tensor) -> Reason | None:
     """The kernels need of a machine what the portable attention kernels do."""
-    backend, device = _registry.backends()["triton.portable"], probe(logits.device)
+    backend, device = registry.backends()["triton.portable"], probe(logits.device)
     if logits.dtype not in backend.capabilities.dtypes:
         return Reason(f"does not take {dtype_name(logits.dtype)}", "cast the logits")
-    if problem := _registry.installation(backend, device).problem:
+    if problem := registry.installation(backend, device).problem:
         return problem
-    for limit in _registry.restrictions(backend, device):
+    for limit in registry.restrictions(backend, device):
         if limit.when is None and not limit.features and logits.dtype in (limit.dtypes or (logits.dtype,)):
             return Reason(limit.problem, limit.remedy)
     return None

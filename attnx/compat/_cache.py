@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx import _checks, _indices
-from attnx._call import accumulator_dtype
-from attnx._errors import InvalidInputError
-from attnx._tracing import is_tracing
+from attnx._core.call import accumulator_dtype
+from attnx._core.errors import InvalidInputError
+from attnx._runtime import checks
+from attnx._runtime import indices as index_checks
+from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 
 
@@ -22,7 +23,7 @@ class Validity:
         """`indices`, [B] or [B, n], forced into [0, highest]."""
         clamped = indices.clamp(max=highest).clamp(min=0)  # type: ignore[arg-type]
         is_sound = clamped == indices
-        if is_tracing() or not _indices.may_read(indices):
+        if is_tracing() or not index_checks.may_read(indices):
             is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
             self.mask = is_sound if self.mask is None else self.mask & is_sound
         elif not is_sound.all():
@@ -83,8 +84,8 @@ class Cache(NamedTuple):
 
 
 def per_sequence(name: str, indices: Tensor, query: Tensor) -> Tensor:
-    _checks.check_tensor(name, indices, query, _checks.INTEGER_DTYPES)
-    if not _checks.has_shape(indices, query.shape[:1]):
+    checks.check_tensor(name, indices, query, checks.INTEGER_DTYPES)
+    if not checks.has_shape(indices, query.shape[:1]):
         raise InvalidInputError(f"{name} has shape {list(indices.shape)}, but must be [B] = {[len(query)]}.")
     return indices
 
@@ -94,7 +95,7 @@ def find_cache(
 ) -> Cache:
     """The cache that `cache_batch_idx` (`rows`) or `block_table` describes."""
     if table is not None:
-        _checks.check_tensor("block_table", table, query, _checks.INTEGER_DTYPES)
+        checks.check_tensor("block_table", table, query, checks.INTEGER_DTYPES)
         if table.dim() != 2 or len(table) != len(query):
             raise InvalidInputError(
                 f"block_table has shape {list(table.shape)}, but must be [{len(query)}, pages]."
@@ -111,7 +112,7 @@ def find_cache(
 
 def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) -> None:
     for name, new, old in (("k", keys, cache.keys), ("v", values, cache.values)):
-        _checks.check_tensor(name, new, query, (old.dtype,))
+        checks.check_tensor(name, new, query, (old.dtype,))
         if new.dim() != 4 or new.shape != (len(query), keys.shape[1], *old.shape[2:]):
             raise InvalidInputError(
                 f"{name} has shape {list(new.shape)}, but must be [{len(query)}, new tokens, {old.shape[2]}, "
@@ -125,8 +126,8 @@ class Rotary(NamedTuple):
     is_interleaved: bool
 
     def check(self, query: Tensor) -> None:
-        _checks.check_tensor("rotary_cos", self.cos, query, FLOAT_DTYPES)
-        _checks.check_tensor("rotary_sin", self.sin, query, FLOAT_DTYPES)
+        checks.check_tensor("rotary_cos", self.cos, query, FLOAT_DTYPES)
+        checks.check_tensor("rotary_sin", self.sin, query, FLOAT_DTYPES)
         if self.cos.dim() != 2 or self.cos.shape != self.sin.shape or 2 * self.cos.shape[1] > query.shape[3]:
             raise InvalidInputError(
                 f"rotary_cos and rotary_sin have shapes {list(self.cos.shape)} and {list(self.sin.shape)}, "

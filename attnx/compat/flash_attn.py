@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx import _checks
-from attnx._errors import InvalidInputError, UnsupportedError
-from attnx._kvcache import kvcache_attention
-from attnx._sdpa import scaled_dot_product_attention
-from attnx._varlen import varlen_attention
+from attnx._api.kvcache import kvcache_attention
+from attnx._api.sdpa import scaled_dot_product_attention
+from attnx._api.varlen import varlen_attention
+from attnx._core.errors import InvalidInputError, UnsupportedError
+from attnx._runtime import checks
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.compat._cache import Cache, Rotary, Validity, check_new_tokens, find_cache, per_sequence
 
@@ -257,7 +257,7 @@ def _cached_lengths(
     if isinstance(given, Tensor):
         return validity.within("cache_seqlens", per_sequence("cache_seqlens", given, q), room, remedy)
     length = cache.capacity if given is None else given
-    if not _checks.is_integer(length) or not 0 <= length <= room:
+    if not checks.is_integer(length) or not 0 <= length <= room:
         raise InvalidInputError(f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {remedy}")
     return q.new_full(q.shape[:1], length, dtype=torch.int32)
 
@@ -271,7 +271,7 @@ def _check_together(also_needed: dict[str, object], **pair: object) -> None:
 
 def _check_ranks(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        _checks.check_tensor(name, tensor, tensors["q"], FLOAT_DTYPES)
+        checks.check_tensor(name, tensor, tensors["q"], FLOAT_DTYPES)
         if tensor.dim() != 4:
             raise InvalidInputError(
                 f"{name} has shape {list(tensor.shape)}, but must be [batch, length, heads, head size]. "
@@ -280,7 +280,7 @@ def _check_ranks(**tensors: Tensor) -> None:
 
 
 def _unstack(name: str, stacked: Tensor, shape: tuple[str | int, ...]) -> tuple[Tensor, ...]:
-    _checks.check_tensor(name, stacked, stacked, FLOAT_DTYPES)
+    checks.check_tensor(name, stacked, stacked, FLOAT_DTYPES)
     if stacked.dim() != len(shape) or stacked.shape[-3] != shape[-3]:
         raise InvalidInputError(
             f"{name} has shape {list(stacked.shape)}, but must be [{', '.join(map(str, shape))}]."
@@ -292,13 +292,13 @@ def _score_options(
     scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
-    if not is_pair or not all(_checks.is_integer(side) for side in window_size):
+    if not is_pair or not all(checks.is_integer(side) for side in window_size):
         raise InvalidInputError(f"window_size is {window_size!r}, but must be two integers; -1 opens a side.")
     return {
         "scale": scale,
         "is_causal": bool(causal),
-        "window": _checks.check_window([None if side < 0 else side for side in window_size]),
-        "softcap": None if _checks.check_number("softcap", softcap) <= 0 else softcap,
+        "window": checks.check_window([None if side < 0 else side for side in window_size]),
+        "softcap": None if checks.check_number("softcap", softcap) <= 0 else softcap,
         "alibi_slopes": slopes,
     }
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnx._errors import InvalidInputError, UnsupportedError
+from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx.distributed._transport import group_of
 
 _NOTE_BYTES = 1024

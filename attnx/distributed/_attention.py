@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnx._call import MAX_LENGTH, Call, Window
-from attnx._checks import cast_for_autocast, check_operands, check_tensor, has_shape
-from attnx._dense import check_scalars
-from attnx._dispatch import dispatch, has_nothing_to_compute
-from attnx._errors import InvalidInputError
-from attnx._forcing import BackendChoice, forced_by, forced_names
-from attnx._shapes import check_shapes, fold
-from attnx._spec import needed_gradients
+from attnx._api.dense import check_scalars
+from attnx._core.call import MAX_LENGTH, Call, Window
+from attnx._core.errors import InvalidInputError
+from attnx._core.spec import needed_gradients
+from attnx._routing.forcing import BackendChoice, forced_by, forced_names
+from attnx._runtime.checks import cast_for_autocast, check_operands, check_tensor, has_shape
+from attnx._runtime.dispatch import dispatch, has_nothing_to_compute
+from attnx._runtime.shapes import check_shapes, fold
 from attnx.distributed._agreement import agreement
 from attnx.distributed._layout import Layout, LayoutName, check_choice
 from attnx.distributed._ring import plan_ring, run_ring

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from attnx._call import Call, Window
+from attnx._core.call import Call, Window
 from attnx.distributed._layout import Layout
 
 

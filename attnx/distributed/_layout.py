@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from attnx._errors import InvalidInputError
+from attnx._core.errors import InvalidInputError
 
 LayoutName = Literal["contiguous", "zigzag"]
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx import _dispatch, _registry
-from attnx._backend import Backend
-from attnx._call import Call, Gradients
-from attnx._device import probe
-from attnx._forcing import Forced
-from attnx._spec import Feature, describe
+from attnx._core.backend import Backend
+from attnx._core.call import Call, Gradients
+from attnx._core.device import probe
+from attnx._core.spec import Feature, describe
+from attnx._routing import registry
+from attnx._routing.forcing import Forced
+from attnx._runtime import dispatch
 from attnx.backends.chunked import CHUNKED
 from attnx.backends.chunked._fused import LARGEST_LSE
 from attnx.backends.flash.sinks import share
@@ -33,16 +34,16 @@ class Whole(NamedTuple):
 
 
 def _reads_out(backend: Backend) -> bool:
-    return _registry.family(backend.name) in _FAMILIES_READING_OUT and backend not in _registry.plug_ins()
+    return registry.family(backend.name) in _FAMILIES_READING_OUT and backend not in registry.plug_ins()
 
 
 def choose_backend(call: Call, wanted: frozenset[str], forced: Forced) -> Backend:
     """Route a part, asking for a differentiable lse only where its backward will need one."""
     spec = describe(call, probe(call.query.device), wanted)
-    route = _dispatch.cached_route(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
+    route = dispatch.cached_route(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
     if not _reads_out(route.backend):
-        route = _dispatch.cached_route(spec, forced)
-    _dispatch.announce(route, call, forced, wanted)
+        route = dispatch.cached_route(spec, forced)
+    dispatch.announce(route, call, forced, wanted)
     return route.backend
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._backend import Backend
-from attnx._call import Call, Gradients, accumulator_dtype, empty_like_heads
-from attnx._dropout import draw_keys
-from attnx._errors import UnsupportedError
-from attnx._forcing import Forced
-from attnx._spec import needed_gradients
+from attnx._core.backend import Backend
+from attnx._core.call import Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._core.dropout import draw_seeds
+from attnx._core.errors import UnsupportedError
+from attnx._core.spec import needed_gradients
+from attnx._routing.forcing import Forced
 from attnx.backends.flash.sinks import share
 from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
@@ -22,7 +22,7 @@ _HEAD_TERMS = ("relative_bias", "alibi_slopes", "sinks")
 _TENSORS = ("query", "key", "value", *_HEAD_TERMS, "attn_mask", "dropout_keys")
 
 
-class Plan(NamedTuple):
+class RingPlan(NamedTuple):
     """One rank's work. At step s it holds the keys of the rank s places before it."""
 
     ring: Ring
@@ -30,27 +30,27 @@ class Plan(NamedTuple):
     wanted: frozenset[str]  # of each block
 
 
-def plan_ring(call: Call, ring: Ring, layout: Layout, forced: Forced) -> tuple[Call, Plan]:
+def plan_ring(call: Call, ring: Ring, layout: Layout, forced: Forced) -> tuple[Call, RingPlan]:
     """Route every block, so that a refusal comes before the first transfer. Communicates nothing."""
     dtype = accumulator_dtype(call.query.dtype)
     terms = {name: term.to(dtype) for name in _HEAD_TERMS if (term := getattr(call, name)) is not None}
-    call = call._replace(**terms, dropout_keys=_own_dropout_keys(call, layout, ring.rank))
-    wanted, luggage = needed_gradients(call) - {"sinks"}, _luggage(call)
+    call = call._replace(**terms, dropout_keys=_own_dropout_seeds(call, layout, ring.rank))
+    wanted, kv_payload = needed_gradients(call) - {"sinks"}, _kv_payload(call)
     steps = [
         [
-            (block, choose_backend(_block_call(call, luggage, block), wanted, forced))
+            (block, choose_backend(_block_call(call, kv_payload, block), wanted, forced))
             for block in blocks(call, layout, ring.rank, (ring.rank - step) % ring.size)
         ]
         for step in range(ring.size)
     ]
-    return call, Plan(ring, steps, wanted)
+    return call, RingPlan(ring, steps, wanted)
 
 
-def run_ring(call: Call, plan: Plan) -> Tensor:
+def run_ring(call: Call, plan: RingPlan) -> Tensor:
     return _RingAttention.apply(call, plan, *(getattr(call, name) for name in _TENSORS))
 
 
-def _own_dropout_keys(call: Call, layout: Layout, rank: int) -> Tensor | None:
+def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
     """Each rank makes the draw of a single call, and keeps the keys of its own positions.
 
     Equal seeds thus give that call's mask, and any seeds give each position an independent key.
@@ -58,38 +58,38 @@ def _own_dropout_keys(call: Call, layout: Layout, rank: int) -> Tensor | None:
     if call.dropout_p == 0:
         return None
     lengths = [x.shape[2] * layout.ranks for x in (call.query, call.key)]
-    keys = draw_keys((*call.query.shape[:2], sum(lengths)), call.query.device)
+    keys = draw_seeds((*call.query.shape[:2], sum(lengths)), call.query.device)
     return torch.cat([layout.take(side, 2, rank) for side in keys.split(lengths, 2)], 2)
 
 
-def _luggage(call: Call) -> dict[str, Tensor]:
+def _kv_payload(call: Call) -> dict[str, Tensor]:
     """All that belongs to the keys, and so travels."""
-    luggage = {"key": call.key, "value": call.value}
+    kv_payload = {"key": call.key, "value": call.value}
     if call.attn_mask is not None:
-        luggage["attn_mask"] = call.attn_mask
+        kv_payload["attn_mask"] = call.attn_mask
     if call.dropout_keys is not None:
-        luggage["dropout_keys"] = call.dropout_keys[:, :, call.query.shape[2] :]
-    return luggage
+        kv_payload["dropout_keys"] = call.dropout_keys[:, :, call.query.shape[2] :]
+    return kv_payload
 
 
 def _circulate(call: Call, ring: Ring) -> Iterator[dict[str, Tensor]]:
-    """Each step's luggage. The next is on its way while the caller works on this one."""
-    luggage = {name: tensor.contiguous() for name, tensor in _luggage(call).items()}
+    """Each step's kv_payload. The next is on its way while the caller works on this one."""
+    kv_payload = {name: tensor.contiguous() for name, tensor in _kv_payload(call).items()}
     for _ in range(ring.size - 1):
-        arrival = ring.pass_on(list(luggage.values()))
-        yield luggage
-        luggage = dict(zip(luggage, arrival(), strict=True))
-    yield luggage
+        arrival = ring.pass_on(list(kv_payload.values()))
+        yield kv_payload
+        kv_payload = dict(zip(kv_payload, arrival(), strict=True))
+    yield kv_payload
 
 
-def _block_call(call: Call, luggage: dict[str, Tensor], block: Block) -> Call:
-    mask, keys = luggage.get("attn_mask"), call.dropout_keys
+def _block_call(call: Call, kv_payload: dict[str, Tensor], block: Block) -> Call:
+    mask, keys = kv_payload.get("attn_mask"), call.dropout_keys
     if keys is not None:
-        keys = torch.cat([keys[:, :, block.rows], luggage["dropout_keys"][:, :, block.keys]], 2)
+        keys = torch.cat([keys[:, :, block.rows], kv_payload["dropout_keys"][:, :, block.keys]], 2)
     return call._replace(
         query=call.query[:, :, block.rows],
-        key=luggage["key"][:, :, block.keys],
-        value=luggage["value"][:, :, block.keys],
+        key=kv_payload["key"][:, :, block.keys],
+        value=kv_payload["value"][:, :, block.keys],
         attn_mask=None if mask is None else mask[..., block.keys],
         dropout_keys=keys,
         sinks=None,
@@ -100,7 +100,7 @@ def _block_call(call: Call, luggage: dict[str, Tensor], block: Block) -> Call:
     )
 
 
-def _forward(call: Call, plan: Plan) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+def _forward(call: Call, plan: RingPlan) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     """The output, the lse, and what each block's backward needs of its forward: an lse and stats."""
     dtype, size = accumulator_dtype(call.query.dtype), call.value.shape[3]
     out = torch.zeros_like(empty_like_heads(call.query, size), dtype=dtype)
@@ -108,9 +108,9 @@ def _forward(call: Call, plan: Plan) -> tuple[Tensor, Tensor, list[Tensor | None
     if call.sinks is not None:
         lse.copy_(call.sinks[:, None])
     kept: list[Tensor | None] = []
-    for luggage, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
+    for kv_payload, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
         for block, backend in step:
-            part = run_forward(backend, _block_call(call, luggage, block), bool(plan.wanted))
+            part = run_forward(backend, _block_call(call, kv_payload, block), bool(plan.wanted))
             assert part.lse is not None
             _merge(out[:, :, block.rows], lse[:, :, block.rows], part.out, part.lse)
             kept += (part.lse, part.stats) if plan.wanted and part.stats is not None else (None, None)
@@ -123,18 +123,18 @@ def _merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None
     lse.copy_(merged)
 
 
-def _backward(call: Call, plan: Plan, whole: Whole, kept: Iterator[Tensor | None]) -> dict[str, Tensor]:
+def _backward(call: Call, plan: RingPlan, whole: Whole, kept: Iterator[Tensor | None]) -> dict[str, Tensor]:
     """The sums for key and value follow them one step behind, and take one more step to get home."""
     dtype = whole.lse.dtype
     travelling = sorted(plan.wanted & {"key", "value"})
     sums = {name: torch.zeros_like(getattr(call, name), dtype=dtype) for name in plan.wanted - {*travelling}}
     sums |= {name: whole.lse.new_zeros(getattr(call, name).shape) for name in travelling}
     arrival: Arrival | None = None
-    for luggage, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
+    for kv_payload, step in zip(_circulate(call, plan.ring), plan.steps, strict=True):
         parts = []
         for block, backend in step:
             rows = Whole._make(x[:, :, block.rows] for x in whole)
-            block_call = _block_call(call, luggage, block)
+            block_call = _block_call(call, kv_payload, block)
             parts.append(
                 (block, run_backward(backend, block_call, next(kept), next(kept), rows, plan.wanted))
             )
@@ -162,7 +162,7 @@ def _sinks_gradient(sinks: Tensor, whole: Whole) -> Tensor:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, plan: Plan, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, call: Call, plan: RingPlan, *tensors: Tensor | None) -> Tensor:
         out, lse, kept = _forward(_with_tensors(call, tensors), plan)
         # Every tensor goes through save_for_backward, so that checkpointing can free it.
         ctx.save_for_backward(*tensors, out, lse, *kept)

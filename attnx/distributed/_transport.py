@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnx._errors import InvalidInputError
+from attnx._core.errors import InvalidInputError
 
 # Waits for a transfer, and gives what came.
 Arrival = Callable[[], Sequence[Tensor]]

@@ -5,11 +5,11 @@ import math
 import torch.distributed as dist
 from torch import Tensor
 
-from attnx._call import Call
-from attnx._dispatch import dispatch
-from attnx._dropout import draw_keys
-from attnx._errors import InvalidInputError
-from attnx._forcing import Forced
+from attnx._core.call import Call
+from attnx._core.dropout import draw_seeds
+from attnx._core.errors import InvalidInputError
+from attnx._routing.forcing import Forced
+from attnx._runtime.dispatch import dispatch
 from attnx.distributed._layout import Layout
 from attnx.distributed._transport import all_to_all
 
@@ -36,7 +36,7 @@ def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout, forced: Fo
         mask = layout.join(all_to_all(mask.expand(ranks, *mask.shape), group).unbind(), 3)
     if call.dropout_p:
         # The draw of a single call: if each rank drew for its heads alone, equal seeds would repeat masks.
-        keys = draw_keys((batch, heads, (rows + call.key.shape[2]) * ranks), call.query.device)[
+        keys = draw_seeds((batch, heads, (rows + call.key.shape[2]) * ranks), call.query.device)[
             :, own
         ].clone()
     whole_sequence = call._replace(

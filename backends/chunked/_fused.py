@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnx._call import Call
+from attnx._core.call import Call
 from attnx.backends.chunked._slabs import Slab, length
 from attnx.backends.operands import aligned
 

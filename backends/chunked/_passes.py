@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._call import Call, Gradients, accumulator_dtype, empty_like_heads
-from attnx._dropout import keep_scale, kept
+from attnx._core.call import Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._core.dropout import keep_scale, kept
 from attnx.backends.chunked import _fused, _positions
-from attnx.backends.chunked._slabs import Tile, length, load_keys, slabs, term_part, tiles
+from attnx.backends.chunked._slabs import SlabTile, length, load_keys, slabs, term_part, tiles
 from attnx.backends.kernel import Forward
 
 _LOG2_E = math.log2(math.e)
@@ -31,19 +31,19 @@ class _Softmax(NamedTuple):
     tanh: Tensor | None  # of the softcap
 
 
-def _by_head(tile: Tile, matrices: Tensor) -> Tensor:
+def _by_head(tile: SlabTile, matrices: Tensor) -> Tensor:
     return matrices.view(*map(length, tile.row_index), matrices.shape[2])
 
 
-def _as_matrices(tile: Tile, by_head: Tensor) -> Tensor:
+def _as_matrices(tile: SlabTile, by_head: Tensor) -> Tensor:
     return by_head.reshape(length(tile.slab.batch) * length(tile.slab.kv_heads), -1, by_head.shape[3])
 
 
-def _load_query(call: Call, tile: Tile, dtype: torch.dtype) -> Tensor:
+def _load_query(call: Call, tile: SlabTile, dtype: torch.dtype) -> Tensor:
     return _as_matrices(tile, call.query[tile.row_index].to(dtype) * call.scale)
 
 
-def _add_terms(call: Call, tile: Tile, scores: Tensor) -> None:
+def _add_terms(call: Call, tile: SlabTile, scores: Tensor) -> None:
     if call.bias is not None:
         scores.add_(term_part(call, call.bias, tile).to(scores.dtype))
     if call.relative_bias is not None:
@@ -57,7 +57,7 @@ def _add_terms(call: Call, tile: Tile, scores: Tensor) -> None:
         _positions.hide(scores, visible)
 
 
-def _softmax(call: Call, tile: Tile, query: Tensor, key: Tensor, keeps_tanh: bool = False) -> _Softmax:
+def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, keeps_tanh: bool = False) -> _Softmax:
     matrices = torch.bmm(query, key.transpose(1, 2))
     scores, tanh = _by_head(tile, matrices), None
     if call.softcap is not None:
@@ -84,9 +84,9 @@ def _softmax(call: Call, tile: Tile, query: Tensor, key: Tensor, keeps_tanh: boo
     return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh)
 
 
-def _kept(call: Call, tile: Tile, keys: Tensor) -> Tensor:
-    column_keys = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
-    return kept(keys[tile.row_index], column_keys[:, :, tile.keys], call.dropout_p)
+def _kept(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
+    column_seeds = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
+    return kept(keys[tile.row_index], column_seeds[:, :, tile.keys], call.dropout_p)
 
 
 def forward(call: Call, needs_lse: bool) -> Forward:
@@ -104,7 +104,9 @@ def forward(call: Call, needs_lse: bool) -> Forward:
     return Forward(out, lse)
 
 
-def _write_rows(call: Call, tile: Tile, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None) -> None:
+def _write_rows(
+    call: Call, tile: SlabTile, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None
+) -> None:
     keys = tile.keys_in_slab
     weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
     if call.dropout_keys is not None:
@@ -145,7 +147,13 @@ def backward(
 
 
 def _add_gradients(
-    call: Call, tile: Tile, key: Tensor, value: Tensor, d_out: Tensor, d_lse: Tensor | None, sums: Gradients
+    call: Call,
+    tile: SlabTile,
+    key: Tensor,
+    value: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    sums: Gradients,
 ) -> None:
     """Add one tile's share to `sums`, whose key and value are the slab's.
 
@@ -189,7 +197,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(torch.bmm(left, right))
 
 
-def _add_term_gradients(call: Call, tile: Tile, d_scores: Tensor, sums: Gradients) -> None:
+def _add_term_gradients(call: Call, tile: SlabTile, d_scores: Tensor, sums: Gradients) -> None:
     for d_term in (sums.attn_mask, sums.bias):
         if d_term is not None:
             part = term_part(call, d_term, tile)

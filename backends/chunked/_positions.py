@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnx._call import Call
-from attnx.backends.chunked._slabs import SMALL_TILE_SIZE, Tile, clipped, length, shifted, term_part
+from attnx._core.call import Call
+from attnx.backends.chunked._slabs import SMALL_TILE_SIZE, SlabTile, clipped, length, shifted, term_part
 
 _BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (torch.int64, -(2**52))}  # of -inf
 
@@ -19,7 +19,7 @@ def hide(scores: Tensor, visible: Tensor) -> None:
         scores.masked_fill_(~visible, -torch.inf)
 
 
-def _row_positions(call: Call, tile: Tile) -> Tensor:
+def _row_positions(call: Call, tile: SlabTile) -> Tensor:
     """Where each row stands, counted from the tile's first key: [entries or 1, 1, rows, 1]."""
     rows = shifted(tile.rows, -tile.keys.start)
     offset = tile.slab.offset
@@ -27,12 +27,12 @@ def _row_positions(call: Call, tile: Tile) -> Tensor:
     return positions + (offset if isinstance(offset, int) else term_part(call, offset, tile))
 
 
-def _distances(call: Call, tile: Tile, columns: slice, dtype: torch.dtype = torch.int64) -> Tensor:
+def _distances(call: Call, tile: SlabTile, columns: slice, dtype: torch.dtype = torch.int64) -> Tensor:
     keys = torch.arange(columns.start, columns.stop, device=call.query.device)
     return keys.to(dtype) - _row_positions(call, tile).to(dtype)
 
 
-def _crossing(tile: Tile, nearest: int, farthest: int) -> slice:
+def _crossing(tile: SlabTile, nearest: int, farthest: int) -> slice:
     """The columns left of which every distance is below `nearest`, and right of which above `farthest`."""
     columns = slice(0, length(tile.keys))
     if not isinstance(tile.slab.offset, int):
@@ -41,7 +41,7 @@ def _crossing(tile: Tile, nearest: int, farthest: int) -> slice:
     return clipped(rows.start + nearest, rows.stop + farthest, columns)
 
 
-def hide_out_of_reach(call: Call, tile: Tile, scores: Tensor) -> None:
+def hide_out_of_reach(call: Call, tile: SlabTile, scores: Tensor) -> None:
     """Tiles end where their rows' reach does, so only the columns at either edge need a mask."""
     left, right = call.reach
     if left is not None and length(edge := _crossing(tile, -left, -left - 1)):
@@ -50,7 +50,7 @@ def hide_out_of_reach(call: Call, tile: Tile, scores: Tensor) -> None:
         hide(scores[..., edge], _distances(call, tile, edge) <= right)
 
 
-def add_relative_bias(call: Call, tile: Tile, scores: Tensor, table: Tensor) -> None:
+def add_relative_bias(call: Call, tile: SlabTile, scores: Tensor, table: Tensor) -> None:
     radius = table.shape[1] // 2
     table = table[tile.slab.heads].to(scores.dtype)
     band = _crossing(tile, -radius + 1, radius - 1)
@@ -69,7 +69,7 @@ def add_relative_bias(call: Call, tile: Tile, scores: Tensor, table: Tensor) -> 
         scores[..., band].add_(diagonals.unfold(1, length(band), 1).flip(1))
 
 
-def add_relative_bias_gradient(call: Call, tile: Tile, d_scores: Tensor, d_table: Tensor) -> None:
+def add_relative_bias_gradient(call: Call, tile: SlabTile, d_scores: Tensor, d_table: Tensor) -> None:
     """By gathers and sums, since a scatter adds in no fixed order on a GPU."""
     radius = d_table.shape[1] // 2
     d_table = d_table[tile.slab.heads]
@@ -96,18 +96,18 @@ def add_relative_bias_gradient(call: Call, tile: Tile, d_scores: Tensor, d_table
     d_table[:, shifted(inner, radius)].add_(diagonals.sum((0, 2)))
 
 
-def _slopes_part(tile: Tile, slopes: Tensor) -> Tensor:
+def _slopes_part(tile: SlabTile, slopes: Tensor) -> Tensor:
     """The view [sequences or 1, heads] of the slopes or their gradient."""
     return (
         slopes[None, tile.slab.heads] if slopes.dim() == 1 else slopes[tile.slab.sequences, tile.slab.heads]
     )
 
 
-def _spans(call: Call, tile: Tile, dtype: torch.dtype) -> Tensor:
+def _spans(call: Call, tile: SlabTile, dtype: torch.dtype) -> Tensor:
     return _distances(call, tile, slice(0, length(tile.keys)), dtype).abs_()
 
 
-def add_alibi(call: Call, tile: Tile, scores: Tensor, slopes: Tensor) -> None:
+def add_alibi(call: Call, tile: SlabTile, scores: Tensor, slopes: Tensor) -> None:
     slopes = _slopes_part(tile, slopes).to(scores.dtype)
     if tile.slab.packing is None:
         slopes = slopes[:, :, None, None]
@@ -116,7 +116,7 @@ def add_alibi(call: Call, tile: Tile, scores: Tensor, slopes: Tensor) -> None:
     scores.addcmul_(slopes, _spans(call, tile, scores.dtype), value=-1)
 
 
-def add_alibi_gradient(call: Call, tile: Tile, d_scores: Tensor, d_slopes: Tensor) -> None:
+def add_alibi_gradient(call: Call, tile: SlabTile, d_scores: Tensor, d_slopes: Tensor) -> None:
     by_row = (d_scores * _spans(call, tile, d_scores.dtype)).sum(3)
     part = _slopes_part(tile, d_slopes)
     if tile.slab.packing is not None and len(part) > 1:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._call import Call, accumulator_dtype
+from attnx._core.call import Call, accumulator_dtype
 from attnx.backends.operands import without_broadcast, without_padding
 
 # Scores in a tile: what a core's cache holds, or enough to hide a GPU's launches.
@@ -52,7 +52,7 @@ class Slab(NamedTuple):
         return self.batch, self.heads, self.rows
 
 
-class Tile(NamedTuple):
+class SlabTile(NamedTuple):
     slab: Slab
     rows: slice
     keys: slice  # may be empty
@@ -206,11 +206,11 @@ def _keys_in_reach(call: Call, slab: Slab, rows: slice) -> slice:
     return clipped(start, stop, slab.keys)
 
 
-def tiles(call: Call, slab: Slab) -> Iterator[Tile]:
+def tiles(call: Call, slab: Slab) -> Iterator[SlabTile]:
     mask = slab.padding if call.attn_mask is None else call.attn_mask
     mask = without_broadcast(mask) if mask is not None and mask.dtype == torch.bool else None
     for rows in _pieces(slab.rows, slab.tile_rows):
-        tile = Tile(slab, rows, _keys_in_reach(call, slab, rows), ())
+        tile = SlabTile(slab, rows, _keys_in_reach(call, slab, rows), ())
         if slab.packing is not None:
             tile = tile._replace(masks=(slab.packing.row_sequence[rows, None] == slab.packing.key_sequence,))
         elif mask is not None:
@@ -218,7 +218,7 @@ def tiles(call: Call, slab: Slab) -> Iterator[Tile]:
         yield tile
 
 
-def _masked(tile: Tile, mask: Tensor) -> Tile:
+def _masked(tile: SlabTile, mask: Tensor) -> SlabTile:
     """The tile under `mask`, less the keys at either end that it hides from every row."""
     scores = math.prod(map(length, (*tile.row_index, tile.keys)))
     if scores < SMALL_TILE_SIZE or mask.shape[3] == 1 or not reads_freely(mask):
@@ -232,7 +232,7 @@ def _masked(tile: Tile, mask: Tensor) -> Tile:
     return tile._replace(keys=shifted(span, tile.keys.start), masks=() if hides_nothing else (mask,))
 
 
-def term_part(call: Call, term: Tensor, tile: Tile) -> Tensor:
+def term_part(call: Call, term: Tensor, tile: SlabTile) -> Tensor:
     """The view of a mask, a bias or its gradient that broadcasts to the tile's scores."""
     batch, heads, rows = tile.row_index
     shared_by = call.query.shape[0] // term.shape[0]
@@ -252,5 +252,5 @@ def load_keys(call: Call, slab: Slab, keys: Tensor) -> Tensor:
         part = keys[:, slab.kv_heads][pages].transpose(1, 2).flatten(2, 3)
         part = part[:, :, shifted(slab.keys, -first * page_size)]
     if slab.padding is not None:
-        part = without_padding(part, term_part(call, slab.padding, Tile(slab, slab.rows, slab.keys, ())))
+        part = without_padding(part, term_part(call, slab.padding, SlabTile(slab, slab.rows, slab.keys, ())))
     return part.to(accumulator_dtype(keys.dtype)).flatten(0, 1)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._backend import Installation
-from attnx._call import Call, Gradients
-from attnx._capabilities import Limit, Reason
-from attnx._device import Device
-from attnx._spec import Feature
-from attnx.backends.flash.launch import Launch, padded_size, prepare, spare_rows
+from attnx._core.backend import Installation
+from attnx._core.call import Call, Gradients
+from attnx._core.capabilities import Limit, Reason
+from attnx._core.device import Device
+from attnx._core.spec import Feature
+from attnx.backends.flash.launch import FlashCall, padded_size, prepare, spare_rows
 from attnx.backends.flash.sinks import sinks_gradient, with_sinks
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import with_positive_scale
@@ -66,7 +66,7 @@ def undispatched(function: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(function, "_init_fn", function)
 
 
-class FlashBackend(KernelBackend):
+class FlashAttnBackend(KernelBackend):
     """Brings a call to a library's conventions, and the library's results back to the formula."""
 
     fuses_sinks = False
@@ -82,12 +82,12 @@ class FlashBackend(KernelBackend):
         """Tell whether this very build is installed. It may raise if the build is broken."""
 
     @abc.abstractmethod
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         """The forward pass, in the library's layout."""
 
     @abc.abstractmethod
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         """The gradients of query, key, value and perhaps `launch.sinks`, all in the library's layout."""
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from attnx._device import Device
+from attnx._core.device import Device
 from attnx.backends.flash.fa2 import TRITON_SWITCH
 from attnx.backends.flash.fa4 import OLDEST_VERSION
 

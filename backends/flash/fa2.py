@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._backend import Installation
-from attnx._capabilities import Capabilities, Limit, Reason
-from attnx._spec import Feature
+from attnx._core.backend import Installation
+from attnx._core.capabilities import Capabilities, Limit, Reason
+from attnx._core.spec import Feature
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
     CACHE_WITHOUT_PADDING,
@@ -18,11 +18,11 @@ from attnx.backends.flash.adapter import (
     COMMON_LIMITS,
     HALF_DTYPES,
     MAX_HEAD_SIZE,
-    FlashBackend,
+    FlashAttnBackend,
     missing,
     undispatched,
 )
-from attnx.backends.flash.launch import Launch
+from attnx.backends.flash.launch import FlashCall
 from attnx.backends.kernel import Forward
 
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
@@ -42,7 +42,7 @@ _DROPOUT_BELOW_ONE = Limit(
 _COMPILED_FEATURES = COMMON_FEATURES | {Feature.ALIBI, Feature.WINDOW, Feature.DROPOUT, Feature.DETERMINISTIC}
 
 
-class _Flash2(FlashBackend):
+class _Flash2(FlashAttnBackend):
     """The builds share one Python interface, and differ in what lies under it."""
 
     build: str
@@ -67,14 +67,14 @@ class _Flash2(FlashBackend):
             return missing(f"flash-attn runs its {build} build here, not the {self.build} build")
         return Installation(importlib.import_module("flash_attn").__version__)
 
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         library = self.library
         function = library._flash_attn_varlen_forward if launch.is_packed else library._flash_attn_forward
         out, lse, _, rng_state = undispatched(function)(**self.arguments(launch), return_softmax=False)
         return Forward(out, lse, None, (rng_state,) if launch.call.dropout_p else ())
 
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         library = self.library
         function = library._flash_attn_varlen_backward if launch.is_packed else library._flash_attn_backward
@@ -92,7 +92,7 @@ class _Flash2(FlashBackend):
         )
         return d_query, d_key, d_value
 
-    def arguments(self, launch: Launch) -> dict[str, Any]:
+    def arguments(self, launch: FlashCall) -> dict[str, Any]:
         """What both passes take."""
         call, keys = launch.call, launch.kv_len
         arguments = {
@@ -121,7 +121,7 @@ class _Flash2(FlashBackend):
             arguments["window_size_left"] = keys - 1
         return arguments
 
-    def avoids_shift(self, launch: Launch) -> bool:
+    def avoids_shift(self, launch: FlashCall) -> bool:
         """Whether causal ALiBi goes to the windowed kernel, which measures distances as we do."""
         return True
 
@@ -132,12 +132,12 @@ def _dense_slopes(slopes: Tensor) -> Tensor:
     return slopes if is_ready else slopes.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def _shifts_lse(launch: Launch) -> bool:
+def _shifts_lse(launch: FlashCall) -> bool:
     """Whether a causal kernel would add slope * j in place of ALiBi's term, which moves only the lse."""
     return launch.call.alibi_slopes is not None and launch.left is None and launch.right == 0
 
 
-def _shifted(launch: Launch, lse: Tensor | None, sign: int) -> Tensor | None:
+def _shifted(launch: FlashCall, lse: Tensor | None, sign: int) -> Tensor | None:
     slopes = launch.call.alibi_slopes
     if lse is None or slopes is None or not launch.is_dense or not _shifts_lse(launch):
         return lse
@@ -169,24 +169,24 @@ class Flash2Cuda(_Flash2):
         faults=faults.FA2_FAULTS,
     )
 
-    def avoids_shift(self, launch: Launch) -> bool:
+    def avoids_shift(self, launch: FlashCall) -> bool:
         # The causal kernel skips the mask on most tiles, and a dense call's shift is known on the host.
         return not launch.is_dense
 
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         if launch.call.cache_seqlens is not None:
             return self._read_cache(launch)
         result = super().run_forward(launch, needs_lse)
         return result._replace(lse=_shifted(launch, result.lse, -1)) if needs_lse else result
 
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         return super().run_backward(
             launch, forward._replace(lse=_shifted(launch, forward.lse, 1)), d_out, None
         )
 
-    def _read_cache(self, launch: Launch) -> Forward:
+    def _read_cache(self, launch: FlashCall) -> Forward:
         shared, table = self.arguments(launch), launch.call.block_table
         out, lse = self.library.flash_attn_with_kvcache(
             q=launch.query,
@@ -245,10 +245,10 @@ class Flash2AmdTriton(_Flash2):
         faults=faults.AMD_TRITON_FAULTS,
     )
 
-    def avoids_shift(self, launch: Launch) -> bool:
+    def avoids_shift(self, launch: FlashCall) -> bool:
         return False  # it has neither the shift nor a window
 
-    def arguments(self, launch: Launch) -> dict[str, Any]:
+    def arguments(self, launch: FlashCall) -> dict[str, Any]:
         # Contiguous operands: its backward uses one tensor's strides for another, and a view's offsets
         # could pass 32 bits.
         arguments = super().arguments(launch)
@@ -257,12 +257,12 @@ class Flash2AmdTriton(_Flash2):
             arguments["alibi_slopes"] = slopes.expand(launch.call.sequences, -1).contiguous()
         return arguments
 
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         out, lse, *_ = super().run_forward(launch, needs_lse)
         return Forward(out, self._transposed(launch, lse))
 
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         query, key, value = (x.contiguous() for x in (launch.query, launch.key, launch.value))
         launch = launch._replace(query=query, key=key, value=value)
@@ -270,5 +270,5 @@ class Flash2AmdTriton(_Flash2):
         return super().run_backward(launch, forward, d_out.contiguous(), None)
 
     @staticmethod
-    def _transposed(launch: Launch, lse: Tensor | None) -> Tensor | None:
+    def _transposed(launch: FlashCall, lse: Tensor | None) -> Tensor | None:
         return lse.T.contiguous() if launch.is_packed and lse is not None else lse

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._backend import Installation
-from attnx._call import Call
-from attnx._capabilities import Capabilities, Reason
-from attnx._spec import Feature
+from attnx._core.backend import Installation
+from attnx._core.call import Call
+from attnx._core.capabilities import Capabilities, Reason
+from attnx._core.spec import Feature
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
     CACHE_WITHOUT_PADDING,
@@ -22,19 +22,19 @@ from attnx.backends.flash.adapter import (
     COMMON_LIMITS,
     HALF_DTYPES,
     MAX_HEAD_SIZE,
-    FlashBackend,
+    FlashAttnBackend,
     installed_version,
     missing,
     undispatched,
 )
-from attnx.backends.flash.launch import Launch
+from attnx.backends.flash.launch import FlashCall
 from attnx.backends.kernel import Forward
 
 # A build may leave out any of these. Routing reads declarations alone, so it needs them all.
 _NEEDED_PARTS = ("BACKWARD", "LOCAL", "SOFTCAP", "PAGEDKV", "VARLEN", "FP16", "HDIM256", "HDIMDIFF192")
 
 
-class Flash3(FlashBackend):
+class Flash3(FlashAttnBackend):
     name = "flash.fa3"
     capabilities = Capabilities(
         devices=("sm_90",),
@@ -69,7 +69,7 @@ class Flash3(FlashBackend):
             return 192, 128
         return super().head_sizes(call, is_backward)
 
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         call = launch.call
         out, lse, *_ = _call(
             self.library._flash_attn_forward,
@@ -81,7 +81,7 @@ class Flash3(FlashBackend):
         return Forward(out, lse)
 
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
         d_query, d_key, d_value = map(torch.empty_like, (launch.query, launch.key, launch.value))
         _call(
@@ -113,7 +113,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
     return {each.name: None if each.default is each.empty else each.default for each in found}
 
 
-def _call(function: Callable[..., Any], launch: Launch, **given: Any) -> Any:
+def _call(function: Callable[..., Any], launch: FlashCall, **given: Any) -> Any:
     """Call either pass, in the spelling of this build."""
     function, call = undispatched(function), launch.call
     defaults = _parameters(function)

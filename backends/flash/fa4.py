@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnx import _device
-from attnx._backend import Installation
-from attnx._call import Call, empty_like_heads
-from attnx._capabilities import Capabilities, Limit, Reason
-from attnx._spec import CallSpec, Feature
+from attnx._core import device as devices
+from attnx._core.backend import Installation
+from attnx._core.call import Call, empty_like_heads
+from attnx._core.capabilities import Capabilities, Limit, Reason
+from attnx._core.spec import CallSpec, Feature
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
     COMMON_FEATURES,
     COMMON_LIMITS,
     HALF_DTYPES,
     MAX_HEAD_SIZE,
-    FlashBackend,
+    FlashAttnBackend,
     installed_version,
     missing,
 )
-from attnx.backends.flash.launch import Launch, padded_size, spare_rows
+from attnx.backends.flash.launch import FlashCall, padded_size, spare_rows
 from attnx.backends.flash.sinks import share
 from attnx.backends.kernel import Forward
 
@@ -42,7 +42,7 @@ def _has_odd_cache_heads(spec: CallSpec) -> bool:
     return size != spec.value_size or size % 16 != 0 or 128 < size < 256
 
 
-class Flash4(FlashBackend):
+class Flash4(FlashAttnBackend):
     name = "flash.fa4"
     fuses_sinks = True
     writes_spare_rows = True
@@ -96,14 +96,14 @@ class Flash4(FlashBackend):
         size = max(sizes)
         if size <= 128:
             return size, size
-        is_hopper = _device.probe(call.query.device).sm == 90
+        is_hopper = devices.probe(call.query.device).sm == 90
         needs_one_size = is_hopper and is_backward and call.query.shape[1] != call.key.shape[1]
         if sizes[0] <= 192 and sizes[1] <= 128 and not needs_one_size:
             return 192, 128
         return (192, 192) if is_hopper and size <= 192 else (256, 256)
 
-    def run_forward(self, launch: Launch, needs_lse: bool) -> Forward:
-        call, device = launch.call, _device.probe(launch.query.device)
+    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
+        call, device = launch.call, devices.probe(launch.query.device)
         arguments = _arguments(launch)
         arguments.update(seqused_k=call.cache_seqlens, page_table=call.block_table)
         splits = _count_splits(launch, device)
@@ -117,7 +117,7 @@ class Flash4(FlashBackend):
         out, lse, *_ = self.library._flash_attn_fwd(**arguments, return_lse=needs_lse)
         return Forward(out, lse)
 
-    def _run_split(self, launch: Launch, arguments: dict[str, Any], splits: int) -> Forward:
+    def _run_split(self, launch: FlashCall, arguments: dict[str, Any], splits: int) -> Forward:
         """Decode with each part of the keys as a batch entry of its own, and merge the parts."""
         call, keys = launch.call, launch.kv_len // splits
         arguments.update(q=launch.query.repeat_interleave(splits, dim=0), learnable_sink=None)
@@ -140,9 +140,9 @@ class Flash4(FlashBackend):
         return Forward(out.to(outs.dtype), lse)
 
     def run_backward(
-        self, launch: Launch, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
-        if launch.sinks is not None and _device.probe(d_out.device).matches(_WITHOUT_TMA):
+        if launch.sinks is not None and devices.probe(d_out.device).matches(_WITHOUT_TMA):
             launch = launch._replace(sinks=None)  # these kernels have no gradient for them
         if (offsets := launch.call.cu_seqlens_q) is not None:
             # The last sequence's tiles reach into the spare rows, and no weight cancels a NaN there.
@@ -160,7 +160,7 @@ class Flash4(FlashBackend):
         )
 
 
-def _arguments(launch: Launch) -> dict[str, Any]:
+def _arguments(launch: FlashCall) -> dict[str, Any]:
     """What both passes take. It picks its causal kernel for a window of (None, 0)."""
     call, sinks = launch.call, launch.sinks
     if sinks is not None and (sinks.dtype == torch.float64 or sinks.stride(0) != 1):
@@ -185,7 +185,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     return arguments
 
 
-def _count_splits(launch: Launch, device: _device.Device) -> int:
+def _count_splits(launch: FlashCall, device: devices.Device) -> int:
     """Into how many equal parts to cut the keys of a one-token call. The library never splits on sm_90."""
     keys, table = launch.kv_len, launch.call.block_table
     if launch.q_len != 1 or keys < MIN_KEYS_TO_SPLIT or launch.left is not None:

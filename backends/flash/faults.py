@@ -1,7 +1,7 @@
 """The wrong results and crashes of flash-attn's builds, each with the source or the report that shows it."""
 
-from attnx._capabilities import Fault
-from attnx._spec import CallSpec, Feature
+from attnx._core.capabilities import Fault
+from attnx._core.spec import CallSpec, Feature
 
 _REPOSITORY = "https://github.com/Dao-AILab/flash-attention"
 _INT32 = 2**31

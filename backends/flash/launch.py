@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnx._call import Call
+from attnx._core.call import Call
 from attnx.backends.operands import aligned, resized_copy, unpadded, with_positive_scale
 
 _HEAD_MULTIPLE = 8
 
 
-class Launch(NamedTuple):
+class FlashCall(NamedTuple):
     """The operands and the band of visible keys, as a library takes them."""
 
     call: Call
@@ -68,11 +68,11 @@ class Launch(NamedTuple):
         return unpadded(rows.transpose(1, 2).detach(), size)
 
 
-def prepare(call: Call, head_size: int, value_size: int, fuses_sinks: bool) -> Launch:
+def prepare(call: Call, head_size: int, value_size: int, fuses_sinks: bool) -> FlashCall:
     """The call with its heads padded to these sizes."""
     left, right, q_len, kv_len = _band(call)
     query, scale = with_positive_scale(call.query, call.scale)
-    return Launch(
+    return FlashCall(
         call,
         _to_library(call, query, q_len, head_size),
         _to_library(call, call.key, kv_len, head_size),

@@ -3,6 +3,6 @@
 from attnx.backends.sdpa._cpu import CpuBackend
 from attnx.backends.sdpa._cudnn import CudnnBackend
 from attnx.backends.sdpa._efficient import EfficientBackend
-from attnx.backends.sdpa._flash import FlashBackend
+from attnx.backends.sdpa._flash import TorchFlashBackend
 
-BACKENDS = (CudnnBackend(), FlashBackend(), EfficientBackend(), CpuBackend())
+BACKENDS = (CudnnBackend(), TorchFlashBackend(), EfficientBackend(), CpuBackend())

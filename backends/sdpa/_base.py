@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams
 
-from attnx._backend import Installation
-from attnx._call import Call, Gradients
-from attnx._capabilities import Limit, Reason
-from attnx._device import Device, probe
-from attnx._spec import Feature
+from attnx._core.backend import Installation
+from attnx._core.call import Call, Gradients
+from attnx._core.capabilities import Limit, Reason
+from attnx._core.device import Device, probe
+from attnx._core.spec import Feature
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import padded, unpadded, with_positive_scale
 from attnx.backends.sdpa._derivative import saves_as_is, with_guarded_backward

@@ -5,10 +5,10 @@ import os
 import torch
 from torch import Tensor
 
-from attnx._call import Call
-from attnx._capabilities import Capabilities, Limit, Reason
-from attnx._device import Device
-from attnx._spec import CallSpec, Feature
+from attnx._core.call import Call
+from attnx._core.capabilities import Capabilities, Limit, Reason
+from attnx._core.device import Device
+from attnx._core.spec import CallSpec, Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.operands import stored_in_order
 from attnx.backends.sdpa._base import AMPERE_ONWARD, HALF_DTYPES, GpuKernel, unused_random_state

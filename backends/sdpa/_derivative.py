@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._call import OPERAND_FIELDS, Call
-from attnx.backends.kernel import arrived, gradients_by_autograd, is_opaque, needs_formula
+from attnx._core.call import OPERAND_FIELDS, Call
+from attnx.backends.kernel import gradients_by_autograd, is_opaque, needs_formula, wait_for_collective
 from attnx.backends.math import MathBackend
 from attnx.backends.operands import VECTOR_BYTES
 
@@ -28,7 +28,7 @@ def _before_backward(
     strides: tuple[int, ...], q_offset: Offset, d_results: tuple[Any, ...]
 ) -> tuple[Any, ...] | None:
     """Store the output's gradient like the output, which is all that the operator is sure to read rightly."""
-    d_out = arrived(d_results[0])
+    d_out = wait_for_collective(d_results[0])
     if d_out is None:
         return None
     if needs_formula(d_out, None) or is_opaque(d_out):

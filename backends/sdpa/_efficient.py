@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnx._call import Call
-from attnx._capabilities import Capabilities, Limit, Reason
-from attnx._device import Device
-from attnx._spec import Feature
+from attnx._core.call import Call
+from attnx._core.capabilities import Capabilities, Limit, Reason
+from attnx._core.device import Device
+from attnx._core.spec import Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.operands import aligned, resized_copy, stored_in_order, without_broadcast, without_padding
 from attnx.backends.sdpa._base import (

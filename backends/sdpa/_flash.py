@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnx._call import Call
-from attnx._capabilities import Capabilities, Limit, Reason
-from attnx._device import Device
-from attnx._spec import Feature
+from attnx._core.call import Call
+from attnx._core.capabilities import Capabilities, Limit, Reason
+from attnx._core.device import Device
+from attnx._core.spec import Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.operands import stored_in_order
 from attnx.backends.sdpa._base import (
@@ -25,7 +25,7 @@ from attnx.backends.sdpa.faults import FLASH_FAULTS
 _STATE_DTYPE = torch.int64 if torch.version.hip else torch.uint64
 
 
-class FlashBackend(GpuKernel):
+class TorchFlashBackend(GpuKernel):
     name = "sdpa.flash"
     operators = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward")
     has_derivative = True

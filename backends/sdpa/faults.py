@@ -2,8 +2,8 @@
 
 import torch
 
-from attnx._capabilities import Fault
-from attnx._spec import CallSpec, Feature
+from attnx._core.capabilities import Fault
+from attnx._core.spec import CallSpec, Feature
 
 _ON_H100 = "reproduced on an H100 with torch 2.11"
 _ON_CPU = "reproduced on a CPU with torch 2.13"

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attnx._call import OPERAND_FIELDS, Call
-from attnx._device import Device
-from attnx._dropout import with_dropout_keys
+from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.device import Device
+from attnx._core.dropout import with_dropout_seeds
 from attnx.backends.triton.backward import Backward
 from attnx.backends.triton.forward import run_forward
 from attnx.backends.triton.launch import Launcher, compile_kernel, fits_on_chip
@@ -55,7 +55,7 @@ def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **optio
     key = query.new_empty(2, 4, 1024, head_size)
     for name, value in options.items():
         options[name] = torch.empty(value, device="meta") if isinstance(value, tuple) else value
-    return with_dropout_keys(Call(query, key, key, 1.0, **options))
+    return with_dropout_seeds(Call(query, key, key, 1.0, **options))
 
 
 def compile_step(plan: Plan, learned: tuple[str, ...] = (), backward: type[Backward] = Backward) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._call import Gradients, empty_like_heads
+from attnx._core.call import Gradients, empty_like_heads
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.forward import as_results
 from attnx.backends.triton.kernels import backward as kernels
@@ -110,7 +110,7 @@ class Backward:
             programs,
             tiles,
             arguments,
-            (plan.variant, tiles.queries, tiles.keys, tiles.upright),
+            (plan.variant, tiles.queries, tiles.keys, tiles.query_major),
         )
 
     def term_gradient_parts(self, saved: Saved, name: str) -> Tensor:
@@ -152,8 +152,8 @@ def plan_term_sum(plan: Plan, name: str, tiles: Tiles) -> TermSum:
     programs = owned.entries * owned.heads * owned.rows * owned.columns
     parts = _count_parts(plan, programs, summed.entries * summed.heads * summed.rows * summed.columns)
     result = term.new_empty((parts, *term.shape), dtype=term.dtype if parts == 1 else torch.float32)
-    stays_put = height > 1 and width > 1 and problem.q_offsets is None
-    learned = LearnedTerm(name, heads > 1, height > 1, width > 1, stays_put, result.dtype)
+    fixed_distances = height > 1 and width > 1 and problem.q_offsets is None
+    learned = LearnedTerm(name, heads > 1, height > 1, width > 1, fixed_distances, result.dtype)
     return TermSum(learned, Division(owned, summed, parts), programs * parts, result)
 
 

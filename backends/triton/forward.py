@@ -1,7 +1,7 @@
 """Launches the portable forward kernels."""
 
-from attnx._call import empty_like_heads
-from attnx._spec import MOST_DECODE_QUERIES
+from attnx._core.call import empty_like_heads
+from attnx._core.spec import MOST_DECODE_QUERIES
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.planning import Plan, ceil_div

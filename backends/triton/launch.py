@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from attnx._device import Device
+from attnx._core.device import Device
 from attnx.backends.triton.problem import TERM_VECTOR, AlignedTerm, Operand
 from attnx.backends.triton.tiles import Tiles
 

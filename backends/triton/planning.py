@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnx._call import Call
+from attnx._core.call import Call
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
 from attnx.backends.triton.kernels.spans import find_spans
 from attnx.backends.triton.launch import Launcher

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._call import Call
-from attnx._device import Device
-from attnx._dropout import keep_scale, keep_threshold
+from attnx._core.call import Call
+from attnx._core.device import Device
+from attnx._core.dropout import keep_scale, keep_threshold
 
 OPEN_SIDE = 2**30  # a window side that hides nothing
 # The relative bias is extended by its end values, so that a kernel clamps once a tile, not once an entry.

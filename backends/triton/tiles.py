@@ -8,7 +8,7 @@ compile with few spills or none (benchmarks/resources.py), and have not been tim
 import functools
 from typing import Any, NamedTuple
 
-from attnx._device import Device
+from attnx._core.device import Device
 from attnx.backends.triton.problem import Variant
 
 
@@ -18,7 +18,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
-    upright: bool = False  # the kernel over keys works on scores that are not transposed
+    query_major: bool = False  # the kernel over keys works on scores that are not transposed
 
 
 class TileSet(NamedTuple):

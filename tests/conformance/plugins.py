@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from attnx._call import accumulator_dtype
+from attnx._core.call import accumulator_dtype
 from attnx.backends.math import MathBackend, formula
 from attnx.plugin import Feature
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import attnx
-from attnx import _registry
-from attnx._capabilities import Limit
-from attnx._conformance import check_problem
-from attnx._device import probe
-from attnx._spec import dtype_name
+from attnx._core.capabilities import Limit
+from attnx._core.device import probe
+from attnx._core.spec import dtype_name
+from attnx._routing import registry
+from attnx._tools.conformance import check_problem
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -35,19 +35,19 @@ def partial_build_limit(description):
 
 for _entry in filter(None, os.environ.get("ATTNX_TEST_BUILDS", "").split(";")):
     _name, _, _description = _entry.strip().partition("=")
-    _backend = _registry.backends()[_name]
+    _backend = registry.backends()[_name]
     _limits = (*_backend.capabilities.limits, partial_build_limit(_description))
     _backend.capabilities = replace(_backend.capabilities, limits=_limits)
-    _registry.forget_choices()
+    registry.forget_choices()
 
 PRESENT = [
     name
-    for name, backend in _registry.backends().items()
-    if _registry.installation(backend, probe(DEVICE)).problem is None
+    for name, backend in registry.backends().items()
+    if registry.installation(backend, probe(DEVICE)).problem is None
 ]
 # The unfused backends are the same code on every device, so a GPU's time goes to its own.
-BACKENDS = [name for name in PRESENT if DEVICE.type == "cpu" or _registry.backends()[name].capabilities.fused]
-OWN_KERNELS = [name for name in BACKENDS if _registry.family(name) == "triton"]
+BACKENDS = [name for name in PRESENT if DEVICE.type == "cpu" or registry.backends()[name].capabilities.fused]
+OWN_KERNELS = [name for name in BACKENDS if registry.family(name) == "triton"]
 ROUTES = [pytest.param(None, id="unforced"), *BACKENDS]
 
 

@@ -5,14 +5,14 @@ import functools
 import pytest
 import torch
 
-from attnx import _registry
-from attnx._conformance import CASES, build, check
-from attnx._device import probe
-from attnx._spec import IMPLIED_FEATURES, Feature
+from attnx._core.device import probe
+from attnx._core.spec import IMPLIED_FEATURES, Feature
+from attnx._routing import registry
+from attnx._tools.conformance import CASES, build, check
 from tests.conformance.support import BACKENDS, DEVICE, assert_right_or_refused, case_parameters
 
 # No case has these. Dropout cases hold a backend that declares DROPOUT_KEYS to math's mask, and
-# tests/test_contract.py runs the transforms.
+# tests/api/test_contract.py runs the transforms.
 COVERED_ELSEWHERE = {Feature.DROPOUT_KEYS, Feature.TRANSFORMS}
 MAX_GPU_VARIANTS = 80
 
@@ -42,10 +42,10 @@ def specs():
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_every_declared_feature_is_exercised(name):
-    backend = _registry.backends()[name]
-    exercised = {feature for spec in specs() if _registry.fits(backend, spec) for feature in spec.features}
+    backend = registry.backends()[name]
+    exercised = {feature for spec in specs() if registry.fits(backend, spec) for feature in spec.features}
     # What a limit withdraws from every call on this device and version is not on offer here.
-    limits = [x for x in _registry.restrictions(backend, probe(DEVICE)) if x.when is None and not x.dtypes]
+    limits = [x for x in registry.restrictions(backend, probe(DEVICE)) if x.when is None and not x.dtypes]
     offered = {
         feature
         for feature in backend.capabilities.features

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnx._conformance import CASES, MismatchError, build, check
-from attnx._conformance.inputs import lay_out
-from attnx._device import find_device, probe
+from attnx._core.device import find_device, probe
+from attnx._tools.conformance import CASES, MismatchError, build, check
+from attnx._tools.conformance.inputs import lay_out
 from attnx.backends.math import MathBackend, formula
 from tests.calls import registered
 from tests.conformance.plugins import RoundsLikeFlash

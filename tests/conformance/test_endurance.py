@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnx
-from attnx._conformance import Case
+from attnx._tools.conformance import Case
 from tests.calls import TRITON_ROUTES
 from tests.conformance.support import DEVICE, sharing_kernels
 

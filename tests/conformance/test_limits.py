@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnx import _registry, _router
-from attnx._conformance import Case, build, check_problem
-from attnx._conformance.case import QKV
+from attnx._routing import registry, router
+from attnx._tools.conformance import Case, build, check_problem
+from attnx._tools.conformance.case import QKV
 from tests.conformance.support import (
     DEVICE,
     OWN_KERNELS,
@@ -188,13 +188,13 @@ def test_garbage_indices_touch_nothing_outside_the_tensors(case, names, backend,
 @pytest.fixture
 def routes(monkeypatch):
     """The routes of the calls that a test makes, starting with no shape built."""
-    monkeypatch.setattr(_router, "_built_shapes", set())
-    _registry.forget_choices()
+    monkeypatch.setattr(router, "_built_shapes", set())
+    registry.forget_choices()
     seen = []
-    _router.observers.append(seen.append)
+    router.observers.append(seen.append)
     yield seen
-    _router.observers.remove(seen.append)
-    _registry.forget_choices()
+    router.observers.remove(seen.append)
+    registry.forget_choices()
 
 
 @pytest.mark.parametrize(
@@ -206,12 +206,12 @@ def routes(monkeypatch):
 )
 def test_changing_lengths_cost_a_bounded_number_of_builds(case, routes):
     """modelscope/FunASR#3704"""
-    lengths = range(300, 300 + 16 * 3 * _router.MAX_SHAPE_BUILDS, 16)
+    lengths = range(300, 300 + 16 * 3 * router.MAX_SHAPE_BUILDS, 16)
     for length in lengths:
         build(replace(case, q_len=length, stretches=False), DEVICE).run(None)
     assert len(routes) == len(lengths)
     built = {route.spec for route in routes if route.backend.capabilities.builds_per_shape}
-    assert len(built) <= _router.MAX_SHAPE_BUILDS
+    assert len(built) <= router.MAX_SHAPE_BUILDS
 
 
 MASKED_GQA = Case("", batch=1, heads=8, kv_heads=2, q_len=8192, stretches=False, mask="B11S")

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnx._conformance import Case, build, check_problem
-from attnx._conformance.case import QKV
+from attnx._tools.conformance import Case, build, check_problem
+from attnx._tools.conformance.case import QKV
 from tests.conformance.support import BACKENDS, DEVICE
 
 ON_GPU = DEVICE.type == "cuda"

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import attnx
-from attnx import _registry
-from attnx._conformance import Case, build
-from attnx._conformance.case import QKV
+from attnx._routing import registry
+from attnx._tools.conformance import Case, build
+from attnx._tools.conformance.case import QKV
 from tests.conformance.support import (
     DEVICE,
     ROUTES,
@@ -224,7 +224,7 @@ REPEATED = {
 )
 def test_the_backward_repeats_bitwise_from_the_first_call(name, backend):
     """Dao-AILab/flash-attention#2244, triton-lang/triton#4217"""
-    if not ON_GPU and name != "plain" and _registry.family(backend or "") == "triton":
+    if not ON_GPU and name != "plain" and registry.family(backend or "") == "triton":
         pytest.skip("the interpreter runs one program at a time, so it always repeats")
     problem = admitted(REPEATED[name], backend)
     first = results(problem, backend)

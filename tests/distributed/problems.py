@@ -3,7 +3,7 @@
 import torch
 
 import attnx
-from attnx._call import Call
+from attnx._core.call import Call
 from benchmarks.ring import training_step
 
 BATCH, HEADS, LENGTH = 2, 4, 48

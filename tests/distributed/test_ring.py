@@ -9,17 +9,17 @@ import pytest
 import torch
 
 import attnx
-from attnx import _registry
-from attnx._conformance.tolerance import allowance, compare, rounding_step
+from attnx._routing import registry
+from attnx._tools.conformance.tolerance import allowance, compare, rounding_step
 from attnx.backends.chunked import CHUNKED, ChunkedBackend
 from attnx.distributed import _partial, _ring
 from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
 from attnx.plugin import Feature
 from benchmarks import ring as benchmark
+from tests.backends.flash.builds import BUILDS, running
 from tests.calls import TRITON_ROUTES
 from tests.distributed.problems import OPTIONS, in_float64, make, single_call
-from tests.flash.builds import BUILDS, running
 
 
 def assert_right(problem, backend=None, ranks=2, layout="zigzag"):
@@ -48,14 +48,14 @@ def test_triton_is_handed_its_own_stats(device):
         options["learns"] = (*benchmark.RESULTS, "relative_bias", "sinks")
     problem = make(dtype, device, head_size=size, **options)
     backends = assert_right(problem, TRITON_ROUTES[1], layout="contiguous")
-    assert {_registry.family(name) for name in backends} == {"triton"}
+    assert {registry.family(name) for name in backends} == {"triton"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "sdpa.flash", "sdpa.efficient", *TRITON_ROUTES])
 def test_a_causal_ring_on_a_gpu(backend, device):
     problem = make(torch.bfloat16, device, length=1024, head_size=64, kv_heads=2, is_causal=True, sinks=True)
-    assert all(_registry.backends()[name].capabilities.fused for name in assert_right(problem, backend, 4))
+    assert all(registry.backends()[name].capabilities.fused for name in assert_right(problem, backend, 4))
 
 
 @pytest.mark.parametrize("key", ["cuda", "ck", "fa3", "fa4"])
@@ -84,7 +84,7 @@ def test_a_plug_in_is_not_trusted_to_read_the_merged_output(plug_in, runs):
     try:
         assert assert_right(make(torch.float32, is_causal=True, softcap=2.0)) == {runs}
     finally:
-        _registry.unregister_backend(plug_in.name)
+        registry.unregister_backend(plug_in.name)
 
 
 @pytest.mark.parametrize("name", ["contiguous", "zigzag"])

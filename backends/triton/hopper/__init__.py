@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from attnx._call import Gradients
-from attnx._capabilities import Limit
-from attnx._spec import Feature
+from attnx._core.call import Gradients
+from attnx._core.capabilities import Limit
+from attnx._core.spec import Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.portable import PortableBackend
 

@@ -311,7 +311,7 @@ def _find_factors(
     seq, slot, at_edge = own.seq, slot_of(buffers.query_ring, step), is_edge(P, own.job.tiles, place.tile)
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
     tile = Tile(place.tile * QUERIES, indices(QUERIES, 1, SCORES), own.first, indices(GROUP_ROWS, 0, SCORES))
-    column_keys = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
+    column_seeds = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
     term = (
         None if buffers.term is None else matrix(buffers.term, slot * 2 + GROUP).permute((1, 0)).load(SCORES)
     )
@@ -320,9 +320,9 @@ def _find_factors(
     weights = probabilities(P, V, scores, read_stats(matrix(buffers.records, slot), True))
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
     stats = read_stats(matrix(buffers.records, slot), True)  # again, since holding them would spill
-    d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
+    d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
     d_products = product_gradients(P, d_scores, capped).to(buffers.query.dtype)
-    dropped = drop(P, V, weights, stats.dropout_key, column_keys).to(buffers.query.dtype)
+    dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(buffers.query.dtype)
     if SLOPES or RELATIVE:
         if at_edge:
             row_sums = add_row_sums(row_sums, d_scores, P, seq, tile, True, SLOPES, RELATIVE)

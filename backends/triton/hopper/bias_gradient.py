@@ -126,11 +126,11 @@ def _add_panel(
 ) -> gl.tensor:
     """The sum is garbage, NaN included, where it is not `within_reach`."""
     NAME: gl.constexpr = TERM.name
-    column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
+    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     product = warpgroup_mma_wait(1, deps=[products[0]])
     weights = probabilities(P, V, unhidden_scores(product, P, V, seq, head, tile, True, term, NAME)[0], stats)
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
-    d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
+    d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
     if V.has_bool_mask:  # noqa: SIM102  (one test is made at compile time, the other at run time)
         if (tile.first_column < span[2]) | (tile.first_column + GROUP_ROWS > span[3]):
             d_scores = hide_masked(d_scores, 0.0, P, V, seq, head, tile)

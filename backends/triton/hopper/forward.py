@@ -25,7 +25,6 @@ from attnx.backends.triton.hopper.pipeline import (
     allocate_tiles,
     await_slot,
     by_lane,
-    computed_by_now,
     indices,
     load_async,
     make_ring,
@@ -33,6 +32,7 @@ from attnx.backends.triton.hopper.pipeline import (
     operand_layout,
     product_layout,
     release,
+    scheduling_barrier,
     scrub,
     scrub_layout,
     slot_of,
@@ -180,11 +180,11 @@ def _weigh(
     """The second half: the weights after dropout, and the new totals."""
     KEYS: gl.constexpr = powers.shape[1]
     columns = indices(KEYS, 1, product_layout(KEYS))
-    column_keys = dropout_keys(P, rows.seq, rows.head.number, number * KEYS, columns, True, True)
+    column_seeds = dropout_keys(P, rows.seq, rows.head.number, number * KEYS, columns, True, True)
     weights = gl.exp2(powers)
     totals *= gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))[:, None]
     totals += gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), totals.type.layout)
-    return drop(P, V, weights, rows.dropout_keys, column_keys), totals
+    return drop(P, V, weights, rows.dropout_keys, column_seeds), totals
 
 
 @gluon.jit
@@ -239,14 +239,14 @@ def _attend_rows(
         powers, frame, decay = _find_exponents(product, frame, P, V, rows, tiles.first)
         for number in range(tiles.first, tiles.end - 1):
             next_product = _start_scores(buffers, rows, step + 1)
-            powers, decay = computed_by_now((powers, decay), buffers.value_ring, step, PANELS)
+            powers, decay = scheduling_barrier((powers, decay), buffers.value_ring, step, PANELS)
             weights, totals = _weigh(powers, decay, totals, P, V, rows, number)
             operands = _sum_operands(sums, weights, decay, P, V, buffers, rows, number, step)
             next_sums = warpgroup_mma(*operands, is_async=True)
             product = warpgroup_mma_wait(1, deps=[next_product])
             release(buffers.key_ring, step + 1)
             powers, frame, decay = _find_exponents(product, frame, P, V, rows, number + 1)
-            powers, totals = computed_by_now((powers, totals), buffers.value_ring, step, 1)
+            powers, totals = scheduling_barrier((powers, totals), buffers.value_ring, step, 1)
             sums = warpgroup_mma_wait(0, deps=[next_sums, operands[0]])[0]
             release(buffers.value_ring, step)
             step += 1
@@ -274,10 +274,10 @@ def _compute(
     while job.sequence >= 0:
         seq, first = find_sequence(P, job.sequence, False), job.first + GROUP * GROUP_ROWS
         head = load_head(P, V, seq, job.head)
-        row_keys = dropout_keys(P, seq, head.number, first, indices(GROUP_ROWS, 0, SCORES), False, True)
+        row_seeds = dropout_keys(P, seq, head.number, first, indices(GROUP_ROWS, 0, SCORES), False, True)
         panel = (slot_of(buffers.query_ring, done) * GROUPS + GROUP) * PANELS
         sums, frame, total = _attend_rows(
-            P, V, buffers, Rows(job, seq, head, first, row_keys, panel), done, step
+            P, V, buffers, Rows(job, seq, head, first, row_seeds, panel), done, step
         )
         surplus, rows = gl.exp2(-frame.excess), first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
         factor = surplus * store_softmax(P, V, results, seq, head.number, rows, (frame.peak, total * surplus))

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from attnx._call import OPERAND_FIELDS, empty_like_heads
+from attnx._core.call import OPERAND_FIELDS, empty_like_heads
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.backward import Backward, RowPass, plan_term_sum
 from attnx.backends.triton.forward import allocate_results, is_decoding

@@ -87,7 +87,7 @@ def release(ring: Ring, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def computed_by_now(tensors: gl.tuple, ring: Ring, count: gl.tensor, UNDER_WAY: gl.constexpr) -> gl.tuple:
+def scheduling_barrier(tensors: gl.tuple, ring: Ring, count: gl.tensor, UNDER_WAY: gl.constexpr) -> gl.tuple:
     """Keeps the work on two or more tensors ahead of the next wait, which the compilers would move it past.
 
     Neither wait here blocks, if the slot is full and no more products than that are under way. The first

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnx._call import empty_like_heads
+from attnx._core.call import empty_like_heads
 from attnx.backends.triton.planning import Plan, ceil_div
 from attnx.backends.triton.problem import Operand, operand
 from attnx.backends.triton.tiles import Tiles

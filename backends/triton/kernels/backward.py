@@ -188,9 +188,9 @@ def _visit_keys(
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
         scores, capped = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)
-        column_keys = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         weights = probabilities(P, V, scores, stats)
-        d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
+        d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
         sums = add_row_sums(sums, d_scores, P, seq, tile, EDGE, SLOPES, RELATIVE)
         d_queries = accumulate(d_queries, product_gradients(P, d_scores, capped), keys, V)
     return d_queries, sums
@@ -272,29 +272,32 @@ def _visit_queries(
     first_column: tl.tensor,
     tiles: Range,
     QUERIES: tl.constexpr,
-    UPRIGHT: tl.constexpr,
+    QUERY_MAJOR: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    """Transposed scores are the left operand of both sums as they stand. UPRIGHT ones suit a dense bias."""
+    """Add the shares of the edge or interior query tiles to the gradients of one tile of keys and values.
+
+    Transposed scores are the left operand of both sums as they stand. QUERY_MAJOR ones suit a dense bias.
+    """
     d_keys, d_values = state
-    AXIS: tl.constexpr = 1 if UPRIGHT else 0
+    AXIS: tl.constexpr = 1 if QUERY_MAJOR else 0
     rows = tl.expand_dims(tl.arange(0, QUERIES), AXIS)
     columns = tl.expand_dims(tl.arange(0, keys[0].shape[0]), 1 - AXIS)
-    column_keys = dropout_keys(P, seq, head.number, first_column, columns, True, True)
+    column_seeds = dropout_keys(P, seq, head.number, first_column, columns, True, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * QUERIES
         queries, d_out = load_queries(P, V, saved, seq, head.number, first, QUERIES, EDGE)
         tile = Tile(first, rows, first_column, columns)
         stats = load_stats(V, saved, seq, head.number, tile, EDGE)
-        product = row_products(queries, keys, V) if UPRIGHT else row_products(keys, queries, V)
+        product = row_products(queries, keys, V) if QUERY_MAJOR else row_products(keys, queries, V)
         scores, capped = scores_of(product, P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
-        dropped = drop(P, V, weights, stats.dropout_key, column_keys).to(keys[0].dtype)
-        d_values = accumulate(d_values, tl.trans(dropped) if UPRIGHT else dropped, d_out, V)
-        d_dropped = row_products(d_out, values, V) if UPRIGHT else row_products(values, d_out, V)
-        d_scores = score_gradients(P, weights, d_dropped, stats, column_keys)
+        dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(keys[0].dtype)
+        d_values = accumulate(d_values, tl.trans(dropped) if QUERY_MAJOR else dropped, d_out, V)
+        d_dropped = row_products(d_out, values, V) if QUERY_MAJOR else row_products(values, d_out, V)
+        d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
         d_products = product_gradients(P, d_scores, capped).to(keys[0].dtype)
-        d_keys = accumulate(d_keys, tl.trans(d_products) if UPRIGHT else d_products, queries, V)
+        d_keys = accumulate(d_keys, tl.trans(d_products) if QUERY_MAJOR else d_products, queries, V)
     return d_keys, d_values
 
 
@@ -309,7 +312,7 @@ def key_gradients(
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    UPRIGHT: tl.constexpr,
+    QUERY_MAJOR: tl.constexpr,
 ) -> None:
     """One program takes a tile of keys and values, and sums their gradients over the heads of its group."""
     number, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
@@ -321,7 +324,19 @@ def key_gradients(
         tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
         for edge in tl.static_range(2):
             state = _visit_queries(
-                state, keys, values, P, V, saved, seq, head, first_column, tiles, QUERIES, UPRIGHT, edge == 1
+                state,
+                keys,
+                values,
+                P,
+                V,
+                saved,
+                seq,
+                head,
+                first_column,
+                tiles,
+                QUERIES,
+                QUERY_MAJOR,
+                edge == 1,
             )
 
     rows = tl.arange(0, KEYS)[:, None]

@@ -38,7 +38,7 @@ class LearnedTerm:
     has_heads: bool
     has_rows: bool
     has_columns: bool
-    stays_put: bool  # every step of a sum has the same distances
+    fixed_distances: bool  # every step of a sum has the same distances
     result_dtype: torch.dtype
 
 
@@ -98,7 +98,7 @@ def find_share(
     part = program // programs
     own = _unravel(program % programs, owned, TERM.has_heads, TERM.has_rows, TERM.has_columns)
     steps = summed.entries * summed.heads * summed.rows * summed.columns
-    if TERM.stays_put:
+    if TERM.fixed_distances:
         shift = own.columns * KEYS - (own.rows * QUERIES + find_sequence(P, part * 0, False).offset)
         steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
     size = ceil_div(steps, parts)
@@ -135,9 +135,9 @@ def _tile_gradient(
     keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
     stats = load_stats(V, saved, seq, head.number, tile, True)
     scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, held, HELD)[0]
-    column_keys = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
+    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
-    d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_keys)
+    d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
     return hide_masked(d_scores, 0.0, P, V, seq, head, tile)
 
 
@@ -175,8 +175,8 @@ def term_gradient(
         seq, at = find_step(P, division, share.own, step, TERM)
         tile = Tile(at.rows * QUERIES, rows, at.columns * KEYS, columns)
         d_scores = _tile_gradient(P, V, saved, seq, load_head(P, V, seq, at.heads), tile, held, HELD)
-        total += d_scores if TERM.stays_put else tl.where(within_reach(P, seq, tile), d_scores, 0.0)
-    if TERM.stays_put:
+        total += d_scores if TERM.fixed_distances else tl.where(within_reach(P, seq, tile), d_scores, 0.0)
+    if TERM.fixed_distances:
         total = tl.where(within_reach(P, own_seq, own_tile), total, 0.0)
 
     height, width = P.q_rows if TERM.has_rows else 1, P.k_rows if TERM.has_columns else 1

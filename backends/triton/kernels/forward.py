@@ -114,7 +114,7 @@ def _visit_keys(
 ) -> tl.tuple:
     sums, frame, total = state
     columns = tl.arange(0, KEYS)[None, :]
-    row_keys = dropout_keys(P, seq, head.number, first_row, rows, False, True)
+    row_seeds = dropout_keys(P, seq, head.number, first_row, rows, False, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
@@ -123,8 +123,8 @@ def _visit_keys(
         new_frame = frame_at(P, V, tl.maximum(frame.peak, tl.max(scores, 1)))
         weights, decay = tl.exp2(exponents(scores, new_frame)), decay_between(frame, new_frame)
         frame, total = new_frame, total * decay + tl.sum(weights, 1)
-        column_keys = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
-        weights = drop(P, V, weights, row_keys, column_keys)
+        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        weights = drop(P, V, weights, row_seeds, column_seeds)
         sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V)
     return sums, frame, total
 

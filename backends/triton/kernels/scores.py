@@ -61,7 +61,7 @@ class RowStats(NamedTuple):
     peak: Any
     log_total: Any  # base 2
     delta: Any  # the mean, under the softmax, of the weights' gradient, less the lse's
-    dropout_key: Any
+    dropout_seed: Any
 
 
 @triton.jit
@@ -329,18 +329,18 @@ def dropout_keys(
 
 @triton.jit
 def drop(
-    P: Problem, V: tl.constexpr, weights: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor
+    P: Problem, V: tl.constexpr, weights: tl.tensor, row_seeds: tl.tensor, column_seeds: tl.tensor
 ) -> tl.tensor:
     """The weights with the dropped ones zeroed. The caller applies keep_scale, once, to its sum."""
     if P.dropout_keys is None:
         kept = weights
     elif V.has_ptx:  # LLVM would move a tl.where past the cast to 16 bits, where it costs three instructions
-        products = row_keys * column_keys
+        products = row_seeds * column_seeds
         kept = tl.inline_asm_elementwise(
             _KEEP_PTX, "=f,f,r,r", [weights, products, P.keep_threshold], tl.float32, True, 1
         )
     else:
-        kept = tl.where(row_keys * column_keys >= P.keep_threshold, weights, 0.0)
+        kept = tl.where(row_seeds * column_seeds >= P.keep_threshold, weights, 0.0)
     return kept
 
 
@@ -396,13 +396,13 @@ def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStat
 
 @triton.jit
 def score_gradients(
-    P: Problem, weights: tl.tensor, d_dropped: tl.tensor, stats: RowStats, column_keys: tl.tensor
+    P: Problem, weights: tl.tensor, d_dropped: tl.tensor, stats: RowStats, column_seeds: tl.tensor
 ) -> tl.tensor:
     """The gradient of the formula's scores, from that of the weights after dropout."""
     if P.dropout_keys is None:
         centred = d_dropped - stats.delta
     else:
-        is_kept = stats.dropout_key * column_keys >= P.keep_threshold
+        is_kept = stats.dropout_seed * column_seeds >= P.keep_threshold
         centred = tl.where(is_kept, d_dropped * P.keep_scale - stats.delta, -stats.delta)
     return weights * centred
 

@@ -1,0 +1,135 @@
+"""Attention over a KV cache, for inference."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from attnx._api.dense import check_scalars
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Window
+from attnx._core.errors import InvalidInputError
+from attnx._core.spec import needed_gradients
+from attnx._routing.forcing import BackendChoice, forced_by
+from attnx._runtime import checks
+from attnx._runtime.dispatch import dispatch
+from attnx._runtime.signature import attend_sequences, plans, remember, signature_of
+
+
+@overload
+def kvcache_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Any,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def kvcache_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Any,
+) -> Tensor: ...
+@overload
+def kvcache_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: bool,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def kvcache_attention(  # type: ignore[misc]
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    relative_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    backend: BackendChoice = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of the last L tokens of each sequence over its cached keys. It only reads the cache.
+
+    What lies past a sequence's length never affects the result, NaN included. The result has no gradient.
+    The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag.
+
+    Args:
+        query: [B, H, L, D].
+        key_cache: [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a `block_table`.
+        value_cache: like `key_cache`, with head size Dv.
+        cache_seqlens: integer [B]: the keys in use, the L new tokens included.
+        block_table: integer [B, n]: each sequence's pages in order. Those past its length may be anything.
+
+    Returns:
+        [B, H, L, Dv]; with `return_lse`, also the lse [B, H, L].
+    """
+    if deterministic is None:
+        deterministic = False
+    if torch._C._is_any_autocast_enabled():
+        query, key_cache, value_cache = checks.cast_for_autocast(query, key_cache, value_cache)
+    forced = forced_by(backend)
+    signature = signature_of(
+        query, key_cache, value_cache, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap,
+        0.0, return_lse, deterministic, forced, "cached", True, cache_seqlens, block_table,
+    )  # fmt: skip
+    plan = None if signature is None else plans.get(signature)
+    if plan is not None:
+        route, scale, is_causal, window, softcap, _, _ = plan
+    fields: Any = (
+        query, key_cache, value_cache, scale, None, None, relative_bias, alibi_slopes, sinks, is_causal,
+        window, None, softcap, 0.0, return_lse, deterministic, None, None, None, 0, 0, cache_seqlens,
+        block_table,
+    )  # fmt: skip
+    if plan is None:
+        checks.check_operands(query, key_cache, value_cache)
+        _check_shapes(query, key_cache, value_cache, cache_seqlens, block_table)
+        call = checks.with_sequence_terms(check_scalars(Call(*fields)))
+        out, lse = dispatch(_detached(call), forced)
+        if signature is not None and not needed_gradients(call):
+            remember(signature, call, forced)
+    else:
+        out, lse = attend_sequences(route, tuple.__new__(Call, fields))
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def _detached(call: Call) -> Call:
+    tensors = {name: getattr(call, name) for name in DIFFERENTIABLE_FIELDS}
+    return call._replace(**{name: x.detach() for name, x in tensors.items() if x is not None})
+
+
+def _check_shapes(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, table: Tensor | None) -> None:
+    is_4d = query.dim() == keys.dim() == values.dim() == 4
+    if not is_4d or keys.shape[:3] != values.shape[:3] or (table is None and keys.shape[0] != query.shape[0]):
+        raise InvalidInputError(
+            f"query and the caches have shapes {[list(x.shape) for x in (query, keys, values)]}, but must be "
+            "[B, H, L, D] and twice [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a block_table."
+        )
+    checks.check_head_groups(query.shape[1], keys.shape[1])
+    batch = query.shape[0]
+    checks.check_tensor("cache_seqlens", lengths, query, checks.INTEGER_DTYPES)
+    if not checks.has_shape(lengths, (batch,)):
+        raise InvalidInputError(
+            f"cache_seqlens has shape {list(lengths.shape)}, but must be [B] = {[batch]}, one a sequence."
+        )
+    if table is not None:
+        checks.check_tensor("block_table", table, query, checks.INTEGER_DTYPES)
+        if table.dim() != 2 or table.shape[0] != batch or keys.shape[0] == 0:
+            raise InvalidInputError(
+                f"block_table has shape {list(table.shape)} and the cache {keys.shape[0]} pages. The table "
+                f"must be [B, n] with B = {batch}, and the cache must have a page."
+            )

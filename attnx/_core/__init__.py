@@ -1,0 +1,1 @@
+"""The description of a call, and the contract that a backend signs."""

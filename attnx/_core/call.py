@@ -1,0 +1,111 @@
+"""One attention call, as a backend receives it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+
+# Kernels hold positions in 32 bits: a length, an offset and a window side must fit in one sum.
+MAX_LENGTH = 2**28
+MAX_OFFSET = 2**29
+
+
+class Call(NamedTuple):
+    """Checked arguments of one call. No dimension is empty. Any strides may occur, 0 included.
+
+    H is a multiple of Hkv, and query head h reads key head h // (H / Hkv). There are three layouts:
+
+    - dense: as annotated below.
+    - packed (`cu_seqlens_q` is set): query, key and value have a batch of 1, whose rows are all the
+      sequences in turn. Rows past the last offset see no key.
+    - cached (`cache_seqlens` is set): key and value are caches, [B, Hkv, capacity, D] or, with a
+      `block_table`, [pages, Hkv, page_size, D]. Nothing needs a gradient.
+
+    `attn_mask` and `bias` occur in dense calls alone. Each has four dimensions, of full size or 1,
+    except that its first may be any divisor of B: entry b then reads b // (B / that size).
+    """
+
+    query: Tensor  # [B, H, L, D]
+    key: Tensor  # [B, Hkv, S, D]
+    value: Tensor  # [B, Hkv, S, Dv]
+    scale: float
+    attn_mask: Tensor | None = None  # bool (True is visible) or float (added)
+    bias: Tensor | None = None
+    relative_bias: Tensor | None = None  # [H, 2R + 1]
+    alibi_slopes: Tensor | None = None  # [H] or [sequences, H]
+    sinks: Tensor | None = None  # [H]
+    is_causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor | None = 0  # a tensor is [B]; None puts each last query at its last key
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    return_lse: bool = False
+    deterministic: bool = False
+    dropout_keys: Tensor | None = None  # int32 [B, H, L + S], which fix the mask: see attnx._core.dropout
+    cu_seqlens_q: Tensor | None = None  # int32 [sequences + 1]
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int = 0  # upper bounds on a packed sequence's lengths
+    max_seqlen_k: int = 0
+    cache_seqlens: Tensor | None = None  # int32 [B]
+    block_table: Tensor | None = None  # int32 [B, pages per sequence]
+
+    @property
+    def sequences(self) -> int:
+        return self.query.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def key_capacity(self) -> int:
+        """How many keys one batch entry has room for."""
+        return self.key.shape[-2] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def reach(self) -> Window:
+        """How far to the left and right a query sees, causality included; None is no limit."""
+        left, right = self.window or (None, None)
+        return left, 0 if self.is_causal else right
+
+    @property
+    def uses_positions(self) -> bool:
+        """Whether q_offset has any effect."""
+        has_distance_term = self.alibi_slopes is not None or self.relative_bias is not None
+        return self.is_causal or self.window is not None or has_distance_term
+
+    @property
+    def has_key_padding(self) -> bool:
+        """Whether the mask is a bool [B or 1, 1, 1, S], which hides keys from a whole batch entry."""
+        mask = self.attn_mask
+        return mask is not None and mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1
+
+
+class Gradients(NamedTuple):
+    """A gradient for each differentiable field of a Call, in that field's shape and dtype."""
+
+    query: Tensor | None = None
+    key: Tensor | None = None
+    value: Tensor | None = None
+    attn_mask: Tensor | None = None
+    bias: Tensor | None = None
+    relative_bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+DIFFERENTIABLE_FIELDS = Gradients._fields
+OPERAND_FIELDS = DIFFERENTIABLE_FIELDS[:3]
+INDEX_FIELDS = ("dropout_keys", "cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table")
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of scores, sums and the lse for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_like_heads(like: Tensor, size: int) -> Tensor:
+    """An uninitialised [B, H, L, size] tensor, stored as [B, L, H, size] if `like` is."""
+    batch, heads, length, _ = like.shape
+    if 0 < like.stride(1) < like.stride(2):
+        strides = (length * heads * size, size, heads * size, 1)
+        return like.new_empty_strided((batch, heads, length, size), strides)
+    return like.new_empty((batch, heads, length, size))

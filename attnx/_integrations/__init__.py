@@ -1,0 +1,1 @@
+"""Puts attnx under code that was written for torch or transformers."""

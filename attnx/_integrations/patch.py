@@ -1,0 +1,158 @@
+"""Sends torch.nn.functional.scaled_dot_product_attention through attnx, for the whole process."""
+
+import collections
+import contextlib
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import CausalBias
+
+from attnx._api import sdpa
+from attnx._runtime import checks
+from attnx._torch.tracing import is_exporting, is_tracing
+
+_NAME = "scaled_dot_product_attention"
+_torch_attention = torch._C._nn.scaled_dot_product_attention
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, CausalBias, type(None))
+
+# How many eager calls were handed back to torch, by reason.
+left_to_torch: collections.Counter[str] = collections.Counter()
+
+_is_patched = False
+_holders: set["_Patch"] = set()
+_undo = contextlib.ExitStack()
+_lock = threading.RLock()
+
+
+class _Thread(threading.local):
+    is_in_attnx = False
+
+
+_thread = _Thread()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What attnx.patch() puts in the place of torch's function. After unpatch() it is torch's again."""
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    if not _is_patched or _thread.is_in_attnx or _needs_torch(query, key, value, attn_mask):
+        return _torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    if torch.compiler.is_dynamo_compiling():
+        return sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    _thread.is_in_attnx = True  # a plug-in backend may call torch's function
+    try:
+        return sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    finally:
+        _thread.is_in_attnx = False
+
+
+# TorchScript, which torch 2.16 lacks, cannot compile the function above. So it gets torch's operator.
+if hasattr(torch.jit, "script"):
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
+
+
+def _needs_torch(*tensors: Any) -> bool:
+    if is_exporting() or torch.jit.is_tracing():
+        return _leave_to_torch("an exported or traced graph must run without attnx")
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != "NestedTensor":
+            return _leave_to_torch(f"a {type(tensor).__name__} may have its own rule for attention")
+    if type(tensors[0]) is Tensor and tensors[0].is_nested:
+        return _leave_to_torch("attnx takes nested tensors in the jagged layout alone")
+    return False
+
+
+def _leave_to_torch(reason: str) -> bool:
+    if not is_tracing():
+        left_to_torch[reason] += 1
+    return True
+
+
+class _Patch:
+    """The patch stays until the last holder has left its block, or until unpatch()."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _holders.discard(self)
+            if not _holders:
+                unpatch()
+
+
+def patch(*, aliases: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Route every call of torch's scaled_dot_product_attention, in every thread, from now on.
+
+    `with attnx.patch():` undoes it at the end of the block, unless an earlier patch is still in force.
+    Keep the backward of checkpointed layers inside the block, since it runs their forward again.
+
+    Args:
+        aliases: also rebind what modules have already imported with `from torch.nn.functional import ...`.
+    """
+    global _is_patched
+    checks.check_flag("aliases", aliases)
+    with _lock:
+        if not _is_patched:
+            _replace(functional, _NAME, scaled_dot_product_attention)
+            _mend_causal_bias()
+            # That path runs nn.MultiheadAttention and the encoder layers in C++, out of the patch's reach.
+            _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            _is_patched = True
+        if aliases:
+            _rebind_aliases()
+        _holders.add(holder := _Patch())
+    return holder
+
+
+def unpatch() -> None:
+    """Undo every patch(). Does nothing if there is none."""
+    global _is_patched
+    with _lock:
+        _is_patched = False
+        _holders.clear()
+        _undo.close()
+
+
+def _replace(owner: object, name: str, replacement: object) -> None:
+    previous = vars(owner)[name]
+
+    def restore() -> None:
+        if vars(owner).get(name) is replacement:  # otherwise another library has patched it since
+            setattr(owner, name, previous)
+
+    setattr(owner, name, replacement)
+    _undo.callback(restore)
+
+
+def _mend_causal_bias() -> None:
+    """CausalBias acts only for the function that `functional` holds. Any other reads its unset data."""
+    original = vars(CausalBias)["__torch_function__"].__func__
+
+    def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is _torch_attention:
+            function = functional.scaled_dot_product_attention
+        return original(cls, function, types, args, kwargs)
+
+    _replace(CausalBias, "__torch_function__", classmethod(torch_function))
+
+
+def _rebind_aliases() -> None:
+    for module_name, module in sys.modules.copy().items():
+        if module_name.partition(".")[0] not in ("torch", "attnx") and isinstance(module, type(sys)):
+            for name in [name for name, found in vars(module).copy().items() if found is _torch_attention]:
+                _replace(module, name, scaled_dot_product_attention)

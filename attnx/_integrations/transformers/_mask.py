@@ -1,0 +1,132 @@
+"""transformers' attention mask, kept as structure rather than as an L x S tensor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from attnx._core.call import Window
+
+
+class Packing(NamedTuple):
+    """Sequences laid end to end in the flattened batch."""
+
+    query_offsets: Tensor  # [sequences + 1]
+    key_offsets: Tensor
+    longest: int
+
+    def same_sequence(self, batch: int, length: int) -> Tensor:
+        """The bool [B, 1, L, L] mask that keeps them apart."""
+        tokens = torch.arange(batch * length, device=self.query_offsets.device)
+        rows = torch.bucketize(tokens, self.query_offsets, right=True).view(batch, 1, length, 1)
+        return rows == torch.bucketize(tokens, self.key_offsets, right=True).view(batch, 1, 1, length)
+
+    def to(self, device: torch.device) -> "Packing":
+        return Packing(self.query_offsets.to(device), self.key_offsets.to(device), self.longest)
+
+
+@dataclass(eq=False, repr=False)
+class Mask:
+    """What a query may see. Travels through the model in place of the 4-D tensor.
+
+    Model code that computes with it gets the additive tensor of eager attention. That tensor is kept, and
+    rules from then on, since the model may have written to it. This is no Tensor subclass, because
+    torch.compile cannot build one of those in a full graph.
+    """
+
+    shape: torch.Size  # [B, 1, L, S]
+    dtype: torch.dtype
+    device: torch.device
+    is_causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor = 0
+    allowed: Tensor | None = None  # bool: [B, 1, 1, S] for padding, [B, 1, L, S] for an unknown pattern
+    packing: Packing | None = None
+    may_read: bool = False  # whether a look at `allowed` is acceptable, once in this forward pass
+    additive: Tensor | None = None
+    alibi: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)  # shared by the layers
+
+    ndim = 4
+
+    def visible(self) -> Tensor:
+        """The whole bool [B, 1, L, S]."""
+        batch, _, length, keys = self.shape
+        offset = self.q_offset.view(-1, 1, 1, 1) if isinstance(self.q_offset, Tensor) else self.q_offset
+        rows = torch.arange(length, device=self.device)[:, None] + offset
+        columns = torch.arange(keys, device=self.device)
+        left, right = self.window or (None, None)
+        right = 0 if self.is_causal else right
+        visible = torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        if left is not None:
+            visible &= columns >= rows - left
+        if right is not None:
+            visible &= columns <= rows + right
+        if self.allowed is not None:
+            visible &= self.allowed
+        if self.packing is not None:
+            visible &= self.packing.same_sequence(batch, length)
+        return visible
+
+    def as_tensor(self) -> Tensor:
+        if self.additive is None:
+            hidden = ~self.visible()
+            if self.dtype == torch.bool:  # what a cast of the additive mask gives, which MPT relies on
+                self.additive = hidden
+            else:
+                zeros = torch.zeros_like(hidden, dtype=self.dtype)
+                self.additive = zeros.masked_fill_(hidden, torch.finfo(self.dtype).min)
+        return self.additive
+
+    def to(self, *args: Any, **kwargs: Any) -> "Mask | Tensor":
+        if self.additive is not None:
+            return self.additive.to(*args, **kwargs)
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if like.dtype == self.dtype and like.device == self.device:
+            return self
+        if not (like.is_floating_point() or like.dtype == torch.bool):
+            return self.as_tensor().to(like)
+        offset, allowed, packing = self.q_offset, self.allowed, self.packing
+        return replace(
+            self,
+            dtype=like.dtype,
+            device=like.device,
+            q_offset=offset.to(like.device) if isinstance(offset, Tensor) else offset,
+            allowed=None if allowed is None else allowed.to(like.device),
+            packing=None if packing is None else packing.to(like.device),
+        )
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"attnx's attention mask has no attribute {name!r}")
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Mask, Mask.as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _forward_operator(name: str) -> None:
+    def operator(mask: Mask, *operands: Any) -> Any:
+        return getattr(mask.as_tensor(), name)(*operands)
+
+    setattr(Mask, name, operator)
+
+
+# Python looks operators up on the class, past __getattr__.
+for _name in "getitem setitem eq ne lt le gt ge neg invert add radd sub rsub mul rmul truediv and or".split():  # noqa: SIM905
+    _forward_operator(f"__{_name}__")

@@ -1,0 +1,1 @@
+"""Which backends exist, which may run a call, and in what order."""

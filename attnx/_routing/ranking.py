@@ -1,0 +1,126 @@
+"""The default order of preference among backends, fastest first."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec, Feature
+from attnx._routing import registry
+
+
+class Order(NamedTuple):
+    """Backends that lead on some devices, for some calls."""
+
+    devices: tuple[str, ...]
+    when: Callable[[CallSpec], bool]
+    why: str
+    leaders: tuple[str, ...]
+
+
+# A call's work counts the multiplications of its forward. Below these amounts an H100 finishes a step before
+# the host has launched it, so the backend with the least host time wins.
+_TINY_CALL = 3e9
+_SHORT_CALL = 3.5e10
+_SHORT_CALL_OF_SMALL_HEADS = 7.5e10  # where the portable kernels are nearly as fast as Hopper's
+_SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where Hopper's kernels add only one launch
+_OWN_KERNELS_LEAD = {
+    *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
+    *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
+}
+
+
+def _work(spec: CallSpec) -> float:
+    keys: float = spec.kv_len
+    if Feature.CAUSAL in spec.features:
+        triangle = min(spec.q_len, spec.kv_len) / 2
+        keys = triangle if Feature.TOP_LEFT in spec.features else keys - triangle
+    if spec.window is not None and spec.window[0] is not None:
+        keys = min(keys, spec.window[0] + (spec.window[1] or 0) + 1)
+    return spec.q_rows * spec.heads * keys * (spec.head_size + spec.value_size)
+
+
+def _always(spec: CallSpec) -> bool:
+    return True
+
+
+def _trains(spec: CallSpec) -> bool:
+    return spec.trains
+
+
+def _decodes(spec: CallSpec) -> bool:
+    return spec.q_len <= MOST_DECODE_QUERIES and not spec.trains
+
+
+def _is_tiny(spec: CallSpec) -> bool:
+    return _work(spec) < _TINY_CALL and not spec.dropout_p
+
+
+def _is_short(spec: CallSpec) -> bool:
+    return _work(spec) < _SHORT_CALL
+
+
+def _learns_a_large_bias(spec: CallSpec) -> bool:
+    limit = _SHORT_CALL_OF_PAIR_BIAS if min(spec.head_size, spec.value_size) <= 32 else _SHORT_CALL
+    return Feature.BIAS_GRAD in spec.features and _work(spec) >= limit
+
+
+def _suits_own_kernel(spec: CallSpec) -> bool:
+    return not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
+
+
+def _suits_portable(spec: CallSpec) -> bool:
+    is_small = max(spec.head_size, spec.value_size) <= 64
+    return is_small and _work(spec) < _SHORT_CALL_OF_SMALL_HEADS and _suits_own_kernel(spec)
+
+
+def _beats_cudnn(spec: CallSpec) -> bool:
+    """Above head size 128 our backward takes two passes."""
+    size = max(spec.head_size, spec.value_size)
+    return size > 64 and (size <= 128 or not spec.trains)
+
+
+_H100 = "measured on an H100"
+_UNTIMED = "from published figures, not measured on this card"
+_AMD_BUILDS = ("flash.ck", "flash.amd_triton")
+
+# Every row that matches adds its leaders, in turn; the first gives the explanation.
+# fmt: off
+_ORDERS = (
+    Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
+    Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
+    Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),
+    Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
+    Order(("sm_90",), _suits_portable, f"the least host time, {_H100}", ("triton.portable",)),
+    Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
+    Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
+    Order(("sm_90",), _beats_cudnn, "", ("triton",)),
+    Order(("sm_90",), _always, "", ("sdpa.cudnn", "triton")),
+    Order(("sm_75",), _always, "Triton uses no tensor cores on this card", ("sdpa.efficient", "triton")),
+    Order(("sm_8?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "triton", "sdpa", "flash")),
+    Order(("sm_1[01]?",), _always, _UNTIMED, ("flash.fa4", "sdpa.cudnn", "flash.fa2", "sdpa.flash")),
+    Order(("sm_12?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "sdpa.cudnn", "triton")),
+    Order(("CDNA*",), _trains, f"the order for training, {_UNTIMED}", ("sdpa.flash", "triton", *_AMD_BUILDS)),
+    Order(("CDNA*",), _always, _UNTIMED, ("flash.ck", "sdpa.flash", "triton")),
+    Order(("RDNA*",), _always, _UNTIMED, ("sdpa.flash", "triton")),
+    Order(("cuda", "rocm"), _always, "fused kernels first", ("flash", "sdpa.flash", "triton", "sdpa")),
+    Order(("*",), _always, "fused kernels first", ("sdpa", "chunked", "math")),
+)
+# fmt: on
+
+
+def default_order(spec: CallSpec) -> tuple[list[str], str]:
+    """Every backend's name, best first, and the grounds for that order."""
+    rows = [row for row in _ORDERS if spec.device.matches(row.devices) and row.when(spec)]
+    plug_ins = registry.plug_ins()
+    built_in = [name for name, backend in registry.backends().items() if backend not in plug_ins]
+    leaders = [
+        name
+        for row in rows
+        for leader in row.leaders
+        for name in built_in
+        if leader in (name, registry.family(name))
+    ]
+    order = list(dict.fromkeys(leaders + built_in))
+    for plug_in in plug_ins:
+        followers = registry.members(plug_in.ranks_before) if plug_in.ranks_before else order
+        order.insert(min(order.index(name) for name in followers if name in order), plug_in.name)
+    return order, rows[0].why

@@ -1,0 +1,142 @@
+"""Finds what `attnx tune` measured for a call."""
+
+import os
+import platform
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from attnx._core.backend import Backend
+from attnx._core.device import Device
+from attnx._core.spec import CallSpec, Feature, dtype_name
+from attnx._core.version import VERSION
+from attnx._routing import registry, tuning_file
+from attnx._routing.registry import Assumptions
+from attnx._routing.tuning_file import Entry, Setup
+
+
+class Tuned(NamedTuple):
+    entry: Entry
+    why: str
+
+
+class _Table:
+    """The file as this process first saw it. A route that changed unasked could split a checkpoint's runs."""
+
+    def __init__(self) -> None:
+        self.path: str | None = None
+        self.setups: list[Setup] | None = None
+        self.has_warned = False
+
+
+_table = _Table()
+_lock = threading.RLock()
+
+
+def _bucket(size: int) -> int:
+    """The power of two that is nearest by ratio, so that 4000, 4096 and 4097 go together."""
+    return 1 << (size * size).bit_length() // 2 if size else 0
+
+
+def kind_of(spec: CallSpec) -> str:
+    """The key of the entry that serves this call and those of nearby sizes."""
+    # How many sequences a packed batch holds varies far more than its tokens do.
+    count = f"T~{_bucket(spec.q_rows)}" if Feature.PACKED in spec.features else f"B~{_bucket(spec.batch)}"
+    words = [
+        f"{dtype_name(spec.dtype)} {count} H={spec.heads}/{spec.kv_heads}",
+        f"L~{_bucket(spec.q_len)} S~{_bucket(spec.kv_len)} D={spec.head_size}/{spec.value_size}",
+        *sorted(feature.value for feature in spec.features),
+    ]
+    if spec.window is not None:
+        words.append("window~" + ",".join("none" if x is None else str(_bucket(x)) for x in spec.window))
+    if spec.page_size is not None:
+        words.append(f"page={spec.page_size}")
+    for name, term in (("attn_mask", spec.attn_mask), ("bias", spec.bias)):
+        if term is not None:
+            axes = (axis if size > 1 else "1" for axis, size in zip("BHLS", term.shape, strict=True))
+            words.append(f"{name}={''.join(axes)}")
+    return " ".join(words)
+
+
+def shape_of(spec: CallSpec) -> list[int]:
+    return [spec.batch, spec.q_len, spec.kv_len, spec.q_rows]
+
+
+def device_name(device: Device) -> str:
+    if device.is_gpu:
+        return f"{device.arch} {device.name}, {device.processors} processors"
+    return f"{device.kind} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def versions(
+    device: Device, backends: Iterable[Backend], assume: Assumptions | None = None
+) -> dict[str, str]:
+    """Of attnx, of torch, and of the libraries behind those of the backends that are installed."""
+    found = {"attnx": VERSION, "torch": str(torch.__version__)}
+    for backend in backends:
+        version, problem = registry.installation(backend, device, assume)
+        if problem is None:
+            found[f"backend {backend.name}"] = str(version)
+    if "backend sdpa.cudnn" in found:
+        found["cudnn"] = str(torch.backends.cudnn.version())
+    return found
+
+
+def find(spec: CallSpec, assume: Assumptions | None = None) -> Tuned | None:
+    """The entry for this call, if one was measured with the libraries that could run it now."""
+    if not (setups := _setups()):
+        return None
+    device, kind = device_name(spec.device), kind_of(spec)
+    setups = [setup for setup in reversed(setups) if setup["device"] == device and kind in setup["calls"]]
+    if not setups:
+        return None
+    fitting = [backend for backend in registry.backends().values() if registry.fits(backend, spec, assume)]
+    present = versions(spec.device, fitting, assume)
+    for setup in setups:
+        if present.items() <= setup["versions"].items():
+            return _explained(setup["calls"][kind], {backend.name for backend in fitting})
+    if not assume:
+        name, version = next(x for x in present.items() if x not in setups[0]["versions"].items())
+        _warn_once(
+            f"The tuning file {_table.path} is stale: {name} is {version}, and was "
+            f"{setups[0]['versions'].get(name, 'absent')} when {spec} was tuned. Run `attnx tune` again."
+        )
+    return None
+
+
+def _explained(entry: Entry, fitting: set[str]) -> Tuned | None:
+    if fitting.isdisjoint([*entry["order"], *entry["failed"]]):
+        return None
+    failures = "".join(f"; {name} failed its check" for name in entry["failed"])
+    return Tuned(entry, f"tuned on this device ({_table.path}){failures}")
+
+
+def _setups() -> list[Setup]:
+    with _lock:
+        if _table.setups is None:
+            _table.path, _table.setups = tuning_file.location(), []
+            # A file that was asked for by name is missed if it is not there.
+            if _table.path is not None and (tuning_file.pinned_name() or os.path.exists(_table.path)):
+                try:
+                    _table.setups = tuning_file.read(_table.path)
+                except tuning_file.UnusableFileError as error:
+                    _warn_once(str(error))
+        return _table.setups
+
+
+def _warn_once(problem: str) -> None:
+    with _lock:
+        if not _table.has_warned:
+            _table.has_warned = True
+            warnings.warn(f"{problem} Until then attnx uses its default order.", RuntimeWarning, stacklevel=2)
+
+
+def follow(path: str, additions: Sequence[Setup]) -> None:
+    """Route this process by entries that it has just measured."""
+    with _lock:
+        _table.setups = [*_setups(), *additions]
+        _table.path = path
+    registry.forget_choices()

@@ -1,0 +1,71 @@
+"""Checks the values of offsets, lengths and page numbers, where that is free or asked for."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from attnx._core.call import Call
+from attnx._core.errors import InvalidInputError
+from attnx._routing.forcing import is_switched_on
+
+
+def check_indices(call: Call) -> None:
+    """For a call whose tensors hold data. Comes before `with_int32_indices`, which could wrap a value."""
+    if call.cache_seqlens is not None:
+        if may_read(call.cache_seqlens):
+            _check_cache(call, call.cache_seqlens)
+    elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and may_read(call.cu_seqlens_q):
+        _check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, call.query.shape[2])
+        _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
+
+
+def with_int32_indices(call: Call) -> Call:
+    """The call with contiguous int32 offsets, lengths and page numbers, as kernels read them."""
+    for name in ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table"):
+        indices = getattr(call, name)
+        if indices is not None and (indices.dtype != torch.int32 or not indices.is_contiguous()):
+            call = call._replace(**{name: indices.int().contiguous()})
+    return call
+
+
+def may_read(indices: Tensor) -> bool:
+    """On a CPU, and elsewhere under ATTNX_CHECK=1. Never under vmap or in a CUDA graph's capture."""
+    if not indices.is_cpu and (indices.is_meta or not is_switched_on("ATTNX_CHECK")):
+        return False
+    if indices.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(indices)
+
+
+def _check_offsets(side: str, offsets: Tensor, bound: int, tokens: int) -> None:
+    values = offsets.tolist()
+    lengths = [end - start for start, end in itertools.pairwise(values)]
+    if values[0] != 0 or min(lengths, default=0) < 0 or values[-1] > tokens:
+        raise InvalidInputError(
+            f"cu_seqlens_{side} is {offsets}, but must start at 0, never fall, and end within the {tokens} "
+            "tokens. It is the running sum of the lengths."
+        )
+    if (longest := max(lengths, default=0)) > bound:
+        raise InvalidInputError(
+            f"max_seqlen_{side} is {bound}, but a sequence has {longest} tokens. Pass at least that."
+        )
+
+
+def _check_cache(call: Call, lengths: Tensor) -> None:
+    capacity, table = call.key_capacity, call.block_table
+    for length in lengths.tolist():
+        if not 0 <= length <= capacity:
+            raise InvalidInputError(
+                f"cache_seqlens holds {length}, but must lie in [0, {capacity}], the capacity of a "
+                "sequence. Grow the cache before it is full."
+            )
+    if table is not None and capacity and may_read(table):
+        pages, _, page_size, _ = call.key.shape
+        in_use = torch.arange(0, capacity, page_size, device=table.device) < lengths[:, None]
+        wrong = table[in_use & ((table < 0) | (table >= pages))]
+        if len(wrong):
+            raise InvalidInputError(
+                f"block_table names page {int(wrong[0])} within a sequence's length, but the cache has "
+                f"pages 0 to {pages - 1}. Assign the page before its tokens are counted."
+            )

@@ -1,0 +1,162 @@
+"""Checks the shapes that torch's attention accepts, and folds them into a backend's four dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._core.call import Call
+from attnx._core.errors import InvalidInputError
+from attnx._runtime.checks import INTEGER_DTYPES, check_head_groups, check_head_terms, check_tensor, has_shape
+from attnx.backends.math import FLOAT_DTYPES
+
+
+class Shapes(NamedTuple):
+    """The broadcast sizes of a dense call."""
+
+    leading: tuple[int, ...]  # the output's dimensions before [L, Dv]; the last of them is the heads
+    kv_heads: int
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.leading[:-1]
+
+    @property
+    def heads(self) -> int:
+        return self.leading[-1] if self.leading else 1
+
+
+def check_shapes(call: Call, enable_gqa: bool) -> Shapes:
+    """Check a call whose tensors are still as the user gave them."""
+    query, key, value = call.query, call.key, call.value
+    if key.shape[-2] != value.shape[-2]:
+        raise InvalidInputError(
+            f"key has length {key.shape[-2]} and value {value.shape[-2]}, but they must be equal. "
+            "The layout is [..., heads, length, head size]."
+        )
+    shapes = _broadcast_operands(query, key, value, enable_gqa)
+    scores = (*shapes.leading, query.shape[-2], key.shape[-2])
+    if call.attn_mask is not None:
+        check_tensor("attn_mask", call.attn_mask, query, (torch.bool, torch.float32, query.dtype))
+        _check_broadcast("attn_mask", call.attn_mask, scores)
+    if call.bias is not None:
+        check_tensor("bias", call.bias, query, FLOAT_DTYPES)
+        _check_broadcast("bias", call.bias, scores)
+    check_head_terms(call, shapes.batch, shapes.heads)
+    if isinstance(call.q_offset, Tensor):
+        check_tensor("q_offset", call.q_offset, query, INTEGER_DTYPES)
+        if not has_shape(call.q_offset, (), (1,), shapes.batch):
+            raise InvalidInputError(
+                f"q_offset has shape {list(call.q_offset.shape)}, but must be [B] = {list(shapes.batch)}, "
+                "or a single integer."
+            )
+    return shapes
+
+
+def _heads(tensor: Tensor) -> int:
+    return tensor.shape[-3] if tensor.dim() > 2 else 1
+
+
+def _broadcast_operands(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Shapes:
+    rank = max(query.dim(), key.dim(), value.dim()) - 2
+    leading = [1] * (rank + 2 - query.dim()) + list(query.shape[:-2])
+    for name, tensor in (("key", key), ("value", value)):
+        if enable_gqa:
+            check_head_groups(_heads(query), _heads(tensor))
+        for axis in range(2 if enable_gqa else 1, tensor.dim() - 1):
+            size = tensor.shape[-2 - axis]
+            if leading[-axis] == 1:
+                leading[-axis] = size
+            elif size != 1 and size != leading[-axis]:
+                remedy = (
+                    "Pass enable_gqa=True for grouped heads." if axis == 1 else "Make them equal, or one 1."
+                )
+                raise InvalidInputError(
+                    f"{name} has shape {list(tensor.shape)}, which does not broadcast with query's "
+                    f"{list(query.shape)}: dimension {-2 - axis} is {size} against {leading[-axis]}. {remedy}"
+                )
+    key_heads, value_heads = _heads(key), _heads(value)
+    kv_heads = key_heads if key_heads == value_heads else math.lcm(int(key_heads), int(value_heads))
+    return Shapes(tuple(leading), kv_heads)
+
+
+def _check_broadcast(name: str, term: Tensor, scores: tuple[int, ...]) -> None:
+    sizes = zip(term.shape[::-1], scores[::-1], strict=False)
+    if term.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
+        raise InvalidInputError(
+            f"{name} has shape {list(term.shape)}, which does not broadcast to the scores' {list(scores)}. "
+            "Counted from the right, each dimension must be that size or 1, as in [L, S], [1, H, L, S], "
+            "[B, 1, L, S], [B, 1, 1, S] or [B, H, L, S]. Index a per-key [B, S] as [:, None, None, :]."
+        )
+
+
+def fold(call: Call, shapes: Shapes) -> Call:
+    """The call in four dimensions. Masks and biases must pass `can_fold`, and are never expanded."""
+    batch = shapes.batch
+    slopes, offset = call.alibi_slopes, call.q_offset
+    if slopes is not None and slopes.dim() > 1:
+        is_shared = slopes.numel() == shapes.heads
+        slopes = _reshape(slopes, (shapes.heads,) if is_shared else (math.prod(batch), shapes.heads))
+    if isinstance(offset, Tensor) and not has_shape(offset, (math.prod(batch),)):
+        offset = offset.reshape(-1).expand(math.prod(batch))
+    return call._replace(
+        query=_fold_operand(call.query, batch, shapes.heads),
+        key=_fold_operand(call.key, batch, shapes.kv_heads),
+        value=_fold_operand(call.value, batch, shapes.kv_heads),
+        attn_mask=_fold_term(call.attn_mask),
+        bias=_fold_term(call.bias),
+        alibi_slopes=slopes,
+        q_offset=offset,
+    )
+
+
+def _reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor if has_shape(tensor, shape) else tensor.reshape(shape)
+
+
+def _fold_operand(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    if _heads(tensor) != 1 and _heads(tensor) != heads:
+        tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
+    full = (*batch, heads, *tensor.shape[-2:])
+    if not has_shape(tensor, full):
+        tensor = tensor.expand(full)
+    return _reshape(tensor, (math.prod(batch), *full[-3:]))
+
+
+def _fold_term(term: Tensor | None) -> Tensor | None:
+    if term is None:
+        return None
+    shape = (1,) * (4 - term.dim()) + tuple(term.shape)
+    return _reshape(term, (math.prod(shape[:-3]), *shape[-3:]))
+
+
+def can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
+    """Whether the term varies along some first batch dimensions, and is shared along all the rest."""
+    if term is None or len(batch) < 2:
+        return True
+    sizes = ((1,) * (len(batch) + 3 - term.dim()) + tuple(term.shape))[:-3]
+    is_shared = [size == 1 for size, full in zip(sizes, batch, strict=True) if full != 1]
+    return is_shared == sorted(is_shared)
+
+
+def split_first_dimension(call: Call, shapes: Shapes) -> list[Call]:
+    """One call for each entry of the first batch dimension, for terms that cannot be folded."""
+    rank = len(shapes.batch)
+    trailing = {"query": 3, "key": 3, "value": 3, "attn_mask": 3, "bias": 3, "alibi_slopes": 1, "q_offset": 0}
+    parts: dict[str, Any] = {}
+    for name, dimensions in trailing.items():
+        tensor = getattr(call, name)
+        if isinstance(tensor, Tensor) and tensor.dim() == rank + dimensions:
+            parts[name] = tensor.expand(shapes.batch[0], *tensor.shape[1:]).unbind(0)
+    return [call._replace(**{name: part[i] for name, part in parts.items()}) for i in range(shapes.batch[0])]
+
+
+def unfold(tensor: Tensor, shapes: Shapes) -> Tensor:
+    """An output or an lse with the user's leading dimensions."""
+    if len(shapes.leading) == 2:
+        return tensor
+    tensor = tensor.reshape(*shapes.leading, *tensor.shape[2:])
+    # torch returns these contiguous, and callers rely on that with .view().
+    return tensor.contiguous() if len(shapes.leading) < 2 else tensor

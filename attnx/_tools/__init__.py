@@ -1,0 +1,1 @@
+"""The command line, and the checking, timing and tuning behind it."""

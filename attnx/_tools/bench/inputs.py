@@ -1,0 +1,94 @@
+"""A workload's tensors."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnx._api.positions import alibi_slopes
+from attnx._tools.bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Random tensors, the same for every contestant. What a training workload learns requires grad."""
+
+    workload: Workload
+    query: Tensor  # [B, H, L, D], stored as [B, L, H, D], like the next three
+    key: Tensor  # paged: [pages, Hkv, page size, D]
+    value: Tensor
+    d_out: Tensor
+    key_counts: Tensor  # int32 [sequences]
+    offsets: Tensor  # int32 [sequences + 1]: their running sum
+    padding: Tensor | None  # bool [B, 1, 1, S]
+    block_table: Tensor | None
+    bias: Tensor | None
+    relative_bias: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    def options(self) -> dict[str, Any]:
+        """The keywords that all three of attnx's calls take."""
+        scalars = {name: getattr(self.workload, name) for name in ("is_causal", "window", "scale", "softcap")}
+        return scalars | {name: getattr(self, name) for name in ("relative_bias", "alibi_slopes", "sinks")}
+
+    def dense_options(self) -> dict[str, Any]:
+        """The keywords of scaled_dot_product_attention."""
+        workload = self.workload
+        return self.options() | {
+            "attn_mask": self.padding,
+            "bias": self.bias,
+            "dropout_p": workload.dropout_p,
+            "q_offset": workload.q_offset,
+            "enable_gqa": workload.heads != workload.kv_heads,
+        }
+
+
+def make_inputs(workload: Workload, device: torch.device | str) -> Inputs:
+    w, device = workload, torch.device(device)
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=w.dtype, device=device, generator=generator)
+
+    def by_heads(batch: int, heads: int, length: int, size: int) -> Tensor:
+        return normal(batch, length, heads, size).transpose(1, 2)
+
+    def learned(tensor: Tensor) -> Tensor:
+        return tensor.requires_grad_(w.trains)
+
+    counts = w.key_counts()
+    key_counts = torch.tensor(counts, dtype=torch.int32, device=device)
+    block_table, key_shape = None, (w.batch, w.kv_heads, w.kv_len)
+    if w.page_size is not None:
+        block_table = _scattered_pages(counts, w.kv_len, w.page_size)
+        key_shape = (int(block_table.max()) + 1, w.kv_heads, w.page_size)
+    return Inputs(
+        workload=w,
+        query=learned(by_heads(w.batch, w.heads, w.q_len, w.head_size)),
+        key=learned(by_heads(*key_shape, w.head_size)),
+        value=learned(by_heads(*key_shape, w.value_size)),
+        d_out=by_heads(w.batch, w.heads, w.q_len, w.value_size),
+        key_counts=key_counts,
+        offsets=torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device),
+        padding=torch.arange(w.kv_len, device=device) < key_counts.view(-1, 1, 1, 1) if w.padding else None,
+        block_table=None if block_table is None else block_table.to(device),
+        bias=learned(normal(1, w.heads, w.q_len, w.kv_len)) if w.bias else None,
+        # In float32, as attnx.t5_relative_bias gives it.
+        relative_bias=None if w.radius is None else learned(normal(w.heads, 2 * w.radius + 1).float()),
+        alibi_slopes=alibi_slopes(w.heads, device=device) if w.alibi else None,
+        sinks=learned(normal(w.heads)) if w.sinks else None,
+    )
+
+
+def _scattered_pages(key_counts: list[int], capacity: int, page_size: int) -> Tensor:
+    """A block table whose pages lie in no order, as in a server that has run for a while."""
+    in_use = torch.arange(0, capacity, page_size) < torch.tensor(key_counts)[:, None]
+    pages = torch.randperm(int(in_use.sum()), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    return torch.zeros(in_use.shape, dtype=torch.int32).masked_scatter(in_use, pages)

@@ -1,0 +1,120 @@
+"""The benchmark's results as tables, for the terminal or in Markdown."""
+
+from typing import NamedTuple
+
+from attnx._core.text import format_markdown, format_table
+from attnx._tools.bench.contestant import Side
+from attnx._tools.bench.results import PASSES, PEERS, Json, failures, fastest, timed_entries
+
+NOTHING = "-"
+_MOST_FAILURES = 8
+_FAILURE_WIDTH = 150
+
+_RATIO_COLUMNS = {
+    "attnx, all peers": (Side.UNFORCED, "all"),
+    "attnx, torch": (Side.UNFORCED, "torch"),
+    "no flash-attn, torch": (Side.WITHOUT_FLASH, "torch"),
+    "own kernel, all peers": (Side.OWN_KERNEL, "all"),
+    "own kernel, torch": (Side.OWN_KERNEL, "torch"),
+}
+
+
+class _Table(NamedTuple):
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def render(self, markdown: bool) -> str:
+        if markdown:
+            return f"{self.caption}\n\n{format_markdown(self.header, self.rows)}"
+        header = [title.replace(", ", ",\n") for title in self.header]
+        return f"{self.caption}\n{format_table(header, self.rows)}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return NOTHING
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _both(entry: Json, unit: str) -> str:
+    return "/".join(_number(entry[f"{which}_{unit}"]) for which in PASSES)
+
+
+def _times(report: Json) -> _Table:
+    rows = []
+    for workload, result in report["workloads"].items():
+        row = [workload]
+        for side in (Side.UNFORCED, Side.OWN_KERNEL, Side.TORCH, Side.FLASH_ATTN):
+            name, entry = fastest(result, (side,)) or ("", {})
+            label = (entry.get("route") or name).removeprefix("triton." if side is Side.OWN_KERNEL else "")
+            row.append(f"{_both(entry, 'ms')} {label}" if entry else NOTHING)
+        peaks = (timed_entries(result).get(name, {}).get("peak_mib") for name in ("attnx", "sdpa"))
+        rows.append([*row, "/".join(map(_number, peaks))])
+    header = ["workload", "attnx", "own kernel", "best of torch", "best flash-attn", "peak MiB, attnx/SDPA"]
+    return _Table("Milliseconds, forward/step.", header, rows)
+
+
+def _ratios(report: Json) -> _Table:
+    rows = []
+    for workload, result in report["workloads"].items():
+        ratios = (result["ratios"][side.value][peers] for side, peers in _RATIO_COLUMNS.values())
+        cells = (
+            "/".join(f"{ratio[which]:.2f}" for which in PASSES) if ratio else NOTHING for ratio in ratios
+        )
+        rows.append([workload, *cells])
+    caption = "The fastest peer's time over ours, forward/step. Above 1, attnx is faster."
+    return _Table(caption, ["workload", *_RATIO_COLUMNS], rows)
+
+
+def _short_steps(report: Json) -> _Table:
+    def best_ms(result: Json, sides: tuple[Side, ...]) -> float | None:
+        entries = [x for x in timed_entries(result).values() if x["side"] in sides]
+        times: list[float] = [x.get("one_thread_ms") or x["step_ms"] for x in entries]
+        return min(times, default=None)
+
+    rows = []
+    for workload, result in report["workloads"].items():
+        if ours := timed_entries(result).get("attnx", {}).get("one_thread_ms"):
+            peers = [best_ms(result, PEERS[name]) for name in ("all", "torch")]
+            ratios = (NOTHING if ms is None else f"{ms / ours:.2f}" for ms in peers)
+            rows.append([workload, _number(ours), _number(best_ms(result, (Side.OWN_KERNEL,))), *ratios])
+    header = ["workload", "attnx ms", "own kernel ms", "all peers, over attnx", "torch, over attnx"]
+    return _Table("Short steps again, with every contestant's backward on the calling thread.", header, rows)
+
+
+def _decoding(report: Json) -> _Table:
+    rows = []
+    for workload, result in report["workloads"].items():
+        entries = [(name, entry) for name, entry in timed_entries(result).items() if "graph_ms" in entry]
+        entries.sort(key=lambda pair: pair[1]["graph_ms"])
+        for sides in ((Side.UNFORCED,), (Side.OWN_KERNEL,), (Side.TORCH, Side.FLASH_ATTN)):
+            for name, entry in [pair for pair in entries if pair[1]["side"] in sides][:1]:
+                rate, copy = entry["cache_gb_per_s"], result["copy_gb_per_s"]
+                rows.append(
+                    [workload, name, *map(_number, (entry["graph_ms"], rate, copy)), f"{rate / copy:.0%}"]
+                )
+    header = ["workload", "contestant", "ms", "cache GB/s", "copy GB/s", "share"]
+    return _Table("Decoding in a CUDA graph: attnx, its own kernel and the fastest peer.", header, rows)
+
+
+def details(report: Json, markdown: bool = False) -> str:
+    """Every contestant that was timed, workload by workload."""
+    tables = []
+    for workload, result in report["workloads"].items():
+        entries = sorted(timed_entries(result).items(), key=lambda pair: pair[1]["step_ms"])
+        rows = [[name, _both(x, "ms"), _both(x, "tflops"), _number(x["peak_mib"])] for name, x in entries]
+        header = ["contestant", "ms forward/step", "TFLOP/s", "peak MiB"]
+        tables.append(_Table(f"{workload}: {result['description']}", header, rows))
+    return "\n\n".join(table.render(markdown) for table in tables)
+
+
+def summary(report: Json, markdown: bool = False) -> str:
+    """A line or two for each workload, and what went wrong."""
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    tables = (_times(report), _ratios(report), _short_steps(report), _decoding(report))
+    parts = [f"{report['device']}; {versions}", *(table.render(markdown) for table in tables if table.rows)]
+    if failed := failures(report):
+        lines = [f"- {' '.join(failure.split())[:_FAILURE_WIDTH]}" for failure in failed[:_MOST_FAILURES]]
+        parts.append("\n".join([f"Failures ({len(failed)}; the JSON has each in full):", *lines]))
+    return "\n\n".join(parts)

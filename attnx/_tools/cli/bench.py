@@ -1,0 +1,134 @@
+"""Time attnx and each of its backends beside torch's and flash-attn's own functions.
+
+  attnx bench --json results.json --chart results.png
+  attnx bench --only 't5-*,untuned' --contestants attnx,sdpa
+  attnx bench --shape 2,32/8,4096,128 --causal --alibi
+  attnx bench --load results.json --markdown
+
+A step is a forward and a backward. Sampled rows of every result are checked against the formula before it is
+timed. The exit code is 1 if a contestant failed; the others are timed all the same.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import attnx
+from attnx._tools.cli._flags import add_call_flags, described_workload, integer_from, present_device
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    several: dict[str, Any] = {"type": _names, "action": "extend", "default": []}
+    add(
+        "--only",
+        **several,
+        metavar="NAMES",
+        help="workloads, patterns or sets: standard (default), untuned, all",
+    )
+    add("--contestants", **several, metavar="NAMES", help="as in 'attnx,attnx/triton.*,math,sdpa,flex,fa4'")
+    add(
+        "--skip",
+        **several,
+        metavar="WORKLOAD:CONTESTANT",
+        help="leave one out, as in 'gemma2:fa2' or '*:flex'",
+    )
+    add("--device", help="cpu, mps or cuda:N; default: the best of this machine")
+    add(
+        "--jobs", type=integer_from(1), metavar="N", help="workloads that compile at once; default: by memory"
+    )
+    add(
+        "--budget", type=integer_from(1), metavar="MS", help="the time spent on each measurement; default: 70"
+    )
+    add(
+        "--timeout",
+        type=integer_from(1),
+        default=180,
+        metavar="S",
+        help="give up a contestant after this long",
+    )
+    add("--json", type=Path, metavar="FILE", help="save the results here, after each workload")
+    add("--chart", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add("--markdown", action="store_true", help="print the tables in Markdown")
+    add("--brief", action="store_true", help="print the summary alone, without every contestant's figures")
+    add("--load", type=Path, metavar="FILE", help="show saved results instead of measuring")
+    add_call_flags(parser, required=False)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from attnx._tools.bench import results, tables
+
+    _check_outputs(arguments)
+    report = _measure(arguments) if arguments.load is None else _load(arguments)
+    if not arguments.brief:
+        print(tables.details(report, arguments.markdown), end="\n\n")
+    print(tables.summary(report, arguments.markdown), flush=True)
+    if arguments.chart is not None:
+        from attnx._tools.bench.chart import draw_chart
+
+        draw_chart(report, arguments.chart)
+    return int(arguments.load is None and bool(results.failures(report)))
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the minutes of measuring rather than after."""
+    for path in (arguments.json, arguments.chart):
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise attnx.InvalidInputError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if arguments.chart is None:
+        return
+    if arguments.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise attnx.InvalidInputError(f"Cannot draw {arguments.chart}. Name a .png, .svg or .pdf file.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise attnx.UnsupportedError("--chart needs matplotlib. Run: pip install 'attnx[chart]'")
+
+
+def _load(arguments: argparse.Namespace) -> dict[str, Any]:
+    from attnx._tools.bench import results
+    from attnx._tools.bench.selection import select_workloads
+
+    measuring = ("contestants", "skip", "device", "jobs", "budget", "json")
+    if described_workload(arguments, on_gpu=False) or any(getattr(arguments, name) for name in measuring):
+        raise attnx.InvalidInputError(
+            "--load measures nothing. It goes with --only, --chart, --markdown and --brief."
+        )
+    report = results.load(arguments.load)
+    if arguments.only:
+        names = [workload.name for workload in select_workloads(arguments.only)]
+        report["workloads"] = {name: x for name, x in report["workloads"].items() if name in names}
+    return report
+
+
+def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    from attnx._tools.bench import make_inputs, results, runner, timing
+    from attnx._tools.bench.selection import Lineup, select_workloads
+    from attnx._tools.bench.worker import Job
+
+    device = present_device(arguments.device)
+    custom = described_workload(arguments, on_gpu=device.type == "cuda")
+    if custom is None and not arguments.only and device.type != "cuda":
+        raise attnx.InvalidInputError(
+            f"The standard workloads would take hours on {device}. Give a shape of your own, as in "
+            "--shape 1,8,1024,64 --causal, or name workloads with --only."
+        )
+    workloads = select_workloads(arguments.only or ([] if custom else ["standard"]))
+    if custom is not None:
+        inputs = make_inputs(custom, "meta")
+        attnx.explain(inputs.query, inputs.key, inputs.value, **inputs.dense_options())  # checks the options
+        workloads.append(custom)
+    lineup = Lineup(arguments.contestants, arguments.skip)
+    lineup.check(workloads)
+
+    report = results.new_report(device)
+    jobs = [Job(workload, device, lineup, arguments.budget or timing.BUDGET_MS) for workload in workloads]
+    workers = arguments.jobs or runner.default_workers(device)
+    for job, measured in runner.run_jobs(jobs, workers, arguments.timeout):
+        report["workloads"][job.workload.name] = results.completed(job.workload, measured)
+        if arguments.json is not None:
+            results.save(report, arguments.json)
+    return report

@@ -1,0 +1,110 @@
+"""Run an unchanged script under attnx.patch(), then show where its attention calls went and why.
+
+attnx run train.py --epochs 3
+attnx run -m package.train --epochs 3
+torchrun --nproc-per-node 8 -m attnx run train.py
+"""
+
+import argparse
+import atexit
+import collections
+import importlib.util
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Mapping
+
+from attnx._core.errors import InvalidInputError
+from attnx._core.text import format_table
+from attnx._routing import registry, router
+from attnx._routing.ranking import default_order
+from attnx._routing.router import Route
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m"
+    )
+    # One argument for both, since argparse would drop a "--" that followed a positional of its own.
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="a script and its arguments"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from attnx._integrations import patch
+
+    if not arguments.command:
+        raise InvalidInputError("There is nothing to run. Name a script, as in `attnx run train.py`.")
+    script = arguments.command[0]
+    sys.argv = list(arguments.command)
+    sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(script))
+    if not (_has_package(script) if arguments.is_module else os.path.exists(script)):
+        raise InvalidInputError(f"{script!r} was not found. Give a script's path, or -m and a module's name.")
+
+    summary = Summary(patch.left_to_torch)
+    router.observers.append(summary.record)
+    # The patch stays and the summary waits, since the script's threads may outlive its last line.
+    atexit.register(lambda: print(f"\n{summary}", file=sys.stderr))
+    patch.patch(aliases=True)
+    try:
+        if arguments.is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
+    except Exception:  # the script's own, which keeps its traceback even if attnx raised it
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        return 1
+    return 0
+
+
+def _has_package(module: str) -> bool:
+    """Only the top level, since looking further would import it ahead of the patch."""
+    package = module.partition(".")[0]
+    return bool(package and importlib.util.find_spec(package))
+
+
+class Summary:
+    """Counts calls by kind. Batch size and lengths are no part of a kind, so the table stays short."""
+
+    def __init__(self, left_to_torch: Mapping[str, int]) -> None:
+        self._left_to_torch = left_to_torch
+        self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
+        self._largest: dict[tuple[object, ...], Route] = {}
+        self._lock = threading.Lock()
+
+    def record(self, route: Route) -> None:
+        spec = route.spec
+        heads = (spec.heads, spec.kv_heads, spec.head_size, spec.value_size)
+        kind = (route.backend.name, route.why, spec.device.arch, spec.dtype, spec.features, heads)
+        with self._lock:
+            self._counts[kind] += 1
+            self._largest[kind] = max(self._largest.get(kind, route), route, key=_size)
+
+    def __str__(self) -> str:
+        routes = [(count, self._largest[kind]) for kind, count in self._counts.most_common()]
+        rows = [[str(count), route.backend.name, str(route.spec), _why(route)] for count, route in routes]
+        rows += [[str(count), "torch", "", reason] for reason, count in self._left_to_torch.items()]
+        if not rows:
+            return (
+                "attnx saw no attention call. It does not see other processes, hand-written attention, or "
+                "nn.MultiheadAttention without need_weights=False."
+            )
+        return f"attnx: attention calls\n{format_table(['calls', 'backend', 'largest call', 'why'], rows)}"
+
+
+def _size(route: Route) -> int:
+    return route.spec.q_rows * route.spec.kv_len
+
+
+def _why(route: Route) -> str:
+    """The grounds for the order, and the objection of each backend that would have come first."""
+    order, why = default_order(route.spec)
+    lines = [route.why]
+    if route.why == why:
+        for name in order[: order.index(route.backend.name)]:
+            backend = registry.backends()[name]
+            if not backend.capabilities.device_refusal(route.spec.device):
+                lines += [f"not {name}: {r.problem}" for r in registry.refusals(backend, route.spec)[:1]]
+    return "\n".join(lines)

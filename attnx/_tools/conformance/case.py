@@ -1,0 +1,127 @@
+"""The record from which a conformance case's tensors are made."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from attnx._core.call import Window
+from attnx._core.spec import dtype_name
+
+# How a tensor lies in memory. Gaps hold NaN, so that reading one shows.
+Layout = Literal[
+    "contiguous",
+    "swapped",  # its second and third last dimensions trade places: [B, L, H, D] for [B, H, L, D]
+    "sliced",  # the front of rows three times as wide, like one part of a fused projection
+    "odd",  # a row stride that is no multiple of 2
+    "misaligned",  # contiguous, but one element past an aligned address
+    "columns",  # the last dimension is not the densest
+    "shared",  # stride 0 along the third last dimension
+    "constant",  # all strides 0, like the gradient of a sum
+]
+MaskKind = Literal["random", "blocks", "left", "right", "holes", "float"]
+
+QKV = ("query", "key", "value")
+
+# Lengths suit Triton's interpreter and its small tiles. A GPU's tiles are up to 128 wide.
+GPU_STRETCH = 9
+_SMALLEST_STRETCHED = 10  # below this, a number means itself: one token, a window of three
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of a public function, and the gradients to take of it.
+
+    `mask` and `bias` spell a shape with the letters B, N, H, L, S and 1, as in "B11S".
+    """
+
+    name: str
+    call: Literal["dense", "packed", "cached"] = "dense"
+    dtype: torch.dtype = torch.bfloat16
+    batch: int = 2
+    rows: int | None = None  # N, which makes a dense call [B, N, H, L, D]
+    heads: int = 2
+    kv_heads: int | None = None
+    q_len: int = 41
+    kv_len: int | None = None
+    head_size: int = 64
+    value_size: int | None = None
+    q_lengths: tuple[int, ...] = ()  # of a packed call's sequences
+    kv_lengths: tuple[int, ...] = ()  # of a packed or cached call's; a packed call's default to q_lengths
+    spare: int = 0  # rows past the last offset, or a cache's room past its longest sequence
+    page_size: int | None = None
+    layout: Layout = "swapped"
+    kv_layout: Layout | None = None
+    term_layout: Layout = "contiguous"
+    d_out_layout: Layout = "swapped"
+    spread: float = 1.0  # the standard deviation of query and key
+    scale: float | None = None
+    is_causal: bool = False
+    q_offset: int | tuple[int, ...] | Literal["bottom_right"] = 0  # a tuple becomes a tensor
+    window: Window | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    alibi: Literal["H", "BH"] | None = None
+    sinks: bool = False
+    relative_reach: int | None = None  # R of a relative_bias
+    mask: str | None = None
+    mask_kind: MaskKind = "random"
+    nan_padding: bool = False  # NaN in what a [B, 1, 1, S] mask hides, and in a packed call's spare rows
+    bias: str | None = None
+    term_dtype: torch.dtype | None = None  # of bias, a float mask, relative_bias and sinks; None is `dtype`
+    return_lse: bool = False
+    deterministic: bool = False
+    gradients: tuple[str, ...] = QKV
+    stretches: bool = True
+    seed: int = 0
+
+    def sized_for(self, device: torch.device) -> "Case":
+        """The case with lengths that span several of the device's tiles."""
+        if device.type == "cpu" or not self.stretches:
+            return self
+        lengths = (
+            "q_len",
+            "kv_len",
+            "q_lengths",
+            "kv_lengths",
+            "spare",
+            "q_offset",
+            "window",
+            "relative_reach",
+        )
+        return replace(self, stretches=False, **{name: _stretch(getattr(self, name)) for name in lengths})
+
+    @property
+    def variant(self) -> str:
+        """Cases that agree in this can share compiled kernels."""
+        flags = {
+            self.call: True,
+            "paged": self.page_size is not None,
+            "offsets": isinstance(self.q_offset, tuple),
+            "softcap": self.softcap is not None,
+            "dropout": self.dropout_p > 0,
+            "alibi": self.alibi is not None,
+            "sinks": self.sinks,
+            "relative": self.relative_reach is not None,
+            "padding": self.has_key_padding,
+            "mask": self.mask is not None and self.mask_kind != "float" and not self.has_key_padding,
+            "added": self.mask is not None and self.mask_kind == "float",
+            "bias": self.bias is not None,
+            f"terms_{dtype_name(self.term_dtype or self.dtype)}": self.term_dtype not in (None, self.dtype),
+            "lse": self.return_lse,
+        }
+        learned = [f"d_{name}" for name in self.gradients if name not in QKV]
+        sizes = f"{self.head_size}x{self.value_size or self.head_size}"
+        return "-".join(
+            [dtype_name(self.dtype), sizes, *(name for name, on in flags.items() if on), *learned]
+        )
+
+    @property
+    def has_key_padding(self) -> bool:
+        return self.mask is not None and self.mask_kind != "float" and not set(self.mask) & set("HL")
+
+
+def _stretch(size: Any) -> Any:
+    if isinstance(size, tuple):
+        return tuple(map(_stretch, size))
+    return size * GPU_STRETCH if isinstance(size, int) and abs(size) >= _SMALLEST_STRETCHED else size

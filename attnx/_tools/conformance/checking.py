@@ -1,0 +1,133 @@
+"""Holds a backend's output, lse and gradients to the formula in float64."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._tools.conformance.case import Case
+from attnx._tools.conformance.dropout import checked_mask
+from attnx._tools.conformance.inputs import build, lay_out
+from attnx._tools.conformance.problem import CaseProblem
+from attnx._tools.conformance.tolerance import (
+    Comparison,
+    MismatchError,
+    allowance,
+    compare,
+    rounding_step,
+    row_peak,
+)
+from attnx.backends.math import formula
+
+_SEED = 1234
+_NOISE_DRAWS = 4
+
+
+class _Pass(NamedTuple):
+    """A forward pass in the public layout, with its graph."""
+
+    problem: CaseProblem
+    out: Tensor
+    lse: Tensor | None
+
+    def gradients(self, d_out: Tensor, d_lse: Tensor | None) -> dict[str, Tensor]:
+        pairs = [(self.out, d_out.to(self.out))]
+        if self.lse is not None and d_lse is not None and self.lse.requires_grad:
+            pairs.append((self.lse, d_lse.to(self.lse)))
+        outputs, d_outputs = zip(*pairs, strict=True)
+        leaves = [self.problem.arguments[name] for name in self.problem.gradients]
+        found = torch.autograd.grad(outputs, leaves, d_outputs, retain_graph=True, materialize_grads=True)
+        return dict(zip(self.problem.gradients, found, strict=True))
+
+
+def check(case: Case, backend: str | None, device: torch.device) -> list[Comparison]:
+    """Run the case on the backend, or unforced with None. Raises MismatchError if a result is wrong."""
+    return check_problem(build(case, device), backend)
+
+
+@torch.enable_grad()
+def check_problem(problem: CaseProblem, backend: str | None) -> list[Comparison]:
+    """`check` for a call whose tensors are given. It reseeds torch's generators."""
+    keep = checked_mask(problem, backend, _SEED) if problem.arguments.get("dropout_p") else None
+    leaves = problem.with_leaves()
+    torch.manual_seed(_SEED)
+    actual = _Pass(leaves, *leaves.run(backend))
+    copy = _for_reference(problem)
+    exact, plain = (_by_formula(copy.with_leaves(dtype), keep) for dtype in (torch.float64, None))
+
+    comparisons = list(_compare_outputs(actual, exact, plain))
+    if problem.gradients:
+        comparisons += _compare_gradients(actual, exact, plain)
+    if failures := [str(comparison) for comparison in comparisons if comparison.wrong]:
+        raise MismatchError("\n".join(failures))
+    return comparisons
+
+
+def _for_reference(problem: CaseProblem) -> CaseProblem:
+    """Contiguous, so that the reference rests on no library's handling of strides. MPS has no float64."""
+    device = torch.device("cpu") if problem.device.type == "mps" else problem.device
+    tensors = {name: x for name, x in problem.arguments.items() if isinstance(x, Tensor)}
+    return problem.changed(**{name: x.to(device).contiguous() for name, x in tensors.items()})
+
+
+def _by_formula(problem: CaseProblem, keep: Tensor | None) -> _Pass:
+    query = problem.arguments["query"]
+    out, lse = formula(problem.as_call(), query.dtype, None if keep is None else keep.to(query.device))
+    if problem.is_packed:
+        return _Pass(problem, out[0].transpose(0, 1), lse[0])
+    return _Pass(problem, out.unflatten(0, query.shape[:-3]), lse.unflatten(0, query.shape[:-3]))
+
+
+def _compare(name: str, actual: Tensor | None, exact: Tensor, plain: Tensor, allowed: Tensor) -> Comparison:
+    if actual is None or (actual.shape, actual.dtype) != (plain.shape, plain.dtype):
+        found = None if actual is None else f"{actual.dtype} {list(actual.shape)}"
+        raise MismatchError(f"{name}: is {found}, but must be {plain.dtype} {list(plain.shape)}")
+    return compare(name, actual.detach().to(exact.device), exact.detach(), allowed.detach())
+
+
+def _compare_outputs(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comparison]:
+    # A row with nothing visible is zero exactly.
+    allowed = allowance(exact.out, plain.out, 0.0) * (row_peak(exact.out) > 0)
+    yield _compare("out", actual.out, exact.out, plain.out, allowed)
+    if actual.problem.arguments.get("return_lse") and exact.lse is not None and plain.lse is not None:
+        # A relative error of the softmax's sum is an absolute one of its logarithm.
+        allowed = allowance(exact.lse, plain.lse, rounding_step(plain.out.dtype) / 2, by_row=False)
+        yield _compare("lse", actual.lse, exact.lse, plain.lse, allowed)
+
+
+def _compare_gradients(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comparison]:
+    generator = torch.Generator().manual_seed(_SEED)
+
+    def random_like(like: Tensor) -> Tensor:
+        return lay_out(torch.randn(like.shape, generator=generator).to(like), actual.problem.d_out_layout)
+
+    d_out = random_like(plain.out)
+    d_lse = None if actual.lse is None or plain.lse is None else random_like(plain.lse)
+    found, expected, baseline = (run.gradients(d_out, d_lse) for run in (actual, exact, plain))
+    noise = _rounding_noise(exact, d_out, d_lse, generator)
+    for name in expected:
+        allowed = allowance(expected[name], baseline[name], noise[name])
+        yield _compare(f"d_{name}", found[name], expected[name], baseline[name], allowed)
+
+
+def _rounding_noise(
+    exact: _Pass, d_out: Tensor, d_lse: Tensor | None, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """How far each gradient's rows move when the terms summed into them are rounded.
+
+    A gradient whose terms cancel says nothing of their size. A flash-style backward also takes each row's
+    sum(d_out * out) from the rounded output, and an error there acts just like a gradient of the lse. So
+    errors of one rounding step and random signs go back through the exact formula, from both outputs.
+    """
+
+    def errors(sizes: Tensor) -> Tensor:
+        signs = torch.randint(2, sizes.shape, generator=generator).to(sizes.device) * 2 - 1
+        return rounding_step(d_out.dtype) * sizes * signs
+
+    row_sums = d_out.double().norm(dim=-1) * exact.out.detach().square().mean(-1).sqrt()
+    row_sums = row_sums.T if exact.problem.is_packed else row_sums
+    if d_lse is not None:
+        row_sums = row_sums + d_lse.abs()
+    draws = [exact.gradients(errors(d_out.double()), errors(row_sums)) for _ in range(_NOISE_DRAWS)]
+    return {name: torch.stack([row_peak(draw[name]) for draw in draws]).amax(0) for name in draws[0]}

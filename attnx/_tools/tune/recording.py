@@ -1,0 +1,111 @@
+"""Notes the largest call of each kind, without holding on to its tensors, and makes a like one later."""
+
+import math
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.device import Device
+from attnx._core.spec import GRADIENT_FEATURES, CallSpec, Feature
+from attnx._routing import tuned
+from attnx._routing.forcing import Forced, forced_names
+from attnx._runtime import dispatch, signature
+from attnx.backends.operands import VECTOR_BYTES, without_broadcast
+
+# These are large, and no kernel's work depends on their values.
+_REDRAWN = (*OPERAND_FIELDS, "bias")
+# A float mask hides keys with such values. In a row of nothing else they would round the scores away.
+_HIDING = -1e3
+
+
+class _Layout(NamedTuple):
+    """A tensor without its values."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int  # enough of the storage offset to tell whether the rows are aligned
+    dtype: torch.dtype
+
+    def draw(self, generator: torch.Generator, spread: float) -> Tensor:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        storage = torch.empty(self.offset + last + 1, dtype=self.dtype, device=generator.device)
+        return storage.normal_(0, spread, generator=generator).as_strided(*self[:3])
+
+
+class _Values(NamedTuple):
+    """A copy on the host, since a CUDA graph's warm-up must leave nothing behind in the graph's pool."""
+
+    shape: torch.Size
+    unexpanded: Tensor
+
+
+class Sample:
+    """One call, as far as its speed depends on it."""
+
+    def __init__(self, call: Call, spec: CallSpec, wanted: frozenset[str]) -> None:
+        self.spec, self.wanted, self.device = spec, wanted, call.query.device
+        self._fields: dict[str, Any] = call._asdict()
+        for name, x in call._asdict().items():
+            if isinstance(x, Tensor) and name in _REDRAWN:
+                offset = int(x.storage_offset()) % VECTOR_BYTES
+                self._fields[name] = _Layout(x.shape, x.stride(), offset, x.dtype)
+            elif isinstance(x, Tensor):
+                self._fields[name] = _Values(x.shape, without_broadcast(x.detach()).to("cpu", copy=True))
+
+    def make_call(self, generator: torch.Generator) -> Call:
+        """The call on new tensors, none of which requires grad."""
+        # Scores of unit size, since the gradients of a softmax that is all but one-hot are mostly rounding.
+        query_spread = 1 / max(abs(self.spec.scale) * math.sqrt(self.spec.head_size), 1)
+        fields = dict(self._fields)
+        for name, kept in self._fields.items():
+            if isinstance(kept, _Layout):
+                fields[name] = kept.draw(generator, query_spread if name == "query" else 1)
+            elif isinstance(kept, _Values):
+                fields[name] = kept.unexpanded.to(self.device, copy=True).expand(kept.shape)
+        if (mask := fields["attn_mask"]) is not None and mask.is_floating_point():
+            torch.threshold_(without_broadcast(mask), _HIDING, -torch.inf)
+        return Call(**fields)
+
+
+class Recording:
+    """Within its block, collects a sample for each device and kind of call, from every thread."""
+
+    def __init__(self) -> None:
+        self.samples: dict[tuple[Device, str], Sample] = {}
+        self.forced_calls = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Recording":
+        dispatch.recorders.append(self._note)
+        signature.plans.clear()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        dispatch.recorders.remove(self._note)
+
+    def _note(self, call: Call, spec: CallSpec, forced: Forced, needed: frozenset[str]) -> None:
+        # Only math runs a transform, and a capture allows no copy to the host.
+        if Feature.TRANSFORMS in spec.features or dispatch.has_nothing_to_compute(call):
+            return
+        if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        key, wanted = (spec.device, tuned.kind_of(spec)), _wanted(spec, needed)
+        with self._lock:
+            known = self.samples.get(key)
+            if forced_names(forced):
+                self.forced_calls += 1
+            elif known is None or _weight(spec, wanted) > _weight(known.spec, known.wanted):
+                self.samples[key] = Sample(call, spec, wanted)
+
+
+def _wanted(spec: CallSpec, needed: frozenset[str]) -> frozenset[str]:
+    """A call that is routed for training is timed with a backward, even if this run of it has none."""
+    terms = (name for name, feature in GRADIENT_FEATURES.items() if feature in spec.features)
+    return needed.intersection(terms).union(OPERAND_FIELDS) if spec.trains else frozenset()
+
+
+def _weight(spec: CallSpec, wanted: frozenset[str]) -> tuple[int, int]:
+    return len(wanted), spec.q_rows * spec.kv_len

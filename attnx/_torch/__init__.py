@@ -1,0 +1,1 @@
+"""What attnx needs to know of torch's state: tracers, checkpoints and its private names."""

@@ -1,0 +1,176 @@
+"""What the conformance suite cannot see of the Triton kernels, such as their resources and compilations."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnx
+from attnx._core.call import Call
+from attnx._core.device import find_device
+
+pytest.importorskip("triton")
+
+from attnx.backends.triton import launch
+from attnx.backends.triton.hopper.split_sum import SplitSum
+from attnx.backends.triton.planning import Plan
+from attnx.backends.triton.portable import launcher_for
+from attnx.backends.triton.problem import operand
+from attnx.backends.triton.replay import Replayer
+from attnx.backends.triton.tiles import table_for
+from benchmarks.resources import ARCHITECTURES, rows_of
+from tests.conformance.support import OWN_KERNELS
+
+
+def run_compiler(*arguments):
+    """In a process of its own, since Triton either interprets or compiles."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    root = Path(__file__).parents[3]
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+
+
+def cases_by_architecture():
+    """Of the cards that share a table, the one with the least shared memory takes all rows, under load."""
+    for name in ARCHITECTURES:
+        device = find_device(name)
+        sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
+        if name == min(sharers, key=lambda other: find_device(other).shared_memory):
+            loads = dict.fromkeys(rows_of(device), "biased") | {"float16:64": "everything"}
+            yield pytest.param(name, [f"{row}:{load}" for row, load in loads.items()], id=name)
+        else:
+            yield pytest.param(name, ["float16:64:plain"], id=name)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
+@pytest.mark.parametrize(("architecture", "cases"), list(cases_by_architecture()))
+def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
+    done = run_compiler("-m", "benchmarks.resources", architecture, "--only", *cases)
+    print(done.stdout)  # with -rP, the report of registers and spills
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("key_gradients") >= len(cases)
+    for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
+        assert (kernel in done.stdout) == (architecture == "sm_90")
+
+
+def test_tiles_that_exceed_shared_memory_fail_the_check():
+    script = """
+from attnx._core.device import find_device
+from attnx.backends.triton.tiles import table_for
+from benchmarks import resources
+
+table = table_for(find_device("sm_86"))
+row = table["half", 256]
+table["half", 256] = row._replace(forward=row.forward._replace(queries=128, keys=128, warps=8, stages=1))
+compiler = resources.Compiler
+resources.Compiler = lambda device: compiler(device, only=("attend",))
+raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
+"""
+    done = run_compiler("-c", script)
+    assert (done.returncode, "TOO MUCH" in done.stdout) == (1, True), done.stderr
+
+
+@pytest.mark.parametrize(("size", "width"), [(40, 32), (64, 32), (72, 64), (128, 64)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transposed, device):
+    sums = torch.randn(2, 3, 37, size, device=device)
+    query = sums.half().transpose(1, 2).contiguous().transpose(1, 2) if is_transposed else sums.half()
+    split = SplitSum(query, width)
+    for half, columns in zip(split.halves, sums.split(width, 3), strict=True):
+        half += columns
+    plan = Plan(Call(query, query, query, 0.5), launcher_for(query.device))
+    assert torch.equal(split.finish(plan), (sums * 0.5).half())
+
+
+def test_a_pair_bias_and_its_five_dimensional_operands_reach_the_kernels_uncopied(device, monkeypatch):
+    query, key, value = torch.randn(3, 2, 3, 11, 2, 16, device=device).half().transpose(3, 4)
+    bias = torch.randn(2, 1, 2, 11, 11, device=device).half().requires_grad_()
+    mask = torch.rand(2, 3, 1, 1, 11, device=device) < 0.8
+    problems, start = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda plan, *x: start(plan, *x) or problems.append(plan.problem))
+    out = attnx.scaled_dot_product_attention(query, key, value, mask, bias=bias, backend="triton.portable")
+    out.sum().backward()
+    assert len(problems) == 2
+    for problem in problems:
+        read = [x.pointer for x in (problem.query, problem.key, problem.value, problem.bias, problem.mask)]
+        assert [x.data_ptr() for x in read] == [x.data_ptr() for x in (query, key, value, bias, mask)]
+
+
+def test_a_tape_gives_a_gpus_launches_the_addresses_of_the_new_tensors():
+    launches = []
+
+    class Listener(launch.Launcher):
+        def prepare(self, *_):
+            return lambda *arguments: launches.append(arguments)
+
+    def one_pass(launcher, x, y):
+        scratch = x.new_ones(4, 8)
+        scratch[2:].mul_(y[0, 0])
+        launcher(None, 1, None, (operand(x[1:][None, None]), scratch.T[3], y, 7), ())
+        return (scratch[1:],)
+
+    replayer, launcher = Replayer(one_pass), Listener(find_device("sm_90"))
+    for _ in range(2):
+        replayer(launcher, *torch.randn(2, 4, 8))  # in one storage, unlike the next two
+    x, y = torch.randn(4, 8), torch.randn(4, 8)
+    (result,) = replayer(launcher, x, y)
+    assert launches[2] == ((x[1].data_ptr(), 24, 24, 8), result.data_ptr() - 5 * 4, y.data_ptr(), 7)
+    assert torch.equal(result[:, 0], torch.tensor([1, y[0, 0], y[0, 0]]))
+
+
+class Rewrapping(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Rewrapping])
+def test_a_tape_keeps_every_write(kind):
+    def one_pass(launcher, x):
+        scratch = x.new_ones(4)
+        scratch[0].zero_()
+        torch.add(scratch[1], x[1], out=scratch[2])
+        scratch[3] += x[3]
+        return scratch
+
+    replayer, launcher = Replayer(one_pass), launch.Launcher(find_device("sm_90"))
+    for value in range(4):
+        x = torch.full((4,), float(value)).as_subclass(kind)
+        assert replayer(launcher, x).tolist() == [0, 1, 1 + value, 1 + value]
+
+
+def test_recording_a_tape_leaves_no_tensor_to_the_garbage_collector():
+    replayer, launcher = Replayer(lambda _, x: x[1:] + 1), launch.Launcher(find_device("sm_90"))
+    gc.disable()
+    try:
+        for _ in range(3):
+            result = weakref.ref(replayer(launcher, torch.randn(4)))
+            assert result() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", OWN_KERNELS)
+def test_a_new_length_compiles_nothing(backend, monkeypatch):
+    def step(batch, queries, keys, **options):
+        query, key = (
+            torch.randn(batch, 4, length, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            for length in (queries, keys)
+        )
+        attnx.scaled_dot_product_attention(query, key, key, backend=backend, **options).sum().backward()
+        attnx.scaled_dot_product_attention(query, key, key, backend=backend).backward(query.detach())
+
+    for length in (100, 4000):  # short and long calls may use different kernels
+        step(2, length, length)
+    compiled, compile_kernel = [], launch.compile_kernel
+    monkeypatch.setattr(launch, "compile_kernel", lambda *x: compiled.append(x[0]) or compile_kernel(*x))
+    for batch, queries, keys in ((1, 1, 1), (3, 16, 77), (2, 128, 128), (16, 1001, 17), (1, 5000, 5000)):
+        step(batch, queries, keys, is_causal=queries == keys, window=(keys // 2, None))
+    assert compiled == []

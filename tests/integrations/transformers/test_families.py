@@ -1,0 +1,177 @@
+"""Each family gives stock transformers' logits, gradients and tokens, from structure alone."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attnx
+from tests.integrations.transformers.families import (
+    FAMILIES,
+    VOCABULARY,
+    assert_close,
+    assert_same_step,
+    batch,
+    build,
+    features,
+    logits_and_gradients,
+    pair,
+)
+
+DENSE = {"bool_mask", "bias"}
+GENERATORS = [name for name in FAMILIES if name not in ("bert", "modernbert", "vit", "whisper")]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_and_gradients(name, calls):
+    stock, ours = pair(name)
+    assert_same_step(stock, ours, batch(name))
+    assert FAMILIES[name].features <= features(calls)
+    assert "key_padding" not in features(calls)
+    for padding in ("left", "right"):
+        assert_same_step(stock, ours, batch(name, padding))
+    assert ("key_padding" in features(calls)) == (name != "vit")
+    assert not DENSE & features(calls)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_name_alone_does_the_same(name, calls):
+    assert_same_step(build(name), build(name, "attnx"), batch(name, "left"))
+    assert FAMILIES[name].features <= features(calls)
+    assert not DENSE & features(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom", "mpt", "falcon_alibi", "t5"])
+def test_padding_between_real_tokens(name):
+    """Bloom and Falcon count positions over real tokens; MPT and T5 count every token."""
+    assert_same_step(*pair(name), batch(name, "middle"))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bloom", "mpt", "falcon_alibi"])
+def test_a_decoder_made_bidirectional(name):
+    stock, ours = pair(name, is_causal=False)
+    assert_same_step(stock, ours, batch(name, "right"))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "bloom", "mpt", "falcon_alibi", "t5"])
+def test_bf16_weights(name):
+    """Sinks, slopes and biases come in a dtype of their own."""
+    stock, ours = pair(name)
+    inputs = batch(name, "middle")
+    exact = logits_and_gradients(stock, inputs)["logits"]
+    errors = [
+        (logits_and_gradients(m.bfloat16(), inputs)["logits"] - exact).abs().median() for m in (stock, ours)
+    ]
+    assert errors[1] <= 2 * errors[0]
+
+
+def test_bloom_with_sliced_projections():
+    stock = build("bloom", pretraining_tp=2, slow_but_exact=True)
+    torch.nn.init.normal_(stock.transformer.h[0].self_attention.dense.bias)
+    assert_same_step(stock, attnx.enable(copy.deepcopy(stock)), batch("bloom"))
+
+
+def generate(model, inputs, **options):
+    result = model.generate(
+        **inputs, max_new_tokens=5, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return {"logits": torch.stack(result.logits), "tokens": result.sequences}
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_left_padded_generation(name, calls):
+    stock, ours = pair(name)
+    inputs = batch(name, "left")
+    inputs.pop("decoder_input_ids", None)
+    expected = generate(stock, inputs, use_cache=True)
+    assert_close(generate(ours, inputs, use_cache=True), expected)
+    assert not DENSE & features(calls)
+    assert_close(generate(ours, inputs, use_cache=True, cache_implementation="static"), expected)
+    assert "bool_mask" not in features(calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["t5", "whisper"])
+def test_generation_from_a_decoder_prompt(name, cache):
+    stock, ours = pair(name)
+    inputs = batch(name)
+    inputs["decoder_input_ids"][:, 0] = stock.config.decoder_start_token_id
+    assert_close(generate(ours, inputs, cache_implementation=cache), generate(stock, inputs))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bloom", "mpt", "t5"])
+def test_several_tokens_after_a_cache(name):
+    """Queries that are neither the first keys nor a single last one, as in assisted generation."""
+    inputs = batch(name)
+    field = "decoder_input_ids" if name == "t5" else "input_ids"
+
+    def second_half(model):
+        first, second = inputs[field].split([6, inputs[field].shape[1] - 6], dim=1)
+        cache = model(**inputs | {field: first}, use_cache=True).past_key_values
+        return {"logits": model(**inputs | {field: second}, past_key_values=cache, use_cache=True).logits}
+
+    stock, ours = pair(name)
+    assert_close(second_half(ours), second_half(stock))
+
+
+DROPOUT = {
+    "llama": {"attention_dropout": 0.3},
+    "bloom": {"attention_dropout": 0.3},
+    "falcon_alibi": {"attention_dropout": 0.3},
+    "mpt": {},
+    "t5": {"dropout_rate": 0.3},
+    "umt5": {"dropout_rate": 0.3},
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", DROPOUT)
+def test_checkpointing_with_dropout(name, reentrant, calls):
+    model = build(name, "attnx", **DROPOUT[name]).train()
+    if name == "mpt":  # its config takes only an integer
+        for block in model.transformer.blocks:
+            block.attn.attn_dropout_p = 0.3
+    inputs = batch(name, "right") | {"use_cache": False}
+    torch.manual_seed(2)
+    expected = logits_and_gradients(model, inputs)
+    forward_calls = len(calls)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.manual_seed(2)
+    assert_close(logits_and_gradients(model, inputs), expected)
+    assert len(calls) == 3 * forward_calls
+    assert {spec.dropout_p for spec in calls} == {0.3}
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.seen.update(x.shape for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        return result
+
+
+@pytest.mark.parametrize("name", ["gemma2", "modernbert", "bloom", "mpt", "falcon_alibi", "t5", "umt5"])
+def test_the_model_makes_no_square_tensor(name, monkeypatch):
+    length = 23
+    tokens = torch.randint(2, VOCABULARY, (2, length))
+    inputs = {"input_ids": tokens, "attention_mask": torch.arange(length) < torch.tensor([[length], [9]])}
+    if name.endswith("t5"):
+        inputs["decoder_input_ids"] = tokens
+
+    def squares(model):
+        with Shapes() as shapes:
+            model(**inputs)
+        return [shape for shape in shapes.seen if shape.count(length) > 1]
+
+    stock, ours = pair(name)
+    # At this size a backend's one block is the whole square, so the attention itself is left out.
+    monkeypatch.setattr(
+        "attnx._integrations.transformers._attend.scaled_dot_product_attention", lambda q, *_, **__: q
+    )
+    assert squares(stock)
+    assert not squares(ours)

@@ -1,0 +1,195 @@
+"""Packing, masks that attnx has no option for, and masks that the model computes with."""
+
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+
+import attnx
+from attnx._integrations.transformers import _attend
+from tests.integrations.transformers.families import (
+    LENGTH,
+    VOCABULARY,
+    WINDOW,
+    assert_close,
+    assert_same_step,
+    batch,
+    build,
+    features,
+    logits_and_gradients,
+    pair,
+)
+
+
+@pytest.fixture
+def _fresh_compiler():
+    """Every model's forward starts in the same decorator, whose recompilations would add up."""
+    torch.compiler.reset()
+
+
+def packed_batch():
+    rows = [(7, 1, 11), (13, 6)]
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    return batch("llama") | {"position_ids": positions, "use_cache": False}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v3"])
+def test_packing_from_positions(name, calls):
+    assert_same_step(*pair(name), packed_batch())
+    assert all("packed" in features([spec]) and (spec.batch, spec.q_len) == (5, 13) for spec in calls)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss", "falcon", "falcon_alibi"])
+def test_packing_matches_stock_however_the_model_builds_its_mask(name):
+    assert_same_step(*pair(name), packed_batch())
+
+
+def collated():
+    documents = [{"input_ids": torch.randint(2, VOCABULARY, (length,)).tolist()} for length in (7, 3, 9)]
+    inputs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
+@pytest.mark.parametrize("mask", [None, "ones", "4-D"])
+def test_a_collators_boundaries_hold_where_transformers_would_not_detect_packing(mask, calls):
+    stock, ours = pair("llama")
+    inputs = collated()
+    expected = stock(**inputs, use_cache=False).logits
+    masks = {"ones": torch.ones(1, LENGTH), "4-D": torch.full((1, 1, LENGTH, LENGTH), -torch.inf).triu(1)}
+    actual = ours(**inputs, attention_mask=masks.get(mask), use_cache=True).logits
+    assert_close({"logits": actual}, {"logits": expected})
+    assert ("packed" in features(calls)) == (mask != "4-D")
+
+
+def test_a_collators_boundaries_are_refused_after_a_cache():
+    model = build("llama", "attnx")
+    inputs = collated()
+    cache = model(inputs["input_ids"]).past_key_values
+    with pytest.raises(attnx.InvalidInputError, match="19 queries and 38 keys"):
+        model(**inputs, past_key_values=cache)
+
+
+def test_a_mask_of_ones_is_no_mask(calls):
+    build("llama", "attnx")(**batch("llama"), attention_mask=torch.ones(2, LENGTH))
+    assert features(calls) == {"causal", "gqa", "backward"}
+
+
+def test_a_window_that_hides_nothing_is_no_window(calls):
+    for width, is_window in ((LENGTH, False), (LENGTH - 1, True)):
+        assert_same_step(*pair("mistral", sliding_window=width), batch("mistral"))
+        assert ("window" in features(calls)) == is_window
+
+
+def test_the_output_is_not_copied(monkeypatch):
+    results = []
+
+    def attention(*arguments, **options):
+        results.append(attnx.scaled_dot_product_attention(*arguments, **options))
+        return results[-1]
+
+    monkeypatch.setattr(_attend, "scaled_dot_product_attention", attention)
+    model = build("llama", "attnx")
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: results.append(args[0]))
+    model(**batch("llama"), use_cache=False)
+    assert results[0].data_ptr() == results[1].data_ptr()
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "t5", "mpt"])
+def test_the_callers_own_4d_mask(name):
+    hidden = (torch.rand(2, 1, LENGTH, LENGTH) < 0.5) & ~torch.eye(LENGTH, dtype=torch.bool)
+    mask = hidden * torch.finfo(torch.float32).min
+    stock, ours = pair(name)
+    if name == "t5":
+        stock, ours = stock.encoder, ours.encoder
+    tokens = batch(name)["input_ids"]
+    assert_close(
+        {"out": ours(tokens, attention_mask=mask)[0]}, {"out": stock(tokens, attention_mask=mask)[0]}
+    )
+
+
+def causal_mask(model, padding, **options):
+    return create_causal_mask(model.config, torch.empty(2, LENGTH, 1), padding, None, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"or_mask_function": lambda b, h, q, k: k < 8},
+        {"and_mask_function": lambda b, h, q, k: (q - k) % 3 == 0},
+        {"block_sequence_ids": (torch.arange(LENGTH) // 5).expand(2, -1)},
+    ],
+    ids=["or", "and", "blocks"],
+)
+def test_an_unknown_pattern_is_evaluated(options, calls):
+    inputs = batch("llama", "right")
+
+    def logits(model):
+        mask = causal_mask(model, inputs["attention_mask"], **options)
+        return {"logits": model(inputs["input_ids"], attention_mask=mask).logits[:, :14]}
+
+    stock, ours = pair("llama")
+    assert_close(logits(ours), logits(stock))
+    assert "bool_mask" in features(calls)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: torch.ones(1) + mask,
+        lambda mask: mask == 0,
+        lambda mask: mask[:, :, 2:],
+        lambda mask: torch.cat([mask, mask], dim=3),
+        lambda mask: mask.exp(),
+        lambda mask: ~mask.to(torch.bool),
+    ],
+)
+def test_model_code_sees_the_eager_mask(use):
+    padding = batch("llama", "left")["attention_mask"]
+    stock, ours = pair("llama")
+    assert torch.equal(use(causal_mask(ours, padding)), use(causal_mask(stock, padding)))
+
+
+def test_a_write_to_the_mask_counts():
+    tokens = batch("llama")["input_ids"]
+
+    def logits(model):
+        mask = causal_mask(model, None)
+        mask[:, :, 5:, 2] = torch.finfo(torch.float32).min
+        return {"logits": model(tokens, attention_mask=mask).logits}
+
+    stock, ours = pair("llama")
+    assert_close(logits(ours), logits(stock))
+
+
+@pytest.mark.parametrize("name", ["mistral", "modernbert", "bloom", "mpt", "falcon_alibi", "t5"])
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_a_full_graph(name):
+    stock, ours = pair(name)
+    inputs = batch(name, "left") | {"use_cache": False}
+    ours.compile(fullgraph=True, backend="eager")
+    assert_close(logits_and_gradients(ours, inputs), logits_and_gradients(stock, inputs))
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_a_window_stays_structure_in_a_full_graph():
+    model = build("mistral", "attnx")
+    arguments = (model.config, torch.empty(2, LENGTH, 1), None, None)
+    mask = torch.compile(create_sliding_window_causal_mask, fullgraph=True, backend="eager")(*arguments)
+    assert (mask.is_causal, mask.window, mask.allowed) == (True, (WINDOW - 1, None), None)
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_generation_over_a_static_cache_in_a_full_graph():
+    """What generate() does on a GPU. The mask is made outside the graph, and is one of its inputs."""
+    stock, ours = pair("llama")
+    inputs = batch("llama", "left") | {"max_new_tokens": 5}
+    ours.compile(fullgraph=True, backend="eager")
+    assert torch.equal(ours.generate(**inputs, cache_implementation="static"), stock.generate(**inputs))
+
+
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_packing_in_a_full_graph():
+    stock, ours = pair("llama")
+    ours.compile(fullgraph=True, backend="eager")
+    assert_same_step(stock, ours, packed_batch())

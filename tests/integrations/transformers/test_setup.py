@@ -1,0 +1,174 @@
+"""Switching a model over and back, saving it, and what is refused."""
+
+import copy
+import functools
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import attnx
+from tests.integrations.transformers.families import (
+    ENCODER,
+    IDS,
+    T5,
+    assert_same_step,
+    batch,
+    build,
+    features,
+    pair,
+)
+
+ROOT = Path(__file__).parents[3]
+GPT_NEO = {**IDS, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}
+
+
+def test_the_name_works_when_transformers_is_imported_later(tmp_path):
+    build("bloom").save_pretrained(tmp_path)
+    script = f"""
+import sys, torch, attnx
+from attnx._integrations.transformers import register_name
+register_name()
+assert "transformers" not in sys.modules
+from transformers import BloomForCausalLM
+model = BloomForCausalLM.from_pretrained({str(tmp_path)!r}, attn_implementation="attnx")
+attnx._routing.router.observers.append(lambda route: print(route.spec))
+model(torch.tensor([[3, 4, 5]]))
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("causal, alibi") == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "bloom", "falcon_alibi"])
+def test_saved_files_are_unchanged(name, tmp_path):
+    saved = []
+    for folder, model in zip(("stock", "ours"), pair(name), strict=True):
+        model(**batch(name))
+        model.save_pretrained(tmp_path / folder)
+        saved.append(
+            {file: (tmp_path / folder / file).read_bytes() for file in os.listdir(tmp_path / folder)}
+        )
+    assert saved[0] == saved[1]
+    assert "model.safetensors" in saved[1]
+
+
+@pytest.mark.parametrize("name", ["t5", "umt5", "mpt", "falcon_alibi"])
+def test_other_models_and_copies(name, calls):
+    stock, ours = pair(name)
+    stock(**batch(name))
+    assert not calls
+    assert_same_step(stock, pickle.loads(pickle.dumps(ours)), batch(name))
+    assert calls
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom", "falcon_alibi"])
+def test_switching_back(name, calls):
+    stock, ours = pair(name)
+    ours.config._attn_implementation = stock.config._attn_implementation
+    assert_same_step(stock, ours, batch(name, "left"))
+    assert not calls
+
+
+def test_set_attn_implementation(calls):
+    model = build("llama")
+    model.set_attn_implementation("attnx")
+    assert_same_step(build("llama"), model, batch("llama", "left"))
+    assert len(calls) == 2
+
+
+def test_a_wrapped_model(calls):
+    wrapper = torch.nn.ModuleDict({"inner": build("t5")})
+    assert attnx.enable(wrapper) is wrapper
+    wrapper["inner"](**batch("t5"))
+    assert len(calls) == 6
+
+
+def test_each_part_of_a_composite_model(calls):
+    text = {**IDS, **ENCODER, "eos_token_id": 3}
+    config = transformers.CLIPConfig(
+        text_config=text, vision_config=ENCODER | {"image_size": 16, "patch_size": 4}
+    )
+    stock = transformers.CLIPModel(config).eval()
+    inputs = batch("llama", "right") | batch("vit")
+    ours = attnx.enable(copy.deepcopy(stock))
+    torch.testing.assert_close(
+        ours(**inputs).logits_per_text, stock(**inputs).logits_per_text, atol=1e-4, rtol=0
+    )
+    assert ["causal" in features([spec]) for spec in calls].count(True) == 2
+    assert len(calls) == 4
+
+
+def test_a_part_out_of_reach_keeps_its_attention(calls):
+    parts = {"reached": build("llama"), "own": transformers.GPTNeoModel(transformers.GPTNeoConfig(**GPT_NEO))}
+    attnx.enable(torch.nn.ModuleDict(parts))
+    assert [part.config._attn_implementation for part in parts.values()] == ["attnx", "eager"]
+
+
+def test_a_model_out_of_reach_is_an_error():
+    model = transformers.GPTNeoModel(transformers.GPTNeoConfig(**GPT_NEO))
+    with pytest.raises(attnx.InvalidInputError, match="no attention layer of GPTNeoModel"):
+        attnx.enable(model)
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.OpenAIGPTConfig(vocab_size=8, n_embd=8, n_layer=1, n_head=2),
+        transformers.GPTNeoConfig(**GPT_NEO),
+    ],
+    ids=["own attention", "table of classes"],
+)
+def test_the_name_is_an_error_for_a_model_out_of_reach(config):
+    with pytest.raises(attnx.InvalidInputError, match="reaches no attention layer"):
+        transformers.AutoModel.from_config(config, attn_implementation="attnx")
+
+
+@pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), "t5-small"])
+def test_something_else_is_an_error(model):
+    with pytest.raises(attnx.InvalidInputError, match="must be a transformers model"):
+        attnx.enable(model)
+
+
+def test_a_forward_bound_before_the_switch(calls):
+    """accelerate keeps a layer's forward as _old_forward. Any other stand-in cannot be updated."""
+    build("falcon_alibi", "attnx")
+    model = build("falcon_alibi")
+    layer = model.transformer.h[0].self_attention
+    layer.forward = functools.partial(lambda layer, *a, **k: layer._old_forward(*a, **k), layer)
+    with pytest.raises(attnx.InvalidInputError, match="has been replaced"):
+        attnx.enable(model)
+    layer._old_forward = type(layer).forward.__wrapped__.__get__(layer)
+    assert_same_step(build("falcon_alibi"), attnx.enable(model), batch("falcon_alibi"))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "whisper", "t5", "umt5", "bloom", "mpt", "falcon"])
+def test_output_attentions_is_refused(name):
+    with pytest.raises(attnx.InvalidInputError, match="output_attentions"):
+        pair(name)[1](**batch(name), output_attentions=True)
+    model = build(name, "eager")
+    model.config.output_attentions = True
+    if name.endswith("t5"):  # each stack has a copy of the config
+        model.encoder.config.output_attentions = True
+    with pytest.raises(attnx.InvalidInputError, match="output_attentions"):
+        attnx.enable(model)(**batch(name))
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "t5"])
+def test_a_head_mask_is_refused(name):
+    with pytest.raises(attnx.InvalidInputError, match="head_mask"):
+        pair(name)[1](**batch(name), head_mask=torch.ones(4))
+
+
+def test_a_relative_of_t5_passes_its_dense_bias(calls):
+    config = transformers.Pop2PianoConfig(**T5)
+    stock = transformers.Pop2PianoForConditionalGeneration(config).eval()
+    assert_same_step(stock, attnx.enable(copy.deepcopy(stock)), batch("t5", "right"))
+    assert "bias_grad" in features(calls)

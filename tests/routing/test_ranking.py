@@ -1,0 +1,90 @@
+"""The default order, on cards that are only named."""
+
+import pytest
+import torch
+
+import attnx
+from attnx._routing import router
+
+NO_BUILD = {"flash": None, "triton": "3.6.0"}
+
+
+@pytest.fixture(autouse=True)
+def _no_shapes_built(monkeypatch):
+    monkeypatch.setattr(router, "_built_shapes", set())
+
+
+def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
+    query, key = (
+        torch.empty(*shape[:2], n, shape[3], dtype=torch.float16, device="meta", requires_grad=trains)
+        for n in (shape[2], keys or shape[2])
+    )
+    return attnx.explain(query, key, key, device=device, assume=NO_BUILD | dict(assume), **options).backend
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "without_fa4", "with_fa4"),
+    [
+        ((2, 16, 8192, 128), {}, "triton.hopper", "flash.fa4"),
+        ((2, 16, 8192, 64), {}, "sdpa.cudnn", "flash.fa4"),
+        ((2, 16, 8192, 128), {"window": (1023, 0)}, "triton.hopper", "triton.hopper"),
+        ((16, 16, 1000, 128), {"is_causal": True}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((2, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((2, 16, 4096, 64), {}, "sdpa.cudnn", "flash.fa4"),
+        ((2, 16, 4096, 64), {"softcap": 9.0}, "triton.portable", "triton.portable"),
+        ((16, 12, 1024, 64), {"is_causal": True, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
+        ((32, 8, 1, 128), {"keys": 8192, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
+    ],
+)
+def test_an_h100s_order_follows_options_head_size_and_length(shape, options, without_fa4, with_fa4):
+    assert first_choice("sm_90", shape, **options) == without_fa4
+    assert first_choice("sm_90", shape, {"flash.fa4": "4.0.0b43"}, **options) == with_fa4
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((8, 12, 2048, 64), "triton.hopper"),
+        ((2, 12, 2048, 64), "triton.portable"),
+        ((384, 4, 384, 32), "triton.hopper"),
+        ((64, 4, 384, 32), "triton.portable"),
+        ((8, 12, 2048, 128), "triton.portable"),
+    ],
+)
+def test_a_learned_bias_takes_hoppers_kernels_if_it_is_large(shape, expected):
+    bias = torch.empty(1, *shape[1:3], shape[2], dtype=torch.float16, device="meta", requires_grad=True)
+    assert first_choice("sm_90", shape, bias=bias) == expected
+
+
+def test_a_causal_call_is_as_long_as_the_keys_that_it_sees():
+    prefill = {"shape": (1, 32, 128, 128), "keys": 48000, "trains": False, "is_causal": True, "softcap": 9.0}
+    assert first_choice("sm_90", **prefill, q_offset=48000 - 128) == "triton.hopper"
+    assert first_choice("sm_90", **prefill) == "triton.portable"
+
+
+def test_the_order_on_cdna_counts_the_backward():
+    call = ("gfx942", (2, 16, 4096, 128), {"flash.ck": "2.8.3"})
+    assert first_choice(*call, trains=False) == "flash.ck"
+    assert first_choice(*call, trains=True) == "sdpa.flash"
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("sm_75", "sdpa.efficient"),
+        ("sm_80", "flash.fa2"),
+        ("sm_89", "flash.fa2"),
+        ("sm_100", "sdpa.cudnn"),
+        ("sm_120", "flash.fa2"),
+        ("gfx1100", "sdpa.flash"),
+    ],
+)
+def test_other_cards(device, expected):
+    assert first_choice(device, (2, 16, 4096, 128), {"flash.fa2": "2.8.3"}) == expected
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_backends_assumed_version_beats_its_familys(step):
+    assume = dict([("flash.fa4", "4.0.0b43"), ("flash", None)][::step])
+    offers = attnx.feature_table("sm_90", assume=assume).to_dict()
+    assert (offers["flash.fa4"]["available"], offers["flash.fa2"]["available"]) == (True, False)

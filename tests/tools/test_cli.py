@@ -1,0 +1,113 @@
+import json
+import pkgutil
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+import attnx
+from attnx._tools import cli
+from attnx._tools.cli import main
+
+COMMANDS = [module.name for module in pkgutil.iter_modules(cli.__path__) if not module.name.startswith("_")]
+
+
+@pytest.fixture
+def run(capsys):
+    """The exit code, the output and the errors of a command line."""
+
+    def run(line):
+        try:
+            code = main(line.split())
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_python_dash_m_prints_the_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["attnx", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("attnx", run_name="__main__")
+    assert capsys.readouterr().out == f"attnx {attnx.__version__}\n"
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    command = [sys.executable, "-m", "attnx", "table", "--device", "sm_90"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 1)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, run):
+    assert f"    {command} " in run("--help")[1]
+    code, out, _ = run(f"{command} --help")
+    assert (code, out.split()[:3]) == (0, ["usage:", "attnx", command])
+
+
+def test_table_prints_the_feature_table_in_three_forms(run):
+    table = attnx.feature_table("gfx90a", assume={"math": None, "chunked": "9.1"})
+    line = "table --device gfx90a --assume math=none --assume chunked=9.1"
+    assert run(line) == (0, f"{table}\n", "")
+    assert run(f"{line} --markdown")[1] == f"{table.to_markdown()}\n"
+    assert json.loads(run(f"{line} --json")[1]) == table.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("flags", "described"),
+    [
+        ("--dtype fp16 --forward-only --causal --q-offset 32", "causal, bottom_right"),
+        ("--dtype fp16 --window 8,none --softcap 30 --dropout 0.1", "window, top_left, dropout, softcap"),
+        ("--dtype fp16 --alibi --offset-per-entry --padding", "q_offset, alibi, key_padding"),
+        ("--dtype fp16 --learned-slopes --sinks", "top_left, alibi, alibi_grad, sinks, sinks_grad"),
+        ("--dtype fp16 --bias --mask bool", "bool_mask, bias, bias_grad"),
+        ("--dtype fp16 --relative-bias 4", "top_left, relative_bias, relative_bias_grad"),
+        ("--dtype fp16 --relative-bias 4 --frozen --mask float", "top_left, bias, relative_bias"),
+        ("--dtype fp16 --return-lse --deterministic --scale 1", "lse, lse_grad, deterministic"),
+    ],
+)
+def test_each_flag_of_explain_reaches_the_call(flags, described, run):
+    code, out, _ = run(f"explain --shape 2,4,32/64,16 --device cpu --json {flags}")
+    backward = "" if "--forward-only" in flags else "backward, "
+    assert (code, json.loads(out)["call"]) == (
+        0,
+        f"cpu float16 B=2 H=4 L=32 S=64 D=16, {backward}{described}",
+    )
+
+
+def test_explain_answers_for_another_card_and_says_when_nothing_fits(run):
+    line = "explain --shape 1,32/8,131072,192/128 --device sm_80 --backend math"
+    code, out, _ = run(line)
+    assert code == 0
+    assert out.startswith(
+        "sm_80 bfloat16 B=1 H=32/8 L=131072 S=131072 D=192/128, backward, gqa, value_head_size"
+    )
+    assert "-> math: forced to math" in out
+    code, out, _ = run(f"{line} --assume math=none --json")
+    assert (code, json.loads(out)["backend"]) == (1, None)
+    assert json.loads(out)["rejected"]["math"][0]["problem"] == "assumed to be missing"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "COMMAND"),
+        ("table --device h100", "Unknown device 'h100'"),
+        ("table --assume flash", "has no version"),
+        ("table --assume math=new", "the version 'new'"),
+        ("explain", "--shape"),
+        ("explain --shape 1,2,3", "not four sizes"),
+        ("explain --shape 1,2,0,8", "not four sizes"),
+        ("explain --shape 1,2,8,8 --window 3", "not two sides"),
+        ("explain --shape 1,2,8,8 --dropout 2", "dropout_p"),
+        ("explain --shape 1,2,8,8 --backend flush", "Unknown backend 'flush'"),
+        ("explain --shape 1,2,8,8 --mask bool --padding", "both set attn_mask"),
+    ],
+)
+def test_bad_input_gets_one_message_and_exit_code_2(line, message, run):
+    code, out, err = run(line)
+    assert (code, out, err.count("error:")) == (2, "", 1)
+    assert message in err
