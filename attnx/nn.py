@@ -10,11 +10,12 @@ from torch import Tensor
 from attnx._api import positions
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
-from attnx._core.call import Window
+from attnx._core import scalars
 from attnx._core.errors import InvalidInputError
-from attnx._core.spec import under_transform
+from attnx._core.scalars import Window
 from attnx._routing.forcing import BackendChoice
 from attnx._runtime import checks
+from attnx._torch.private import is_transforming
 from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 
@@ -75,13 +76,13 @@ class DotProductAttention(torch.nn.Module):
             )
         if mesh is not None and layout == "thd":
             raise InvalidInputError("A mesh takes no packed sequences. Use the layout bhsd, bshd or sbhd.")
-        self.softmax_scale = None if softmax_scale is None else checks.check_scale(softmax_scale, 1)
-        self.dropout_p = checks.check_dropout(dropout_p)
-        self.is_causal = checks.check_flag("is_causal", is_causal)
+        self.softmax_scale = scalars.check_scale("scale", softmax_scale)
+        self.dropout_p = scalars.check_dropout("dropout_p", dropout_p)
+        self.is_causal = scalars.check_flag("is_causal", is_causal)
         self.layout = layout
-        self.alibi = checks.check_flag("alibi", alibi)
-        self.window = checks.check_window(window)
-        self.softcap = checks.check_softcap(softcap)
+        self.alibi = scalars.check_flag("alibi", alibi)
+        self.window = scalars.check_window("window", window)
+        self.softcap = scalars.check_softcap("softcap", softcap)
         self.deterministic = deterministic
         self.backend = backend
         self.mesh = mesh
@@ -168,7 +169,7 @@ class DotProductAttention(torch.nn.Module):
             if slopes is not None:
                 raise InvalidInputError("The module has alibi=True and the call alibi_slopes. Give only one.")
             heads = operator.index(query.shape[self.layout.index("h")])
-            is_traced = is_tracing() or under_transform()
+            is_traced = is_tracing() or is_transforming()
             slopes = (
                 positions.alibi_slopes(heads, device=query.device)
                 if is_traced

@@ -10,7 +10,7 @@ from attnx._core.backend import Backend
 from attnx._core.call import Call, accumulator_dtype
 from attnx._core.capabilities import Capabilities
 from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

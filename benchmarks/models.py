@@ -109,14 +109,14 @@ class Run:
         is_gpu = self.device.type == "cuda"
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
-        routes: list[router.Route] = []
-        router.observers.append(routes.append)
+        backends: set[str] = set()
+        router.observers.append(lambda routed: backends.add(routed.backend.name))
         try:
             ms = self.step_ms(inputs)
         finally:
             router.observers.pop()
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
-        return ms, peak, tuple(sorted({route.backend.name for route in routes}))
+        return ms, peak, tuple(sorted(backends))
 
 
 def free_memory() -> None:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 import attnx
-from attnx._core.call import Call
-from attnx._routing.forcing import Forced, forced_by
+from attnx._core.call import Call, Forced
+from attnx._routing.forcing import forced_by
 from attnx._tools.bench.timing import wall_ms
 from attnx.distributed._layout import Layout
 from attnx.distributed._ring import plan_ring, run_ring
@@ -61,7 +61,9 @@ class Simulation:
         call = self.calls[rank]
         if call.dropout_p:
             torch.manual_seed(0)
-        planned, plan = plan_ring(call, Relay(rank, self.layout.ranks, self.queue), self.layout, self.forced)
+        planned, plan = plan_ring(
+            call._replace(forced=self.forced), Relay(rank, self.layout.ranks, self.queue), self.layout
+        )
         self.results[rank] = training_step(call, run_ring(planned, plan), self.d_outs[rank])
         self.backends.update(backend.name for step in plan.steps for _, backend in step)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import attnx
 from attnx._core.backend import Backend
 from attnx._core.capabilities import Fault
-from attnx._core.spec import Feature, dtype_name
+from attnx._core.options import Feature
+from attnx._core.spec import dtype_name
 from attnx._core.text import format_markdown
 from attnx._routing import registry
 from attnx.backends.flash.advice import FLASH_2_VERSION

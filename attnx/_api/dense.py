@@ -5,37 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call
+from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.errors import InvalidInputError
-from attnx._routing.forcing import Forced
+from attnx._core.scalars import check_flag
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
-from attnx._runtime.shapes import Shapes, can_fold, check_shapes, fold, split_first_dimension, unfold
+from attnx._runtime.shapes import Shapes, check_shapes, fold, needs_splitting, split_first_dimension, unfold
 from attnx._torch.tracing import is_known
-
-
-def check_scalars(raw: Call) -> Call:
-    """The call with its lengths and every argument that is no tensor checked, and defaults filled in."""
-    checks.check_lengths(raw)
-    return raw._replace(
-        scale=checks.check_scale(raw.scale, raw.query.shape[-1]),
-        is_causal=checks.check_flag("is_causal", raw.is_causal),
-        window=checks.check_window(raw.window),
-        q_offset=None if raw.q_offset is None else checks.check_offset(raw.q_offset),
-        softcap=checks.check_softcap(raw.softcap),
-        dropout_p=checks.check_dropout(raw.dropout_p),
-        return_lse=checks.check_flag("return_lse", raw.return_lse),
-        deterministic=checks.check_flag("deterministic", raw.deterministic),
-    )
 
 
 def check_dense(raw: Call, enable_gqa: Any) -> tuple[Call, Shapes]:
     """Check a call whose fields hold whatever the user passed."""
     checks.check_operands(raw.query, raw.key, raw.value)
-    call = check_scalars(raw._replace(q_offset=checks.check_offset(raw.q_offset)))
+    if raw.q_offset is None:
+        raise InvalidInputError("q_offset is None, but must be an integer or a tensor [B]. The default is 0.")
+    call = checks.check_scalars(raw)
     if is_causal_bias(call.attn_mask):
         call = _without_causal_bias(call, call.attn_mask)
-    shapes = check_shapes(call, checks.check_flag("enable_gqa", enable_gqa))
+    shapes = check_shapes(call, check_flag("enable_gqa", enable_gqa))
     return checks.without_idle_causality(call), shapes
 
 
@@ -61,11 +48,7 @@ def _without_causal_bias(call: Call, mask: Any) -> Call:
     )
 
 
-def needs_splitting(call: Call, shapes: Shapes) -> bool:
-    return not (can_fold(call.attn_mask, shapes.batch) and can_fold(call.bias, shapes.batch))
-
-
-def attend_dense(call: Call, shapes: Shapes, forced: Forced) -> tuple[Tensor, Tensor | None]:
+def attend_dense(call: Call, shapes: Shapes) -> tuple[Tensor, Tensor | None]:
     """Run a checked call of any rank."""
     if is_known(call.key.shape[-2] == 0):
         call, shapes = _without_keys(call, shapes)
@@ -73,10 +56,10 @@ def attend_dense(call: Call, shapes: Shapes, forced: Forced) -> tuple[Tensor, Te
         call = call._replace(attn_mask=_emptied(call.attn_mask, shapes), bias=_emptied(call.bias, shapes))
     elif needs_splitting(call, shapes):
         inner = shapes._replace(leading=shapes.leading[1:])
-        results = [attend_dense(part, inner, forced) for part in split_first_dimension(call, shapes)]
+        results = [attend_dense(part, inner) for part in split_first_dimension(call, shapes)]
         lses = [lse for _, lse in results if lse is not None]
         return torch.stack([out for out, _ in results]), torch.stack(lses) if call.return_lse else None
-    out, lse = dispatch(fold(call, shapes), forced)
+    out, lse = dispatch(fold(call, shapes))
     return unfold(out, shapes), unfold(lse, shapes) if call.return_lse and lse is not None else None
 
 
@@ -85,9 +68,8 @@ def _emptied(term: Tensor | None, shapes: Shapes) -> Tensor | None:
 
 
 def _without_keys(call: Call, shapes: Shapes) -> tuple[Call, Shapes]:
-    """torch does not broadcast the query against keys of length 0."""
-    others = (call.attn_mask, call.bias, call.relative_bias, call.alibi_slopes, call.sinks, call.q_offset)
-    if any(isinstance(other, Tensor) for other in others):
+    """Give keys of length 0 the query's leading dimensions, since torch does not broadcast against them."""
+    if any(isinstance(option, Tensor) for option in call[len(OPERAND_FIELDS) :]):
         return call, shapes
     leading = tuple(call.query.shape[:-2])
     key, value = (x.reshape(*leading, *x.shape[-2:]) for x in (call.key, call.value))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._api.dense import check_dense, needs_splitting
-from attnx._api.jagged import as_packed, is_jagged
+from attnx._api.dense import check_dense
+from attnx._api.jagged import as_packed, has_ragged_heads, is_jagged, without_nesting
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._core.call import Call
 from attnx._core.device import Device, find_device, probe
@@ -16,8 +16,8 @@ from attnx._routing.forcing import forced_by, forced_names
 from attnx._routing.registry import Assumptions
 from attnx._routing.router import Decision, decide
 from attnx._runtime.checks import cast_for_autocast
-from attnx._runtime.dispatch import routing_spec
-from attnx._runtime.shapes import fold, split_first_dimension
+from attnx._runtime.routes import routing_spec
+from attnx._runtime.shapes import fold, needs_splitting, split_first_dimension
 
 
 def explain(
@@ -47,9 +47,9 @@ def explain(
     cast = ("query", "key", "value", "attn_mask")
     given.update(zip(cast, cast_for_autocast(*(given[name] for name in cast)), strict=True))
 
-    call = _as_dispatched(Call(**given), enable_gqa)
+    call = _as_dispatched(Call(**given, forced=forced), enable_gqa)
     target = probe(query.device) if device is None and not query.is_meta else find_device(device)
-    spec, assumed = routing_spec(call, target, forced), registry.check_assumptions(assume)
+    spec, assumed = routing_spec(call, target), registry.check_assumptions(assume)
     if any(x.numel() == 0 for x in (call.query, call.key, call.value)):
         forced_names(forced)
         return Decision(str(spec), "math", "a dimension is empty, so no kernel is needed", ["math"], {})
@@ -57,6 +57,8 @@ def explain(
 
 
 def _as_dispatched(raw: Call, enable_gqa: bool) -> Call:
+    if has_ragged_heads(raw):
+        raw = without_nesting(raw)[0]
     if is_jagged(raw):
         return as_packed(raw, enable_gqa)[0]
     call, shapes = check_dense(raw, enable_gqa)

@@ -5,18 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._api.dense import check_scalars
+from attnx._api.dense import attend_dense, check_dense
 from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
-from attnx._routing.forcing import Forced
+from attnx._core.scalars import check_flag, is_integer
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
+from attnx._runtime.shapes import check_sequence_terms
+from attnx._torch.private import jagged_facts
 
 
-def attend_jagged(raw: Call, enable_gqa: bool, forced: Forced) -> tuple[Tensor, Tensor | None]:
+def attend_jagged(raw: Call, enable_gqa: bool) -> tuple[Tensor, Tensor | None]:
     """Attention over [B, H, ragged length, D] or [B, ragged length, D]. Positions count from the top left."""
+    if has_ragged_heads(raw):
+        values, like = without_nesting(raw)
+        out, lse = attend_dense(*check_dense(values, enable_gqa))
+        return _with_offsets_of(like, out), None if lse is None else _with_offsets_of(like, lse)
     call, like = as_packed(raw, enable_gqa)
-    out, lse = dispatch(call, forced)
+    out, lse = dispatch(call)
     return _nest(out, like), _nest(lse, like) if call.return_lse and lse is not None else None
 
 
@@ -24,13 +30,48 @@ def is_jagged(raw: Call) -> bool:
     return any(isinstance(x, Tensor) and x.is_nested for x in raw[:3])
 
 
+def takes_jagged(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> bool:
+    """Whether these nested tensors are in one of the forms that `attend_jagged` runs."""
+    raw = Call(query, key, value, 1.0, attn_mask)
+    return has_ragged_heads(raw) or (attn_mask is None and all(_has_ragged_length(x, query) for x in raw[:3]))
+
+
+def _is_jagged_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.jagged
+
+
+def _has_ragged_length(x: Any, query: Tensor) -> bool:
+    is_alike = _is_jagged_tensor(x) and x.dim() == query.dim() and x.dim() in (3, 4)
+    return is_alike and jagged_facts(x).ragged_axis == x.dim() - 2
+
+
+def has_ragged_heads(raw: Call) -> bool:
+    """Whether all three are [B, ragged, ..., L, D] with the same ragged sizes, and no option is a tensor."""
+    operands: Any = raw[:3]
+    if not all(_is_jagged_tensor(x) and x.dim() > 3 for x in operands):
+        return False
+    if any(isinstance(option, Tensor) for option in raw[3:]):
+        return False
+    return all(jagged_facts(x).ragged_axis == 1 and x.shape[:2] == raw.query.shape[:2] for x in operands)
+
+
+def without_nesting(raw: Call) -> tuple[Call, Tensor]:
+    """A call that `has_ragged_heads` as a dense one over all their heads, and its query without holes."""
+    query, key, value = map(_without_holes, raw[:3])
+    return raw._replace(query=query.values(), key=key.values(), value=value.values()), query
+
+
+def _without_holes(nested: Any) -> Tensor:
+    return nested if nested.lengths() is None else nested.contiguous()
+
+
 def as_packed(raw: Call, enable_gqa: bool) -> tuple[Call, Tensor]:
     """The checked, packed call, and the query as a jagged [B, ragged length, ...] without holes."""
     _check_jagged(raw)
-    checks.check_flag("enable_gqa", enable_gqa)
+    check_flag("enable_gqa", enable_gqa)
     has_heads = raw.query.dim() == 4
     nested: list[Any] = [x.transpose(1, 2) if has_heads else x for x in raw[:3]]  # type: ignore[union-attr]
-    nested = [x if x.lengths() is None else x.contiguous() for x in nested]
+    nested = [_without_holes(x) for x in nested]
     query, key, value = (
         (x.values().transpose(0, 1) if has_heads else x.values()[None])[None] for x in nested
     )
@@ -45,7 +86,7 @@ def as_packed(raw: Call, enable_gqa: bool) -> tuple[Call, Tensor]:
         raise InvalidInputError(
             f"query has {query.shape[1]} heads and key {key.shape[1]}. Pass enable_gqa=True."
         )
-    call = check_scalars(
+    call = checks.check_scalars(
         raw._replace(
             query=query,
             key=key,
@@ -53,30 +94,28 @@ def as_packed(raw: Call, enable_gqa: bool) -> tuple[Call, Tensor]:
             cu_seqlens_q=nested[0].offsets().int(),
             cu_seqlens_k=nested[1].offsets().int(),
             # Reading the true maximum would wait for the GPU, and any upper bound will do.
-            max_seqlen_q=nested[0]._maybe_max_seqlen or query.shape[2],
-            max_seqlen_k=nested[1]._maybe_max_seqlen or key.shape[2],
+            max_seqlen_q=jagged_facts(nested[0]).longest or query.shape[2],
+            max_seqlen_k=jagged_facts(nested[1]).longest or key.shape[2],
         )
     )
-    return checks.with_sequence_terms(call), nested[0]
+    return check_sequence_terms(call), nested[0]
 
 
 def _check_jagged(raw: Call) -> None:
     for name, tensor in (("query", raw.query), ("key", raw.key), ("value", raw.value)):
-        has_layout = isinstance(tensor, Tensor) and tensor.layout == torch.jagged
-        if not has_layout or tensor.dim() not in (3, 4) or tensor.dim() != raw.query.dim():
-            raise InvalidInputError(
-                f"{name} is not a jagged tensor of 3 or 4 dimensions like the others. Build all three "
-                "with torch.nested.nested_tensor(..., layout=torch.jagged), or pass none of them nested."
+        if not _has_ragged_length(tensor, raw.query):
+            found = (
+                f"has shape {tuple(tensor.shape)}" if _is_jagged_tensor(tensor) else "is not a jagged tensor"
             )
-        if tensor._ragged_idx != tensor.dim() - 2:  # type: ignore[attr-defined]
             raise InvalidInputError(
-                f"{name} has shape {tuple(tensor.shape)}, but the second to last dimension must be ragged. "
-                "Use .transpose(1, 2) on [B, ragged length, H, D]."
+                f"{name} {found}, but all three must have 3 or 4 dimensions, of which the second to last "
+                "must be ragged. Build them with torch.nested.nested_tensor(..., layout=torch.jagged), and "
+                "use .transpose(1, 2) on [B, ragged length, H, D]; or pass none of them nested."
             )
-    if raw.attn_mask is not None or raw.bias is not None or not checks.is_integer(raw.q_offset):
+    if raw.attn_mask is not None or raw.bias is not None or not is_integer(raw.q_offset):
         raise InvalidInputError(
             "Jagged tensors take no attn_mask, bias or tensor q_offset. Use is_causal, window, alibi_slopes "
-            "or relative_bias, or pad the batch."
+            "or relative_bias, or pad the batch and hide the padding with attn_mask."
         )
 
 
@@ -84,7 +123,12 @@ def _nest(packed: Tensor, like: Any) -> Tensor:
     """[1, H, tokens, ...] with the offsets of `like`, in the layout of the query."""
     has_heads = like.dim() == 4
     rows = packed[0].transpose(0, 1) if has_heads else packed[0, 0]
-    nested = torch.nested.nested_tensor_from_jagged(
-        rows, like.offsets(), min_seqlen=like._maybe_min_seqlen, max_seqlen=like._maybe_max_seqlen
-    )
+    nested = _with_offsets_of(like, rows)
     return nested.transpose(1, 2) if has_heads else nested
+
+
+def _with_offsets_of(like: Any, rows: Tensor) -> Tensor:
+    _, shortest, longest = jagged_facts(like)
+    return torch.nested.nested_tensor_from_jagged(
+        rows, like.offsets(), min_seqlen=shortest, max_seqlen=longest
+    )

@@ -2,17 +2,19 @@
 
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from attnx._api.dense import check_scalars
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Window
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.errors import InvalidInputError
+from attnx._core.scalars import Window
 from attnx._core.spec import needed_gradients
 from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
-from attnx._runtime.signature import attend_sequences, plans, remember, signature_of
+from attnx._runtime.prepared import attend_prepared, eager_context, prepare
+from attnx._runtime.shapes import check_sequence_terms
+from attnx._torch.private import may_autocast
+from attnx._torch.proxies import fx_leaf, has_proxy, record_call
 
 
 @overload
@@ -45,7 +47,8 @@ def kvcache_attention(
     return_lse: bool,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def kvcache_attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def kvcache_attention(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -65,7 +68,9 @@ def kvcache_attention(  # type: ignore[misc]
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of the last L tokens of each sequence over its cached keys. It only reads the cache.
 
-    What lies past a sequence's length never affects the result, NaN included. The result has no gradient.
+    What lies past a sequence's length or behind the window never affects the result, NaN included.
+    The result has no gradient.
+
     The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag.
 
     Args:
@@ -73,37 +78,42 @@ def kvcache_attention(  # type: ignore[misc]
         key_cache: [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a `block_table`.
         value_cache: like `key_cache`, with head size Dv.
         cache_seqlens: integer [B]: the keys in use, the L new tokens included.
-        block_table: integer [B, n]: each sequence's pages in order. Those past its length may be anything.
+        block_table: integer [B, n]: each sequence's pages in order. Those that no query sees may be anything.
 
     Returns:
         [B, H, L, Dv]; with `return_lse`, also the lse [B, H, L].
     """
-    if deterministic is None:
-        deterministic = False
-    if torch._C._is_any_autocast_enabled():
+    if type(query) is not Tensor and has_proxy(query, key_cache, value_cache):
+        return record_call(kvcache_attention, locals())
+    if may_autocast(query):
         query, key_cache, value_cache = checks.cast_for_autocast(query, key_cache, value_cache)
-    forced = forced_by(backend)
-    signature = signature_of(
-        query, key_cache, value_cache, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap,
-        0.0, return_lse, deterministic, forced, "cached", True, cache_seqlens, block_table,
-    )  # fmt: skip
-    plan = None if signature is None else plans.get(signature)
-    if plan is not None:
-        route, scale, is_causal, window, softcap, _, _ = plan
-    fields: Any = (
-        query, key_cache, value_cache, scale, None, None, relative_bias, alibi_slopes, sinks, is_causal,
-        window, None, softcap, 0.0, return_lse, deterministic, None, None, None, 0, 0, cache_seqlens,
-        block_table,
-    )  # fmt: skip
-    if plan is None:
+    raw = Call(
+        query,
+        key_cache,
+        value_cache,
+        scale,  # type: ignore[arg-type]
+        relative_bias=relative_bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        is_causal=is_causal,
+        window=window,
+        q_offset=None,
+        softcap=softcap,
+        return_lse=return_lse,
+        deterministic=False if deterministic is None else deterministic,
+        cache_seqlens=cache_seqlens,
+        block_table=block_table,
+        forced=forced_by(backend),
+    )
+    context = eager_context(raw)
+    if (results := attend_prepared(raw, context)) is None:
         checks.check_operands(query, key_cache, value_cache)
         _check_shapes(query, key_cache, value_cache, cache_seqlens, block_table)
-        call = checks.with_sequence_terms(check_scalars(Call(*fields)))
-        out, lse = dispatch(_detached(call), forced)
-        if signature is not None and not needed_gradients(call):
-            remember(signature, call, forced)
-    else:
-        out, lse = attend_sequences(route, tuple.__new__(Call, fields))
+        call = check_sequence_terms(checks.check_scalars(raw))
+        if not needed_gradients(call):
+            prepare(raw, context, call)
+        results = dispatch(_detached(call))
+    out, lse = results
     return (out, lse) if return_lse and lse is not None else out
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnx._core.call import accumulator_dtype
 from attnx._core.errors import InvalidInputError
-from attnx._runtime.checks import is_integer
+from attnx._core.scalars import is_integer
 
 
 def alibi_slopes(heads: int, *, device: torch.device | str | None = None) -> Tensor:

@@ -1,22 +1,23 @@
 """The drop-in call."""
 
+from collections.abc import Hashable
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from attnx._api.dense import attend_dense, check_dense, needs_splitting
+from attnx._api.dense import attend_dense, check_dense
 from attnx._api.jagged import attend_jagged, is_jagged
 from attnx._api.sharded import attend_sharded
-from attnx._core.call import Call, Window
-from attnx._routing.forcing import BackendChoice, Forced, forced_by
-from attnx._routing.router import announce, observers
+from attnx._core.call import Call
+from attnx._core.scalars import Window
+from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime.checks import cast_for_autocast, is_sharded
-from attnx._runtime.shapes import fold, unfold
-from attnx._runtime.signature import Signature, plans, remember, signature_of
+from attnx._runtime.prepared import attend_prepared, eager_context, prepare
+from attnx._runtime.shapes import fold, needs_splitting
+from attnx._torch.private import may_autocast
+from attnx._torch.proxies import fx_leaf, has_proxy, record_call
 
-_is_autocasting = torch._C._is_any_autocast_enabled
-_new_tuple = tuple.__new__  # skips the constructor of Call, which is written in Python
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -37,7 +38,8 @@ def scaled_dot_product_attention(
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_lse: bool, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def scaled_dot_product_attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,47 +94,46 @@ def scaled_dot_product_attention(  # type: ignore[misc]
         InvalidInputError: the arguments do not fit together.
         UnsupportedError: no forced backend can run the call.
     """
-    if deterministic is None:
-        deterministic = _is_deterministic()
-    if _is_autocasting():
+    if type(query) is not Tensor and has_proxy(query, key, value):
+        return record_call(scaled_dot_product_attention, locals())
+    if may_autocast(query):
         query, key, value, attn_mask = cast_for_autocast(query, key, value, attn_mask)
-    forced = forced_by(backend, dropout_p)
-    signature = signature_of(
-        query, key, value, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap, dropout_p,
-        return_lse, deterministic, forced, "dense", enable_gqa, attn_mask, bias, q_offset,
-    )  # fmt: skip
-    plan = None if signature is None else plans.get(signature)
-    if plan is not None:
-        route, scale, is_causal, window, softcap, dropout_p, shapes = plan
-    fields: Any = (
-        query, key, value, scale, attn_mask, bias, relative_bias, alibi_slopes, sinks, is_causal, window,
-        q_offset, softcap, dropout_p, return_lse, deterministic, None, None, None, 0, 0, None, None,
-    )  # fmt: skip
-    if plan is None:
-        out, lse = _attend_unplanned(Call(*fields), enable_gqa, forced, signature)
-    else:
-        if observers or route.slowness:
-            announce(route)
-        call = _new_tuple(Call, fields)
-        if shapes is None:
-            out, lse = route.backend.attend(call)
-        else:
-            out, lse = route.backend.attend(fold(call, shapes))
-            out, lse = unfold(out, shapes), unfold(lse, shapes) if return_lse and lse is not None else None
+    raw = Call(
+        query,
+        key,
+        value,
+        scale,  # type: ignore[arg-type]
+        attn_mask=attn_mask,
+        bias=bias,
+        relative_bias=relative_bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        is_causal=is_causal,
+        window=window,
+        q_offset=q_offset,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+        deterministic=_is_deterministic() if deterministic is None else deterministic,
+        forced=forced_by(backend, dropout_p),
+    )
+    context = eager_context(raw, enable_gqa)
+    out, lse = attend_prepared(raw, context) or _attend_unprepared(raw, enable_gqa, context)
     return (out, lse) if return_lse else out  # type: ignore[return-value]
 
 
-def _attend_unplanned(
-    raw: Call, enable_gqa: bool, forced: Forced, signature: Signature | None
-) -> tuple[Tensor, Tensor | None]:
+def _attend_unprepared(raw: Call, enable_gqa: bool, context: Hashable | None) -> tuple[Tensor, Tensor | None]:
     if is_jagged(raw):
-        return attend_jagged(raw, enable_gqa, forced)
+        return attend_jagged(raw, enable_gqa)
     if is_sharded(raw.query):
-        return attend_sharded(raw, enable_gqa, forced)
+        return attend_sharded(raw, enable_gqa)
     call, shapes = check_dense(raw, enable_gqa)
-    can_plan = signature is not None and 0 not in (*shapes.batch, call.key.shape[-2])
-    if can_plan and not needs_splitting(call, shapes):
+    if (
+        context is not None
+        and 0 not in (*shapes.batch, call.key.shape[-2])
+        and not needs_splitting(call, shapes)
+    ):
         folded = fold(call, shapes)
         is_unchanged = all(before is after for before, after in zip(call, folded, strict=True))
-        remember(signature, folded, forced, None if is_unchanged else shapes)
-    return attend_dense(call, shapes, forced)
+        prepare(raw, context, folded, None if is_unchanged else shapes)
+    return attend_dense(call, shapes)

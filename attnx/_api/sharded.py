@@ -7,33 +7,28 @@ from torch import Tensor
 from attnx._api.dense import attend_dense, check_dense
 from attnx._core.call import Call
 from attnx._core.errors import UnsupportedError
-from attnx._routing.forcing import Forced
+from attnx._core.options import OPTIONS
 from attnx._runtime.checks import is_sharded
 
-# Where the batch and the heads lie in each tensor, counted from its last dimension.
-_AXES = {
-    **dict.fromkeys(("query", "key", "value", "attn_mask", "bias"), (-4, -3)),
-    "relative_bias": (None, -2),
-    "alibi_slopes": (-2, -1),
-    "sinks": (None, -1),
-    "q_offset": (-1, None),
-}
-_REMEDY = "Redistribute the tensors, or pass each rank's shard, from .to_local()."
+_REMEDY = (
+    "Redistribute the tensors to whole sequences, sharded by batch or heads. For a sharded sequence, pass "
+    "the slices to attnx.distributed.context_parallel_attention."
+)
 
 
-def attend_sharded(raw: Call, enable_gqa: bool, forced: Forced) -> tuple[Tensor, Tensor | None]:
-    """The other tensors are brought to the query's sharding, which the results have too."""
+def attend_sharded(raw: Call, enable_gqa: bool) -> tuple[Tensor, Tensor | None]:
+    """Run each rank's share. The other tensors are brought to the query's sharding, as are the results."""
     from torch.distributed.tensor import DTensor
 
     call, shapes = check_dense(raw, enable_gqa)
     query: Any = call.query
     _check_query(query, shapes.leading, call.dropout_p)
     shards: dict[str, Any] = {
-        name: _local_shard(name, getattr(call, name), query)
-        for name in _AXES
-        if isinstance(getattr(call, name), Tensor)
+        name: _local_shard(name, x, query)
+        for name, x in zip(Call._fields, call, strict=True)
+        if isinstance(x, Tensor)
     }
-    out, lse = attend_dense(*check_dense(call._replace(**shards), enable_gqa), forced)
+    out, lse = attend_dense(*check_dense(call._replace(**shards), enable_gqa))
     mesh, placements = query.device_mesh, query.placements
     return (
         DTensor.from_local(out, mesh, placements),
@@ -72,7 +67,7 @@ def _local_shard(name: str, tensor: Any, query: Any) -> Tensor:
     gradients: list[Any] = []
     sizes = list(tensor.shape)
     for mesh_axis, cut in enumerate(query.placements):
-        axis, ranks = _AXES[name][cut.dim] if cut.is_shard() else None, mesh.size(mesh_axis)
+        axis, ranks = OPTIONS[name].axis("BH"[cut.dim]) if cut.is_shard() else None, mesh.size(mesh_axis)
         if axis is None or -axis > tensor.dim() or (tensor.shape[axis] == 1 and name != "query"):
             placements.append(Replicate())
             gradients.append(Partial() if cut.is_shard() else Replicate())

@@ -10,7 +10,8 @@ import torch
 from attnx._core.backend import Backend
 from attnx._core.capabilities import Limit
 from attnx._core.device import Device, find_device
-from attnx._core.spec import IMPLIED_FEATURES, Feature, dtype_name
+from attnx._core.options import IMPLIED_FEATURES, Feature
+from attnx._core.spec import dtype_name
 from attnx._core.text import format_markdown, format_table
 from attnx._routing import registry
 from attnx._routing.registry import Assumptions

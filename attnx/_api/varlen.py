@@ -5,13 +5,16 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from attnx._api.dense import check_scalars
-from attnx._core.call import Call, Window
+from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
+from attnx._core.scalars import Window
 from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
-from attnx._runtime.signature import attend_sequences, plans, remember, signature_of
+from attnx._runtime.prepared import attend_prepared, eager_context, prepare
+from attnx._runtime.shapes import check_sequence_terms
+from attnx._torch.private import may_autocast
+from attnx._torch.proxies import fx_leaf, has_proxy, record_call
 from attnx._torch.tracing import is_known
 
 
@@ -32,7 +35,8 @@ def varlen_attention(
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_lse: bool, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def varlen_attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def varlen_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -69,34 +73,43 @@ def varlen_attention(  # type: ignore[misc]
     Returns:
         [query tokens, H, Dv], zero past the last offset; with `return_lse`, also the lse [H, query tokens].
     """
-    if deterministic is None:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-    if torch._C._is_any_autocast_enabled():
+    if type(query) is not Tensor and has_proxy(query, key, value):
+        return record_call(varlen_attention, locals())
+    if may_autocast(query):
         query, key, value = checks.cast_for_autocast(query, key, value)
-    forced = forced_by(backend, dropout_p)
-    signature = signature_of(
-        query, key, value, scale, relative_bias, alibi_slopes, sinks, is_causal, window, softcap, dropout_p,
-        return_lse, deterministic, forced, "packed", True, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
-        max_seqlen_k,
-    )  # fmt: skip
-    plan = None if signature is None else plans.get(signature)
-    if plan is None:
+    try:
+        operands = _as_batch(query), _as_batch(key), _as_batch(value)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)  # says what is wrong with them
+        raise
+    raw = Call(
+        *operands,
+        scale,  # type: ignore[arg-type]
+        relative_bias=relative_bias,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        is_causal=is_causal,
+        window=window,
+        q_offset=None,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+        deterministic=torch.are_deterministic_algorithms_enabled()
+        if deterministic is None
+        else deterministic,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        forced=forced_by(backend, dropout_p),
+    )
+    context = eager_context(raw)
+    if (results := attend_prepared(raw, context)) is None:
         _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)
-        max_seqlen_q = checks.check_longest("q", max_seqlen_q)
-        max_seqlen_k = checks.check_longest("k", max_seqlen_k)
-    else:
-        route, scale, is_causal, window, softcap, dropout_p, _ = plan
-    fields: Any = (
-        _as_batch(query), _as_batch(key), _as_batch(value), scale, None, None, relative_bias, alibi_slopes,
-        sinks, is_causal, window, None, softcap, dropout_p, return_lse, deterministic, None, cu_seqlens_q,
-        cu_seqlens_k, max_seqlen_q, max_seqlen_k, None, None,
-    )  # fmt: skip
-    if plan is None:
-        call = checks.with_sequence_terms(check_scalars(Call(*fields)))
-        out, lse = dispatch(call, forced)
-        remember(signature, call, forced)
-    else:
-        out, lse = attend_sequences(route, tuple.__new__(Call, fields))
+        call = check_sequence_terms(checks.check_scalars(raw))
+        prepare(raw, context, call)
+        results = dispatch(call)
+    out, lse = results
     # Not out[0], whose backward would copy the gradient.
     rows = out.squeeze(0).transpose(0, 1)
     return (rows, lse.squeeze(0)) if return_lse and lse is not None else rows

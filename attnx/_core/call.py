@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Window = tuple[int | None, int | None]
+from attnx._core.options import POSITION_FIELDS
+from attnx._core.scalars import Window
 
-# Kernels hold positions in 32 bits: a length, an offset and a window side must fit in one sum.
-MAX_LENGTH = 2**28
-MAX_OFFSET = 2**29
+# The backends that the user allows, joined by commas. None leaves the choice to attnx.
+Forced = str | None
 
 
 class Call(NamedTuple):
@@ -43,13 +43,19 @@ class Call(NamedTuple):
     dropout_p: float = 0.0
     return_lse: bool = False
     deterministic: bool = False
-    dropout_keys: Tensor | None = None  # int32 [B, H, L + S], which fix the mask: see attnx._core.dropout
+    dropout_keys: Tensor | None = None  # int32 [B, H, L + S], the seeds that fix the mask
     cu_seqlens_q: Tensor | None = None  # int32 [sequences + 1]
     cu_seqlens_k: Tensor | None = None
     max_seqlen_q: int = 0  # upper bounds on a packed sequence's lengths
     max_seqlen_k: int = 0
     cache_seqlens: Tensor | None = None  # int32 [B]
     block_table: Tensor | None = None  # int32 [B, pages per sequence]
+    forced: Forced = None  # a second derivative is routed anew, and obeys this too
+
+    def uses(self, name: str) -> bool:
+        """Whether the field of this name is set to anything but its default."""
+        given = getattr(self, name)
+        return isinstance(given, Tensor) or given != _DEFAULTS[name]
 
     @property
     def sequences(self) -> int:
@@ -69,14 +75,16 @@ class Call(NamedTuple):
     @property
     def uses_positions(self) -> bool:
         """Whether q_offset has any effect."""
-        has_distance_term = self.alibi_slopes is not None or self.relative_bias is not None
-        return self.is_causal or self.window is not None or has_distance_term
+        return any(map(self.uses, POSITION_FIELDS))
 
     @property
     def has_key_padding(self) -> bool:
         """Whether the mask is a bool [B or 1, 1, 1, S], which hides keys from a whole batch entry."""
         mask = self.attn_mask
         return mask is not None and mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1
+
+
+_DEFAULTS = dict(Call._field_defaults)
 
 
 class Gradients(NamedTuple):
@@ -94,7 +102,6 @@ class Gradients(NamedTuple):
 
 DIFFERENTIABLE_FIELDS = Gradients._fields
 OPERAND_FIELDS = DIFFERENTIABLE_FIELDS[:3]
-INDEX_FIELDS = ("dropout_keys", "cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table")
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -102,10 +109,18 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def heads_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """The strides of a new [B, H, L, D] tensor, stored as [B, L, H, D] if one with strides `like` is."""
+    _, heads, length, size = shape
+    if 0 < like[1] < like[2]:
+        return length * heads * size, size, heads * size, 1
+    return heads * length * size, length * size, size, 1
+
+
 def empty_like_heads(like: Tensor, size: int) -> Tensor:
     """An uninitialised [B, H, L, size] tensor, stored as [B, L, H, size] if `like` is."""
     batch, heads, length, _ = like.shape
+    shape = (batch, heads, length, size)
     if 0 < like.stride(1) < like.stride(2):
-        strides = (length * heads * size, size, heads * size, 1)
-        return like.new_empty_strided((batch, heads, length, size), strides)
-    return like.new_empty((batch, heads, length, size))
+        return like.new_empty_strided(shape, heads_strides(shape, like.stride()))
+    return like.new_empty(shape)

@@ -8,7 +8,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from attnx._core.device import Device
-from attnx._core.spec import CallSpec, Feature, dtype_name
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec, dtype_name
 
 ANOTHER_BACKEND = "let attnx choose the backend"
 

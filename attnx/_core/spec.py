@@ -1,82 +1,18 @@
 """The description of a call that routing reads: hashable, and free of tensor values."""
 
-import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Window
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.device import Device
+from attnx._core.options import GRADIENT_FEATURES, OPTIONS, Feature
+from attnx._core.scalars import Window
+from attnx._torch.tracing import is_known, is_under_transform
 
 MOST_DECODE_QUERIES = 16
-
-
-class Feature(str, enum.Enum):
-    """Something that a call may need and a backend may offer. `meaning` says what, in the user's terms."""
-
-    meaning: str
-
-    def __new__(cls, value: str, meaning: str = "") -> "Feature":
-        member = str.__new__(cls, value)
-        member._value_ = value
-        member.meaning = meaning
-        return member
-
-    def __str__(self) -> str:
-        return self.value
-
-    BACKWARD = "backward", "a backward pass"
-    CAUSAL = "causal", "is_causal"
-    WINDOW = "window", "a window"
-    TOP_LEFT = "top_left", "positions counted from the top left (q_offset = 0) with L != S"
-    BOTTOM_RIGHT = "bottom_right", "positions counted from the bottom right (q_offset = S - L) with L != S"
-    Q_OFFSET = "q_offset", "a q_offset other than 0 or S - L, or one per batch entry"
-    GQA = "gqa", "fewer key heads than query heads"
-    VALUE_HEAD_SIZE = "value_head_size", "a different head size for value"
-    DROPOUT = "dropout", "dropout"
-    SOFTCAP = "softcap", "softcap"
-    ALIBI = "alibi", "alibi_slopes"
-    ALIBI_GRAD = "alibi_grad", "the gradient of alibi_slopes"
-    SINKS = "sinks", "sinks"
-    SINKS_GRAD = "sinks_grad", "the gradient of sinks"
-    KEY_PADDING = "key_padding", "a bool attn_mask of shape [B, 1, 1, S]"
-    BOOL_MASK = "bool_mask", "a bool attn_mask that varies by head or query"
-    BIAS = "bias", "bias or a float attn_mask"
-    BIAS_GRAD = "bias_grad", "the gradient of bias or of a float attn_mask"
-    GROUPED_BIAS = "grouped_bias", "a bias or mask of a 5-D call that is shared along its second dimension"
-    RELATIVE_BIAS = "relative_bias", "relative_bias"
-    RELATIVE_BIAS_GRAD = "relative_bias_grad", "the gradient of relative_bias"
-    LSE = "lse", "return_lse"
-    LSE_GRAD = "lse_grad", "a differentiable lse"
-    DETERMINISTIC = "deterministic", "a bitwise repeatable backward"
-    DROPOUT_KEYS = "dropout_keys", "a dropout mask drawn outside the kernel (torch.compile, ring attention)"
-    PACKED = "packed", "packed sequences"
-    KV_CACHE = "kv_cache", "a KV cache"
-    PAGED = "paged", "a paged KV cache"
-    TRANSFORMS = "transforms", "a torch.func transform or forward-mode AD"
-
-
-# A call that has the key always has these too.
-IMPLIED_FEATURES: dict[Feature, frozenset[Feature]] = {
-    Feature.ALIBI_GRAD: frozenset({Feature.ALIBI, Feature.BACKWARD}),
-    Feature.SINKS_GRAD: frozenset({Feature.SINKS, Feature.BACKWARD}),
-    Feature.BIAS_GRAD: frozenset({Feature.BIAS, Feature.BACKWARD}),
-    Feature.RELATIVE_BIAS_GRAD: frozenset({Feature.RELATIVE_BIAS, Feature.BACKWARD}),
-    Feature.LSE_GRAD: frozenset({Feature.LSE, Feature.BACKWARD}),
-    Feature.DETERMINISTIC: frozenset({Feature.BACKWARD}),
-    Feature.DROPOUT_KEYS: frozenset({Feature.DROPOUT}),
-    Feature.PAGED: frozenset({Feature.KV_CACHE}),
-}
-
-GRADIENT_FEATURES = {
-    "attn_mask": Feature.BIAS_GRAD,
-    "bias": Feature.BIAS_GRAD,
-    "relative_bias": Feature.RELATIVE_BIAS_GRAD,
-    "alibi_slopes": Feature.ALIBI_GRAD,
-    "sinks": Feature.SINKS_GRAD,
-}
 
 
 class TermSpec(NamedTuple):
@@ -120,13 +56,42 @@ class CallSpec(NamedTuple):
         return f"{self.device.arch} {dtype_name(self.dtype)} {shape}{features}"
 
 
+# The fields that change with a call's lengths and batch. The others make up its kind.
+_SIZE_FIELDS = ("batch", "q_len", "kv_len", "q_rows", "kv_rows", "page_size", "attn_mask", "bias")
+
+
+def without_sizes(spec: CallSpec) -> tuple[object, ...]:
+    """What the descriptions of all calls of one kind have in common."""
+    return tuple(x is None if name in _SIZE_FIELDS else x for name, x in zip(spec._fields, spec, strict=True))
+
+
+def reads_sizes(condition: Callable[[CallSpec], bool], spec: CallSpec) -> bool:
+    """Whether a condition looks at a size of this call. If not, its answer holds for all of its kind."""
+    watcher = _Watcher(spec)
+    condition(cast(CallSpec, watcher))
+    return any(name in _SIZE_FIELDS and getattr(spec, name) is not None for name in watcher.names_read)
+
+
+class _Watcher:
+    """Stands in for a CallSpec, and notes which of its attributes are read."""
+
+    def __init__(self, spec: CallSpec) -> None:
+        self._spec = spec
+        self.names_read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self.names_read.add(name)
+        return getattr(self._spec, name)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def under_transform() -> bool:
-    """Whether vmap, grad, jvp or a forward-AD level is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def has_nothing_to_compute(call: Call) -> bool:
+    """Whether a dimension is empty or the tensors have no data. The formula alone gives such a result."""
+    sizes = (call.key_capacity, call.query.numel(), call.key.numel(), call.value.numel())
+    return call.query.is_meta or any(is_known(size == 0) for size in sizes)
 
 
 def needed_gradients(call: Call) -> frozenset[str]:
@@ -139,59 +104,48 @@ def needed_gradients(call: Call) -> frozenset[str]:
 
 def describe(call: Call, device: Device, gradients: frozenset[str]) -> CallSpec:
     """Describe `call` as run on `device`, with a backward for the fields named in `gradients`."""
-    batch, heads, rows, head_size = call.query.shape
-    is_packed = call.cu_seqlens_q is not None
+    features = _option_features(call) | _shape_features(call) | _alignment_features(call)
+    if is_under_transform(call):
+        features.add(Feature.TRANSFORMS)
+    return describe_with(call, device, frozenset(features | _backward_features(call, gradients)))
+
+
+def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> CallSpec:
+    """Describe a call whose features are known already."""
+    query = call.query
+    (batch, heads, q_len, head_size), (entries, kv_heads, kv_len, _) = query.shape, call.key.shape
+    q_rows, kv_rows, page_size = batch * q_len, entries * kv_len, None
+    if call.cu_seqlens_q is not None:
+        batch, q_len, kv_len = call.sequences, call.max_seqlen_q, call.max_seqlen_k
+    elif call.block_table is not None:
+        page_size, kv_len = kv_len, call.key_capacity
     return CallSpec(
-        device=device,
-        dtype=call.query.dtype,
-        features=frozenset(_forward_features(call) | _backward_features(call, gradients)),
-        batch=call.sequences,
-        heads=heads,
-        kv_heads=call.key.shape[1],
-        q_len=call.max_seqlen_q if is_packed else rows,
-        kv_len=call.max_seqlen_k if is_packed else call.key_capacity,
-        head_size=head_size,
-        value_size=call.value.shape[3],
-        q_rows=batch * rows,
-        kv_rows=call.key.shape[0] * call.key.shape[2],
-        scale=call.scale,
-        dropout_p=call.dropout_p,
-        window=call.window,
-        page_size=None if call.block_table is None else call.key.shape[2],
-        attn_mask=_term(call.attn_mask),
-        bias=_term(call.bias),
-    )
+        device, query.dtype, features, batch, heads, kv_heads, q_len, kv_len, head_size, call.value.shape[3],
+        q_rows, kv_rows, call.scale, call.dropout_p, call.window, page_size,
+        None if call.attn_mask is None else _term(call.attn_mask),
+        None if call.bias is None else _term(call.bias),
+    )  # fmt: skip
 
 
-def _term(tensor: Tensor | None) -> TermSpec | None:
-    return None if tensor is None else TermSpec(tuple(tensor.shape), tensor.dtype)
+def _term(tensor: Tensor) -> TermSpec:
+    return TermSpec(tuple(tensor.shape), tensor.dtype)
 
 
-def _forward_features(call: Call) -> set[Feature]:
-    terms = [term for term in (call.attn_mask, call.bias) if term is not None]
-    has_bool_mask = call.attn_mask is not None and call.attn_mask.dtype == torch.bool
+def _option_features(call: Call) -> set[Feature]:
+    return {option.feature for option in OPTIONS.values() if option.feature and call.uses(option.name)}
+
+
+def _shape_features(call: Call) -> set[Feature]:
+    mask, batch = call.attn_mask, call.query.shape[0]
     present = {
-        Feature.CAUSAL: call.is_causal,
-        Feature.WINDOW: call.window is not None,
         Feature.GQA: call.key.shape[1] != call.query.shape[1],
         Feature.VALUE_HEAD_SIZE: call.value.shape[3] != call.query.shape[3],
-        Feature.DROPOUT: call.dropout_p > 0,
-        Feature.DROPOUT_KEYS: call.dropout_keys is not None,
-        Feature.SOFTCAP: call.softcap is not None,
-        Feature.ALIBI: call.alibi_slopes is not None,
-        Feature.SINKS: call.sinks is not None,
         Feature.KEY_PADDING: call.has_key_padding,
-        Feature.BOOL_MASK: has_bool_mask and not call.has_key_padding,
-        Feature.BIAS: any(term.is_floating_point() for term in terms),
-        Feature.GROUPED_BIAS: any(1 < term.shape[0] < call.query.shape[0] for term in terms),
-        Feature.RELATIVE_BIAS: call.relative_bias is not None,
-        Feature.LSE: call.return_lse,
-        Feature.PACKED: call.cu_seqlens_q is not None,
-        Feature.KV_CACHE: call.cache_seqlens is not None,
-        Feature.PAGED: call.block_table is not None,
-        Feature.TRANSFORMS: under_transform(),
+        Feature.BOOL_MASK: mask is not None and mask.dtype == torch.bool and not call.has_key_padding,
+        Feature.BIAS: mask is not None and mask.is_floating_point(),
+        Feature.GROUPED_BIAS: any(x is not None and 1 < x.shape[0] < batch for x in (mask, call.bias)),
     }
-    return {feature for feature, is_present in present.items() if is_present} | _alignment_features(call)
+    return {feature for feature, is_present in present.items() if is_present}
 
 
 def _alignment_features(call: Call) -> set[Feature]:
@@ -211,7 +165,7 @@ def _alignment_features(call: Call) -> set[Feature]:
 def _backward_features(call: Call, gradients: frozenset[str]) -> set[Feature]:
     if not gradients:
         return set()
-    features = {Feature.BACKWARD} | {GRADIENT_FEATURES[name] for name in gradients & GRADIENT_FEATURES.keys()}
+    features = {Feature.BACKWARD, *(GRADIENT_FEATURES[name] for name in gradients)}
     if call.return_lse:
         features.add(Feature.LSE_GRAD)
     if call.deterministic:

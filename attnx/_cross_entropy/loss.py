@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._cross_entropy.passes import IGNORED, RowLosses
 from attnx._runtime import checks, indices
@@ -42,17 +43,17 @@ def cross_entropy(
     _check_tensors(input, target)
     _check_choice("reduction", reduction, ("mean", "sum", "none"))
     _check_choice("backend", backend, (None, "triton", "torch"))
-    label_smoothing = checks.check_number("label_smoothing", label_smoothing)
-    z_loss = checks.check_number("z_loss", z_loss)
+    label_smoothing = scalars.check_number("label_smoothing", label_smoothing)
+    z_loss = scalars.check_number("z_loss", z_loss)
     if not 0 <= label_smoothing <= 1:
         raise InvalidInputError(
             f"label_smoothing is {label_smoothing}, but must lie in [0, 1]. Pass 0 for none."
         )
     if not 0 <= z_loss < math.inf:
         raise InvalidInputError(f"z_loss is {z_loss}, but must be finite and at least 0. Pass 0 for none.")
-    if not checks.is_integer(ignore_index):
+    if not scalars.is_integer(ignore_index):
         raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}.")
-    may_overwrite = checks.check_flag("inplace_backward", inplace_backward)
+    may_overwrite = scalars.check_flag("inplace_backward", inplace_backward)
 
     classes, target = input.shape[1], target.long()
     counts = target != ignore_index

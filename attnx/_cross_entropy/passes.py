@@ -13,8 +13,9 @@ from attnx._core.errors import UnsupportedError
 from attnx._core.spec import dtype_name
 from attnx._cross_entropy import blocks
 from attnx._routing import registry
+from attnx._torch.private import has_saved_tensor_hooks
+from attnx._torch.tensors import is_opaque
 from attnx._torch.tracing import is_tracing
-from attnx.backends.kernel import is_opaque
 
 IGNORED = -1  # every other label that gets here is a class
 
@@ -78,7 +79,7 @@ def _needs_operators(logits: Tensor) -> bool:
 
 def _is_safe_to_overwrite(logits: Tensor) -> bool:
     # Under saved-tensor hooks, as in checkpointing, autograd would not notice that another node needs them.
-    if _needs_operators(logits) or torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
+    if _needs_operators(logits) or has_saved_tensor_hooks():
         return False
     return logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]
 

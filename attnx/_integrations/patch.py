@@ -12,11 +12,15 @@ from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 
 from attnx._api import sdpa
-from attnx._runtime import checks
+from attnx._api.jagged import takes_jagged
+from attnx._core.scalars import check_flag
+from attnx._integrations.torch_layout import as_torch_returns
+from attnx._torch import private
 from attnx._torch.tracing import is_exporting, is_tracing
 
 _NAME = "scaled_dot_product_attention"
-_torch_attention = torch._C._nn.scaled_dot_product_attention
+# On any other device torch may have a fused kernel, where attnx has plain PyTorch alone.
+_KNOWN_DEVICES = ("cpu", "cuda", "mps", "meta")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, CausalBias, type(None))
 
 # How many eager calls were handed back to torch, by reason.
@@ -49,19 +53,20 @@ def scaled_dot_product_attention(
     """What attnx.patch() puts in the place of torch's function. After unpatch() it is torch's again."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     if not _is_patched or _thread.is_in_attnx or _needs_torch(query, key, value, attn_mask):
-        return _torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return private.torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     if torch.compiler.is_dynamo_compiling():
-        return sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    _thread.is_in_attnx = True  # a plug-in backend may call torch's function
-    try:
-        return sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    finally:
-        _thread.is_in_attnx = False
+        out = sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    else:
+        _thread.is_in_attnx = True  # a plug-in backend may call torch's function
+        try:
+            out = sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        finally:
+            _thread.is_in_attnx = False
+    return as_torch_returns(out, arguments, enable_gqa)
 
 
-# TorchScript, which torch 2.16 lacks, cannot compile the function above. So it gets torch's operator.
-if hasattr(torch.jit, "script"):
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
+# TorchScript cannot compile the function above, so it gets torch's operator.
+private.script_as(scaled_dot_product_attention, f"aten::{_NAME}")
 
 
 def _needs_torch(*tensors: Any) -> bool:
@@ -70,8 +75,13 @@ def _needs_torch(*tensors: Any) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != "NestedTensor":
             return _leave_to_torch(f"a {type(tensor).__name__} may have its own rule for attention")
-    if type(tensors[0]) is Tensor and tensors[0].is_nested:
-        return _leave_to_torch("attnx takes nested tensors in the jagged layout alone")
+    query = tensors[0]
+    if query is None:
+        return False
+    if query.is_nested and not takes_jagged(*tensors):
+        return _leave_to_torch("attnx takes nested tensors that are jagged in their length or their heads")
+    if not query.is_cuda and query.device.type not in _KNOWN_DEVICES:
+        return _leave_to_torch(f"attnx has no fused kernel for {query.device.type} devices")
     return False
 
 
@@ -104,7 +114,7 @@ def patch(*, aliases: bool = False) -> contextlib.AbstractContextManager[None]:
         aliases: also rebind what modules have already imported with `from torch.nn.functional import ...`.
     """
     global _is_patched
-    checks.check_flag("aliases", aliases)
+    check_flag("aliases", aliases)
     with _lock:
         if not _is_patched:
             _replace(functional, _NAME, scaled_dot_product_attention)
@@ -140,11 +150,11 @@ def _replace(owner: object, name: str, replacement: object) -> None:
 
 
 def _mend_causal_bias() -> None:
-    """CausalBias acts only for the function that `functional` holds. Any other reads its unset data."""
+    """Have CausalBias act for torch's own function too, which would otherwise read its unset data."""
     original = vars(CausalBias)["__torch_function__"].__func__
 
     def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _torch_attention:
+        if function is private.torch_attention:
             function = functional.scaled_dot_product_attention
         return original(cls, function, types, args, kwargs)
 
@@ -154,5 +164,7 @@ def _mend_causal_bias() -> None:
 def _rebind_aliases() -> None:
     for module_name, module in sys.modules.copy().items():
         if module_name.partition(".")[0] not in ("torch", "attnx") and isinstance(module, type(sys)):
-            for name in [name for name, found in vars(module).copy().items() if found is _torch_attention]:
+            for name in [
+                name for name, found in vars(module).copy().items() if found is private.torch_attention
+            ]:
                 _replace(module, name, scaled_dot_product_attention)

@@ -1,8 +1,7 @@
 """The three ways to force a backend: the argument, use_backend and ATTNX_BACKEND."""
 
 import contextlib
-import functools
-import os
+import contextvars
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,54 +9,62 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from attnx._core import environment
+from attnx._core.call import Forced
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._routing import registry
-from attnx._torch import checkpoint
+from attnx._torch import checkpoint, private
 
-# What a user may give, and the hashable form in which it is passed on. None leaves the choice to attnx.
+# What a user may give. None leaves the choice to attnx.
 BackendChoice = str | Sequence[str] | None
-Forced = str | None
 
 AUTOMATIC = "auto"
 
 
-class _Scope(threading.local):
+class _Block:
+    """An open use_backend block."""
+
+    def __init__(self, forced: Forced) -> None:
+        self.forced = forced
+        self.backward_pass = private.backward_pass_number()  # during which the block began; -1 for none
+
+
+class _Thread(threading.local):
     def __init__(self) -> None:
         # Not class attributes, or a compiled function would miss a block that is entered around it.
-        self.forced: Forced = None
-        self.backward_pass = -1  # autograd's number for the pass during which the block began; -1 for none
+        self.blocks: list[_Block] = []
+        self.forced: Forced = None  # by the last of them, for torch.compile, which cannot trace a ContextVar
 
 
-# Thread-local rather than a ContextVar, which torch.compile cannot trace.
-scope = _Scope()
-
-# os.environ.get raises and catches a KeyError for an unset name, a fifth of a cached route's time.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_encoded = functools.cache(os.environ.encodekey)
-_BACKEND_VARIABLE = _encoded("ATTNX_BACKEND")
+_thread = _Thread()
+# The asyncio tasks of a thread share its blocks, and each heeds those that it entered or was started in.
+_entered: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar("attnx_blocks", default=())
 
 
 def forced_by(backend: BackendChoice, dropout_p: object = 0) -> Forced:
     """The strongest setting in force for a call that was given `backend`."""
     if backend is not None:
         return _join(backend)
-    if (forced := scope.forced) is not None:
-        if is_dynamo_compiling():
-            return forced
-        if (forced := carry_into_checkpoints(dropout_p)) is not None:
-            return forced
-    return os.environ["ATTNX_BACKEND"] if _BACKEND_VARIABLE in _environment else None
+    if is_dynamo_compiling():
+        forced = _thread.forced
+    else:
+        forced = carry_into_checkpoints(dropout_p) if _thread.blocks else None
+    return environment.read("ATTNX_BACKEND") if forced is None else forced
 
 
 def _block_setting() -> Forced:
-    """A block around backward() does not reach the recomputation of a forward that ran outside it."""
-    is_inherited = scope.forced is not None and scope.backward_pass != torch._C._current_graph_task_id()
-    return None if is_inherited and checkpoint.is_recomputing() else scope.forced
+    """What the innermost open block of this thread and task forces."""
+    block = next((block for block in reversed(_thread.blocks) if block in _entered.get()), None)
+    if block is None or block.forced is None:
+        return None
+    # A block around backward() does not reach the recomputation of a forward that ran outside it.
+    is_inherited = block.backward_pass != private.backward_pass_number()
+    return None if is_inherited and checkpoint.is_recomputing() else block.forced
 
 
 def carry_into_checkpoints(dropout_p: object = 0) -> Forced:
     """The setting of the enclosing block, which the enclosing checkpoints will now recompute under."""
-    forced = _block_setting()
+    forced = _block_setting() if _thread.blocks else None
     if forced is not None and not checkpoint.recompute_within(lambda: _setting(forced)):
         problem = (
             f"use_backend cannot reach the recomputation of a checkpoint in torch {torch.__version__}, which "
@@ -93,7 +100,7 @@ def forced_names(forced: Forced) -> list[str]:
 
 @contextlib.contextmanager
 def use_backend(backend: BackendChoice) -> Iterator[None]:
-    """Force the calls that this thread makes inside the block, unless they pass `backend=` themselves.
+    """Force the calls that this thread or task makes inside the block, unless they pass `backend=`.
 
     `backend` is a family, a backend, or several in order of preference. None or "auto" restores automatic
     routing, also against ATTNX_BACKEND. A checkpoint that began in the block is recomputed under it too.
@@ -110,18 +117,20 @@ def use_backend(backend: BackendChoice) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _setting(forced: Forced) -> Iterator[None]:
-    previous = scope.forced, scope.backward_pass
-    scope.forced = forced
-    if not is_dynamo_compiling():
-        scope.backward_pass = torch._C._current_graph_task_id()
+    if is_dynamo_compiling():
+        previous, _thread.forced = _thread.forced, forced
+        try:
+            yield
+        finally:
+            _thread.forced = previous
+        return
+    state = vars(_thread)  # a generator may end in another thread
+    block, blocks = _Block(forced), _thread.blocks
+    blocks.append(block)
+    _thread.forced = forced
+    _entered.set((*[outer for outer in _entered.get() if outer in blocks], block))
     try:
         yield
-    finally:
-        scope.forced, scope.backward_pass = previous
-
-
-def is_switched_on(variable: str) -> bool:
-    """Whether an environment variable such as ATTNX_STRICT is set to something other than 0 or false."""
-    if _encoded(variable) not in _environment:
-        return False
-    return os.environ[variable].strip().lower() not in ("", "0", "false", "no", "off")
+    finally:  # tasks and generators may end their blocks in any order
+        blocks.remove(block)
+        state["forced"] = blocks[-1].forced if blocks else None

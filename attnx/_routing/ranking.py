@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec, Feature
+from attnx._core.device import Device
+from attnx._core.options import Feature
+from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec
 from attnx._routing import registry
 
 
@@ -28,6 +30,9 @@ _OWN_KERNELS_LEAD = {
 }
 
 
+# The conditions read a size last, since one that does is tested again for each new length.
+
+
 def _work(spec: CallSpec) -> float:
     keys: float = spec.kv_len
     if Feature.CAUSAL in spec.features:
@@ -47,11 +52,11 @@ def _trains(spec: CallSpec) -> bool:
 
 
 def _decodes(spec: CallSpec) -> bool:
-    return spec.q_len <= MOST_DECODE_QUERIES and not spec.trains
+    return not spec.trains and spec.q_len <= MOST_DECODE_QUERIES
 
 
 def _is_tiny(spec: CallSpec) -> bool:
-    return _work(spec) < _TINY_CALL and not spec.dropout_p
+    return not spec.dropout_p and _work(spec) < _TINY_CALL
 
 
 def _is_short(spec: CallSpec) -> bool:
@@ -69,11 +74,11 @@ def _suits_own_kernel(spec: CallSpec) -> bool:
 
 def _suits_portable(spec: CallSpec) -> bool:
     is_small = max(spec.head_size, spec.value_size) <= 64
-    return is_small and _work(spec) < _SHORT_CALL_OF_SMALL_HEADS and _suits_own_kernel(spec)
+    return is_small and _suits_own_kernel(spec) and _work(spec) < _SHORT_CALL_OF_SMALL_HEADS
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:
-    """Above head size 128 our backward takes two passes."""
+    """Whether our kernels lead at this head size. Above 128 our backward takes two passes."""
     size = max(spec.head_size, spec.value_size)
     return size > 64 and (size <= 128 or not spec.trains)
 
@@ -105,6 +110,11 @@ _ORDERS = (
     Order(("*",), _always, "fused kernels first", ("sdpa", "chunked", "math")),
 )
 # fmt: on
+
+
+def conditions(device: Device) -> list[Callable[[CallSpec], bool]]:
+    """Every condition that the order on this device depends on."""
+    return [row.when for row in _ORDERS if device.matches(row.devices)]
 
 
 def default_order(spec: CallSpec) -> tuple[list[str], str]:

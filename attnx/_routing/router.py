@@ -1,23 +1,28 @@
 """Chooses the backend for a described call."""
 
+import collections
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnx._core.backend import Backend
+from attnx._core.cache import BoundedCache
+from attnx._core.call import Call, Forced
 from attnx._core.capabilities import Reason
+from attnx._core.environment import is_switched_on
 from attnx._core.errors import SlowPathWarning, UnsupportedError
-from attnx._core.spec import CallSpec
+from attnx._core.spec import CallSpec, needed_gradients, reads_sizes, without_sizes
 from attnx._core.text import format_table
-from attnx._routing import registry, tuned
-from attnx._routing.forcing import Forced, forced_names, is_switched_on
-from attnx._routing.ranking import default_order
+from attnx._routing import ranking, registry, tuned
+from attnx._routing.forcing import forced_names
 from attnx._routing.registry import Assumptions
 from attnx._routing.tuning_file import Entry
+
+Condition = Callable[[CallSpec], bool]
 
 logger = logging.getLogger("attnx")
 
@@ -25,7 +30,7 @@ logger = logging.getLogger("attnx")
 # so a model with fixed shapes runs on it and one with changing lengths pays a bounded price. Calls of one
 # query are counted apart, or a growing cache would take all the builds.
 MAX_SHAPE_BUILDS = 8
-_built_shapes: set[tuple[str, CallSpec]] = set()
+_built_shapes: dict[bool, set[tuple[str, CallSpec]]] = collections.defaultdict(set)  # by q_len == 1
 _warned: set[tuple[object, ...]] = set()
 
 
@@ -35,11 +40,21 @@ class Route(NamedTuple):
     backend: Backend
     spec: CallSpec
     why: str
-    slowness: str | None = None  # set for an unforced fallback on a GPU
+    slowness: str | None = None  # what an unforced fallback on an accelerator costs
+
+
+class RoutedCall(NamedTuple):
+    """A call that is about to run. Whoever keeps one keeps its tensors alive."""
+
+    backend: Backend
+    spec: CallSpec
+    why: str
+    call: Call
+    wanted: frozenset[str]  # the gradients that its backward will be asked for
 
 
 # Each is told of every call that runs.
-observers: list[Callable[[Route], None]] = []
+observers: list[Callable[[RoutedCall], None]] = []
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class Decision:
     why: str
     fitting: list[str]  # every backend that could run it, best first
     rejected: dict[str, list[Reason]]
+    is_slow_path: bool = False  # whether the call would give a SlowPathWarning
 
     def to_dict(self) -> dict[str, object]:
         rejected = {name: [vars(reason) for reason in reasons] for name, reasons in self.rejected.items()}
@@ -69,7 +85,7 @@ def _candidates(
 ) -> tuple[list[Backend], str]:
     """The backends that may run the call, in the order in which they are tried, and the grounds for it."""
     backends = registry.backends()
-    order, why = default_order(spec)
+    order, why = ranking.default_order(spec)
     names = forced_names(forced)
     if names:
         order = [member for name in names for member in order if member in registry.members(name)]
@@ -97,65 +113,144 @@ def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> 
 
 
 def _has_builds_left(spec: CallSpec) -> bool:
-    alike = [built for _, built in tuple(_built_shapes) if (built.q_len == 1) == (spec.q_len == 1)]
-    return len(alike) < MAX_SHAPE_BUILDS
+    return len(_built_shapes[spec.q_len == 1]) < MAX_SHAPE_BUILDS
 
 
 def _needs_build(backend: Backend, spec: CallSpec) -> bool:
-    return backend.capabilities.builds_per_shape and (backend.name, spec) not in _built_shapes
+    return (
+        backend.capabilities.builds_per_shape and (backend.name, spec) not in _built_shapes[spec.q_len == 1]
+    )
 
 
-def choose(spec: CallSpec, forced: Forced, admits: Callable[[Backend], bool] | None = None) -> Route:
-    """The best backend that takes the call, among those that `admits` accepts."""
+class Shortlist:
+    """Routes the calls of one kind, which differ only in their sizes.
+
+    Whatever does not depend on a size is worked out once. What is left for each call is the few conditions of
+    the order and of the backends' limits that read one.
+    """
+
+    def __init__(self, example: CallSpec, forced: Forced) -> None:
+        self.device, self.features = example.device, example.features
+        self._forced, self._is_forced = forced, bool(forced_names(forced))
+        self._conditions = [x for x in ranking.conditions(example.device) if reads_sizes(x, example)]
+        self._entries: BoundedCache[Hashable, tuned.Tuned | None] = BoundedCache(256)
+        self._orders: BoundedCache[Hashable, tuple[list[Backend], str]] = BoundedCache(256)
+        self._limits: dict[Backend, list[Condition] | None] = {}
+
+    def find(self, spec: CallSpec) -> Route | None:
+        """The best allowed backend that takes the call, if there is one."""
+        candidates, why = self._order(spec)
+        for backend in candidates:
+            if backend not in self._limits:
+                self._limits[backend] = _limits_on_sizes(backend, spec)
+            if (limits := self._limits[backend]) is None:
+                continue
+            for applies in limits:
+                if applies(spec):
+                    break
+            else:
+                return self._route(backend, spec, why)
+        return None
+
+    def _order(self, spec: CallSpec) -> tuple[list[Backend], str]:
+        """`_candidates`, kept under everything that it reads of the sizes."""
+        key: list[Hashable] = [condition(spec) for condition in self._conditions]
+        if not self._is_forced:
+            built = _built_shapes[spec.q_len == 1]
+            if len(built) >= MAX_SHAPE_BUILDS:
+                key.append(tuple([name for name, shape in tuple(built) if shape == spec]))
+            if classes := tuned.size_classes(spec):
+                if classes not in self._entries:
+                    self._entries.keep(classes, tuned.find(spec))
+                measured = self._entries.get(classes)
+                key += classes, measured is not None and measured.entry["shape"] == tuned.shape_of(spec)
+        return self._orders.get(tuple(key)) or self._orders.keep(tuple(key), _candidates(spec, self._forced))
+
+    def _route(self, backend: Backend, spec: CallSpec, why: str) -> Route:
+        logger.info("%s -> %s (%s)", spec, backend.name, why)
+        if self._is_forced:
+            return Route(backend, spec, why)
+        if backend.capabilities.builds_per_shape and _has_builds_left(spec):
+            _built_shapes[spec.q_len == 1].add((backend.name, spec))
+        return Route(backend, spec, why, _slowness(backend, spec))
+
+
+def _limits_on_sizes(backend: Backend, spec: CallSpec) -> list[Condition] | None:
+    """The conditions under which a backend refuses some calls of this kind. None if it refuses them all."""
+    # The declaration comes first, so that a library is not imported for a call that it could not take.
+    if any(backend.capabilities.call_refusals(spec)) or registry.installation(backend, spec.device).problem:
+        return None
+    found = []
+    for limit in registry.restrictions(backend, spec.device):
+        if limit.when is not None and reads_sizes(limit.covers, spec):
+            found.append(limit.when)
+        elif limit.covers(spec):
+            return None
+    return found
+
+
+_shortlists: BoundedCache[Hashable, Shortlist] = BoundedCache(256)
+_routes: BoundedCache[tuple[CallSpec, Forced], Route] = BoundedCache(1024)
+registry.change_listeners += [_shortlists.clear, _routes.clear]
+
+
+def shortlist(spec: CallSpec, forced: Forced) -> Shortlist:
+    key = without_sizes(spec), forced
+    return _shortlists.get(key) or _shortlists.keep(key, Shortlist(spec, forced))
+
+
+def choose(spec: CallSpec, forced: Forced) -> Route:
+    """The best allowed backend that takes the call. Raises UnsupportedError if there is none."""
+    if route := _routes.get((spec, forced)) or shortlist(spec, forced).find(spec):
+        return _routes.keep((spec, forced), route)
     candidates, why = _candidates(spec, forced)
-    if admits is not None:
-        candidates = list(filter(admits, candidates))
-    backend = next((candidate for candidate in candidates if registry.fits(candidate, spec)), None)
-    if backend is None:
-        raise UnsupportedError(
-            f"No backend can run this call ({spec}), {why}:{_objections(candidates, spec)}"
-        )
-    is_forced = bool(forced_names(forced))
-    if not is_forced and _needs_build(backend, spec) and _has_builds_left(spec):
-        _built_shapes.add((backend.name, spec))
-    logger.info("%s -> %s (%s)", spec, backend.name, why)
-    return Route(backend, spec, why, None if is_forced else _slowness(backend, spec, candidates))
+    raise UnsupportedError(f"No backend can run this call ({spec}), {why}:{_objections(candidates, spec)}")
 
 
 def _objections(backends: list[Backend], spec: CallSpec) -> str:
     return "".join(f"\n  {b.name}: {reason}" for b in backends for reason in registry.refusals(b, spec))
 
 
-def _slowness(backend: Backend, spec: CallSpec, candidates: list[Backend]) -> str | None:
-    if not backend.capabilities.linear_memory and (spec.device.is_gpu or spec.device.kind == "mps"):
-        cost = "whose memory is quadratic in length"
-    elif not backend.capabilities.fused and spec.device.is_gpu:
-        cost = "which is much slower than a fused kernel"
-    else:
-        return None
+def _slowness(backend: Backend, spec: CallSpec) -> str | None:
+    """What falling back to this backend costs. A CPU has no slow path, and on MPS `chunked` is the best."""
+    kind = spec.device.kind
+    if kind != "cpu" and not backend.capabilities.linear_memory:
+        return "whose memory is quadratic in length"
+    if kind not in ("cpu", "mps") and not backend.capabilities.fused:
+        return "which is much slower than a fused kernel"
+    return None
+
+
+def _slow_path_message(route: Route) -> str:
+    backend, spec = route.backend, route.spec
+    candidates = _candidates(spec, None)[0]
     better = [
         b for b in candidates[: candidates.index(backend)] if not b.capabilities.device_refusal(spec.device)
     ]
-    problems = (
+    problems = [
         f"\n  {b.name}: {reason.problem}" for b in better for reason in registry.refusals(b, spec)[:1]
-    )
+    ]
+    remedy = "Change what stands in the way" if problems else "Call torch's own function on this device"
     return (
-        f"This call ({spec}) falls back to {backend.name}, {cost}. "
-        f"Change what stands in the way, or pass backend={backend.name!r} to accept it.{''.join(problems)}"
+        f"This call ({spec}) falls back to {backend.name}, {route.slowness}. "
+        f"{remedy}, or pass backend={backend.name!r} to accept it.{''.join(problems)}"
     )
 
 
-def announce(route: Route) -> None:
-    """Report a call that is about to run: warn of a slow path, or refuse it, and tell the observers."""
+def announce(route: Route, call: Call, wanted: frozenset[str] | None = None) -> None:
+    """Report a call that is about to run: warn of a slow path, or refuse it, and tell the observers.
+
+    `wanted` defaults to the gradients that autograd will ask for.
+    """
     if route.slowness is not None:
         if is_switched_on("ATTNX_STRICT"):
-            raise UnsupportedError(f"ATTNX_STRICT is set. {route.slowness}")
+            raise UnsupportedError(f"ATTNX_STRICT is set. {_slow_path_message(route)}")
         kind = (route.backend.name, route.spec.dtype, route.spec.features, route.spec.head_size)
         if kind not in _warned:
             _warned.add(kind)
-            warnings.warn(route.slowness, SlowPathWarning, stacklevel=_frames_to_caller())
+            warnings.warn(_slow_path_message(route), SlowPathWarning, stacklevel=_frames_to_caller())
     for observer in observers:
-        observer(route)
+        observer(RoutedCall(*route[:3], call, needed_gradients(call) if wanted is None else wanted))
 
 
 def _frames_to_caller() -> int:
@@ -170,10 +265,13 @@ def decide(spec: CallSpec, forced: Forced, assume: Assumptions | None = None) ->
     candidates, why = _candidates(spec, forced, assume)
     everyone = dict.fromkeys(candidates + _candidates(spec, None, assume)[0])
     reasons = {backend.name: registry.refusals(backend, spec, assume) for backend in everyone}
+    chosen = next((backend for backend in candidates if not reasons[backend.name]), None)
+    slowness = None if chosen is None or forced_names(forced) else _slowness(chosen, spec)
     return Decision(
         call=str(spec),
-        backend=next((backend.name for backend in candidates if not reasons[backend.name]), None),
-        why=why,
+        backend=None if chosen is None else chosen.name,
+        why=why if slowness is None else f"a slow path, {slowness}; no better backend takes the call",
         fitting=[name for name, against in reasons.items() if not against],
         rejected={name: against for name, against in reasons.items() if against},
+        is_slow_path=slowness is not None,
     )

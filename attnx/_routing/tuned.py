@@ -11,7 +11,8 @@ import torch
 
 from attnx._core.backend import Backend
 from attnx._core.device import Device
-from attnx._core.spec import CallSpec, Feature, dtype_name
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec, dtype_name
 from attnx._core.version import VERSION
 from attnx._routing import registry, tuning_file
 from attnx._routing.registry import Assumptions
@@ -59,6 +60,14 @@ def kind_of(spec: CallSpec) -> str:
             axes = (axis if size > 1 else "1" for axis, size in zip("BHLS", term.shape, strict=True))
             words.append(f"{name}={''.join(axes)}")
     return " ".join(words)
+
+
+def size_classes(spec: CallSpec) -> tuple[object, ...]:
+    """All that `kind_of` reads of a call's sizes, found more quickly. Empty if nothing is tuned."""
+    if not (_table.setups if _table.setups is not None else _setups()):
+        return ()
+    axes = [size > 1 for term in (spec.attn_mask, spec.bias) if term is not None for size in term.shape]
+    return *map(_bucket, (spec.batch, spec.q_rows, spec.q_len, spec.kv_len)), spec.page_size, *axes
 
 
 def shape_of(spec: CallSpec) -> list[int]:

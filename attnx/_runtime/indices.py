@@ -6,22 +6,19 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import Call
+from attnx._core.environment import is_switched_on
 from attnx._core.errors import InvalidInputError
-from attnx._routing.forcing import is_switched_on
+from attnx._torch import private
 
 
-def check_indices(call: Call) -> None:
-    """For a call whose tensors hold data. Comes before `with_int32_indices`, which could wrap a value."""
+def with_checked_indices(call: Call) -> Call:
+    """The call with contiguous int32 offsets, lengths and page numbers, checked if the host may look."""
     if call.cache_seqlens is not None:
         if may_read(call.cache_seqlens):
             _check_cache(call, call.cache_seqlens)
     elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and may_read(call.cu_seqlens_q):
         _check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, call.query.shape[2])
         _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
-
-
-def with_int32_indices(call: Call) -> Call:
-    """The call with contiguous int32 offsets, lengths and page numbers, as kernels read them."""
     for name in ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table"):
         indices = getattr(call, name)
         if indices is not None and (indices.dtype != torch.int32 or not indices.is_contiguous()):
@@ -30,12 +27,12 @@ def with_int32_indices(call: Call) -> Call:
 
 
 def may_read(indices: Tensor) -> bool:
-    """On a CPU, and elsewhere under ATTNX_CHECK=1. Never under vmap or in a CUDA graph's capture."""
+    """Whether the host may look: on a CPU or under ATTNX_CHECK=1, but not under vmap or in a capture."""
     if not indices.is_cpu and (indices.is_meta or not is_switched_on("ATTNX_CHECK")):
         return False
     if indices.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return not torch._C._functorch.is_functorch_wrapped_tensor(indices)
+    return not private.is_transformed(indices)
 
 
 def _check_offsets(side: str, offsets: Tensor, bound: int, tokens: int) -> None:
@@ -62,7 +59,10 @@ def _check_cache(call: Call, lengths: Tensor) -> None:
             )
     if table is not None and capacity and may_read(table):
         pages, _, page_size, _ = call.key.shape
-        in_use = torch.arange(0, capacity, page_size, device=table.device) < lengths[:, None]
+        starts = torch.arange(0, capacity, page_size, device=table.device)
+        in_use = starts < lengths[:, None]
+        if (left := call.reach[0]) is not None:  # servers free the pages behind the window
+            in_use &= starts + page_size > lengths[:, None] - call.query.shape[2] - left
         wrong = table[in_use & ((table < 0) | (table >= pages))]
         if len(wrong):
             raise InvalidInputError(

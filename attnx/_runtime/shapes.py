@@ -9,8 +9,13 @@ from torch import Tensor
 
 from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
+from attnx._core.options import OPTIONS
 from attnx._runtime.checks import INTEGER_DTYPES, check_head_groups, check_head_terms, check_tensor, has_shape
+from attnx._torch.tracing import is_known
 from attnx.backends.math import FLOAT_DTYPES
+
+_TERMS = tuple(name for name, option in OPTIONS.items() if option.axes == "BHLS")
+_PER_SEQUENCE_AND_HEAD = tuple(name for name, option in OPTIONS.items() if option.axes == "BH")
 
 
 class Shapes(NamedTuple):
@@ -93,23 +98,39 @@ def _check_broadcast(name: str, term: Tensor, scores: tuple[int, ...]) -> None:
 
 
 def fold(call: Call, shapes: Shapes) -> Call:
-    """The call in four dimensions. Masks and biases must pass `can_fold`, and are never expanded."""
-    batch = shapes.batch
-    slopes, offset = call.alibi_slopes, call.q_offset
-    if slopes is not None and slopes.dim() > 1:
-        is_shared = slopes.numel() == shapes.heads
-        slopes = _reshape(slopes, (shapes.heads,) if is_shared else (math.prod(batch), shapes.heads))
-    if isinstance(offset, Tensor) and not has_shape(offset, (math.prod(batch),)):
-        offset = offset.reshape(-1).expand(math.prod(batch))
-    return call._replace(
-        query=_fold_operand(call.query, batch, shapes.heads),
-        key=_fold_operand(call.key, batch, shapes.kv_heads),
-        value=_fold_operand(call.value, batch, shapes.kv_heads),
-        attn_mask=_fold_term(call.attn_mask),
-        bias=_fold_term(call.bias),
-        alibi_slopes=slopes,
-        q_offset=offset,
-    )
+    """The call with one batch dimension, as a backend takes it. It must not be one that `needs_splitting`."""
+    folded = {"query": _fold_operand(call.query, shapes.batch, shapes.heads)}
+    for name in ("key", "value"):
+        folded[name] = _fold_operand(getattr(call, name), shapes.batch, shapes.kv_heads)
+    for name in _TERMS:
+        if (term := getattr(call, name)) is not None:
+            folded[name] = _fold_term(term, shapes.batch)
+    count = math.prod(shapes.batch)
+    if isinstance(offsets := call.q_offset, Tensor) and not _is_known_shape(offsets, (count,)):
+        folded["q_offset"] = offsets.reshape(-1).expand(count)
+    return fold_head_terms(call._replace(**folded), count, shapes.heads)  # type: ignore[arg-type]
+
+
+def fold_head_terms(call: Call, sequences: int, heads: int) -> Call:
+    """The call with each per-head option that may vary by sequence as [H], or else as [sequences, H]."""
+    for name in _PER_SEQUENCE_AND_HEAD:
+        if (term := getattr(call, name)) is not None and term.dim() > 1:
+            if is_known(term.numel() == heads):
+                call = call._replace(**{name: term.reshape(heads)})
+            elif not _is_known_shape(term, (sequences, heads)):
+                call = call._replace(**{name: term.flatten(0, -2).expand(sequences, heads)})
+    return call
+
+
+def check_sequence_terms(call: Call) -> Call:
+    """Check and fold the per-head options of a packed or cached call."""
+    check_head_terms(call, (call.sequences,), call.query.shape[1])
+    return fold_head_terms(call, call.sequences, call.query.shape[1])
+
+
+def _is_known_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
+    sizes = zip(tensor.shape, shape, strict=False)
+    return tensor.dim() == len(shape) and all(is_known(size == wanted) for size, wanted in sizes)
 
 
 def _reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -125,16 +146,25 @@ def _fold_operand(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     return _reshape(tensor, (math.prod(batch), *full[-3:]))
 
 
-def _fold_term(term: Tensor | None) -> Tensor | None:
-    if term is None:
-        return None
+def _fold_term(term: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """A mask or a bias in four dimensions, without expanding it."""
     shape = (1,) * (4 - term.dim()) + tuple(term.shape)
+    if len(batch) > 1 and torch.jit.is_tracing():  # the example cannot tell which dimensions share the term
+        shape = (*batch, *shape[-3:])
+        term = term.expand(shape)
     return _reshape(term, (math.prod(shape[:-3]), *shape[-3:]))
 
 
-def can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
+def needs_splitting(call: Call, shapes: Shapes) -> bool:
+    """Whether a mask or a bias is shared in a way that one batch dimension cannot express."""
+    if len(shapes.batch) < 2 or torch.jit.is_tracing():
+        return False
+    return not all(_can_fold(getattr(call, name), shapes.batch) for name in _TERMS)
+
+
+def _can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
     """Whether the term varies along some first batch dimensions, and is shared along all the rest."""
-    if term is None or len(batch) < 2:
+    if term is None:
         return True
     sizes = ((1,) * (len(batch) + 3 - term.dim()) + tuple(term.shape))[:-3]
     is_shared = [size == 1 for size, full in zip(sizes, batch, strict=True) if full != 1]
@@ -144,11 +174,10 @@ def can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
 def split_first_dimension(call: Call, shapes: Shapes) -> list[Call]:
     """One call for each entry of the first batch dimension, for terms that cannot be folded."""
     rank = len(shapes.batch)
-    trailing = {"query": 3, "key": 3, "value": 3, "attn_mask": 3, "bias": 3, "alibi_slopes": 1, "q_offset": 0}
     parts: dict[str, Any] = {}
-    for name, dimensions in trailing.items():
-        tensor = getattr(call, name)
-        if isinstance(tensor, Tensor) and tensor.dim() == rank + dimensions:
+    for name, option in OPTIONS.items():
+        tensor, axis = getattr(call, name), option.axis("B")
+        if axis is not None and isinstance(tensor, Tensor) and tensor.dim() == rank - axis - 1:
             parts[name] = tensor.expand(shapes.batch[0], *tensor.shape[1:]).unbind(0)
     return [call._replace(**{name: part[i] for name, part in parts.items()}) for i in range(shapes.batch[0])]
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
+from attnx._torch import private
+
 _TORCH_MODULE = "torch.utils.checkpoint"
 # The attributes that hold the function to run again. DeepSpeed and Megatron use the first name too.
 _REENTRANT, _NON_REENTRANT = "run_function", "recompute_fn"
@@ -49,11 +51,11 @@ def is_first_of_two_runs() -> bool:
 
 def is_selective() -> bool:
     """Whether a policy is choosing operators to save, whose results a backend must then not overwrite."""
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    return any(type(mode).__module__ == _TORCH_MODULE for mode in modes)
+    return bool(private.modes_from(_TORCH_MODULE))
 
 
 def is_recomputing() -> bool:
+    """Whether a checkpoint is running its function again, for the backward."""
     return any(
         _is_reentrant(frame, "backward") or (frame.f_code.co_name == _NON_REENTRANT and _is_torchs(frame))
         for frame in _frames()
@@ -85,30 +87,21 @@ def _context_of(frame: FrameType) -> FunctionCtx | None:
 
 def _reentrant_owners() -> list[object]:
     # Forward-mode AD is off within an autograd.Function's forward, which spares other calls the search.
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if private.is_outside_function() or torch.is_inference_mode_enabled():
         return []
     return [_context_of(frame) for frame in _frames() if _is_reentrant(frame, "forward")]
 
 
 def _non_reentrant_owners() -> list[object]:
-    """These work by saved-tensor hooks, whose closures hold the checkpoint's state."""
-    owners = []
-    for pack, _ in _saved_tensor_hooks():
+    """The states of the enclosing non-reentrant checkpoints, from the closures of their saved-tensor hooks.
+
+    None stands for one that cannot be read.
+    """
+    if (hooks := private.saved_tensor_hooks()) is None:
+        return [None]
+    owners: list[object] = []
+    for pack, _ in hooks:
         if getattr(pack, "__module__", None) == _TORCH_MODULE and "_recomputation" not in pack.__qualname__:
             held = [cell.cell_contents for cell in pack.__closure__ or ()]
             owners.append(next((x for x in held if hasattr(x, _NON_REENTRANT)), None))
     return owners
-
-
-def _saved_tensor_hooks() -> list[tuple[Any, Any]]:
-    """torch shows the innermost pair alone, so the stack is taken down and put back."""
-    autograd: Any = torch._C._autograd
-    hooks = []
-    try:
-        while (innermost := autograd._top_saved_tensors_default_hooks(True)) is not None:
-            autograd._pop_saved_tensors_default_hooks()
-            hooks.append(innermost)
-    finally:
-        for pair in reversed(hooks):
-            autograd._push_saved_tensors_default_hooks(*pair)
-    return hooks

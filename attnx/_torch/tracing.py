@@ -1,13 +1,14 @@
-"""Tells a call that is being recorded from one that runs, and reads conditions without adding guards."""
+"""Tells a call that is being recorded from one that runs, and reads conditions without fixing them."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-_KEYS = torch._C._TorchDispatchModeKey
-_TRACING_MODES = (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL)
+from attnx._torch import private
 
 
 def is_tracing() -> bool:
@@ -15,40 +16,43 @@ def is_tracing() -> bool:
 
     torch.compiler.is_compiling misses the last two, and is true in every thread while one compiles.
     """
-    if is_dynamo_compiling():
-        return True
-    if not torch._C._len_torch_dispatch_stack():
-        return False
-    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    return is_dynamo_compiling() or private.has_tracing_mode()
 
 
 def is_known(condition: Any) -> bool:
-    """Whether the condition holds for every size that a traced graph may meet."""
+    """Whether a condition on sizes holds for every size that a traced graph may meet."""
     if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports SymPy
 
         return statically_known_true(condition)
-    return bool(condition)
+    # Under torch.jit.trace sizes are tensors, and the graph would keep the example's answer.
+    return not isinstance(condition, Tensor) and bool(condition)
 
 
-def _answered_while_tracing(question: Callable[[], bool]) -> Callable[[], bool]:
-    """torch.compiler.assume_constant_result, without its import of the compiler."""
-    question._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return question
+def has_tangent(arguments: Iterable[object]) -> bool:
+    """Whether one of the arguments is a dual tensor of forward-mode AD."""
+    if not private.may_have_tangents():
+        return False
+    if is_dynamo_compiling():  # the tensors that it traces with have lost their tangents
+        return True
+    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments)
 
 
-@_answered_while_tracing
+def is_under_transform(arguments: Iterable[object]) -> bool:
+    """Whether vmap, grad, jvp or forward-mode AD acts on a call with these arguments."""
+    return private.is_transforming() or has_tangent(arguments)
+
+
+@private.constant_while_tracing
 def is_exporting() -> bool:
-    """Traced as it stands, torch 2.11's own function says yes under torch.compile too."""
+    """Whether torch.export is at work. Traced as it stands, torch 2.11's function says yes when compiling."""
     return torch.compiler.is_exporting()
 
 
-@_answered_while_tracing
+@private.constant_while_tracing
 def may_recompute_anything() -> bool:
     """Whether the graph that torch.compile is tracing has a memory budget, or the like."""
-    from torch._functorch import config
     from torch.fx import traceback
 
     notes = traceback.get_current_meta().get("custom", {})  # where a region's budget is kept
-    has_budget = config.activation_memory_budget < 1 or any("memory_budget" in str(note) for note in notes)
-    return has_budget or config.aggressive_recomputation
+    return private.has_recomputation_budget() or any("memory_budget" in str(note) for note in notes)

@@ -12,6 +12,7 @@ from torch import Tensor
 from attnx._api.kvcache import kvcache_attention
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
+from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._runtime import checks
 from attnx.backends.math import FLOAT_DTYPES
@@ -257,7 +258,7 @@ def _cached_lengths(
     if isinstance(given, Tensor):
         return validity.within("cache_seqlens", per_sequence("cache_seqlens", given, q), room, remedy)
     length = cache.capacity if given is None else given
-    if not checks.is_integer(length) or not 0 <= length <= room:
+    if not scalars.is_integer(length) or not 0 <= length <= room:
         raise InvalidInputError(f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {remedy}")
     return q.new_full(q.shape[:1], length, dtype=torch.int32)
 
@@ -292,13 +293,13 @@ def _score_options(
     scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
-    if not is_pair or not all(checks.is_integer(side) for side in window_size):
+    if not is_pair or not all(scalars.is_integer(side) for side in window_size):
         raise InvalidInputError(f"window_size is {window_size!r}, but must be two integers; -1 opens a side.")
     return {
         "scale": scale,
         "is_causal": bool(causal),
-        "window": checks.check_window([None if side < 0 else side for side in window_size]),
-        "softcap": None if checks.check_number("softcap", softcap) <= 0 else softcap,
+        "window": scalars.check_window("window", [None if side < 0 else side for side in window_size]),
+        "softcap": None if scalars.check_number("softcap", softcap) <= 0 else softcap,
         "alibi_slopes": slopes,
     }
 

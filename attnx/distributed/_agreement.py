@@ -55,5 +55,6 @@ def _difference(names: list[str], first: str, other: str, rank: int) -> str:
     found = [f"{name} is {a} on rank 0 and {b} on rank {rank}" for name, a, b in triples if a != b]
     return (
         f"The ranks of the mesh disagree: {'; '.join(found)}. All must make the same call on slices of one "
-        "shape. Pad the sequence to a length that they divide, and cut it with attnx.distributed.shard."
+        "shape. Pad the sequence to a length that they divide, hide the padding with attn_mask, and cut both "
+        "with attnx.distributed.shard."
     )

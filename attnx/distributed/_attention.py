@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnx._api.dense import check_scalars
-from attnx._core.call import MAX_LENGTH, Call, Window
+from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
-from attnx._core.spec import needed_gradients
+from attnx._core.scalars import MAX_LENGTH, Window
+from attnx._core.spec import has_nothing_to_compute, needed_gradients
 from attnx._routing.forcing import BackendChoice, forced_by, forced_names
-from attnx._runtime.checks import cast_for_autocast, check_operands, check_tensor, has_shape
-from attnx._runtime.dispatch import dispatch, has_nothing_to_compute
+from attnx._runtime.checks import cast_for_autocast, check_operands, check_scalars, check_tensor, has_shape
+from attnx._runtime.dispatch import dispatch
 from attnx._runtime.shapes import check_shapes, fold
+from attnx._torch.tensors import in_memory
 from attnx.distributed._agreement import agreement
 from attnx.distributed._layout import Layout, LayoutName, check_choice
 from attnx.distributed._ring import plan_ring, run_ring
@@ -21,9 +22,6 @@ from attnx.distributed._transport import GroupRing, group_of
 from attnx.distributed._ulysses import check_heads, run_ulysses
 
 Strategy = Literal["ring", "ulysses"]
-
-_SHARED_TENSORS = ("query", "key", "value", "attn_mask", "relative_bias", "alibi_slopes", "sinks")
-_SHARED_SCALARS = ("scale", "is_causal", "window", "softcap", "dropout_p", "deterministic")
 
 
 @torch.compiler.disable
@@ -77,19 +75,31 @@ def context_parallel_attention(
         check_choice("layout", layout, LayoutName)
         query, key, value = cast_for_autocast(query, key, value)
         raw = Call(
-            query, key, value, cast(float, scale), attn_mask, None, relative_bias, alibi_slopes, sinks,
-            is_causal, window, softcap=softcap, dropout_p=dropout_p, deterministic=deterministic,
-        )  # fmt: skip
-        call, forced = _checked(raw, slices, mesh.device_type), forced_by(backend)
-        facts.update(_facts(call), strategy=strategy, layout=layout, backend=forced_names(forced))
+            query,
+            key,
+            value,
+            cast(float, scale),
+            attn_mask=attn_mask,
+            relative_bias=relative_bias,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            is_causal=is_causal,
+            window=window,
+            softcap=softcap,
+            dropout_p=dropout_p,
+            deterministic=deterministic,
+            forced=forced_by(backend),
+        )
+        call = _checked(raw, slices, mesh.device_type)
+        facts.update(_facts(call), strategy=strategy, layout=layout)
         is_local = slices.ranks == 1 or has_nothing_to_compute(call)
         if strategy == "ulysses":
             check_heads(call.query.shape[1], slices.ranks)
         elif not is_local:
-            call, plan = plan_ring(call, GroupRing(group), slices, forced)
+            call, plan = plan_ring(call, GroupRing(group), slices)
     if is_local:
-        return dispatch(call, forced)[0]
-    return run_ulysses(call, group, slices, forced) if plan is None else run_ring(call, plan)
+        return dispatch(call)[0]
+    return run_ulysses(call, group, slices) if plan is None else run_ring(call, plan)
 
 
 def _checked(raw: Call, layout: Layout, device_type: str) -> Call:
@@ -108,7 +118,7 @@ def _checked(raw: Call, layout: Layout, device_type: str) -> Call:
                 f"attn_mask has shape {list(raw.attn_mask.shape)}, but must be [B, 1, 1, S] = {expected}: "
                 "the padding of this rank's keys. Cut it with attnx.distributed.shard(mask, mesh, dim=3)."
             )
-    call = check_scalars(raw)
+    call = check_scalars(Call._make(map(in_memory, raw)))
     return fold(call, check_shapes(call, enable_gqa=True))
 
 
@@ -130,10 +140,12 @@ def _check_slice(name: str, tensor: Tensor, layout: Layout) -> None:
 
 
 def _facts(call: Call) -> dict[str, object]:
-    tensors = {name: getattr(call, name) for name in _SHARED_TENSORS}
+    """What all ranks must agree on."""
+    fields = call._asdict()
+    del fields["forced"]
     return {
-        **{name: None if tensor is None else list(tensor.shape) for name, tensor in tensors.items()},
-        **{name: getattr(call, name) for name in _SHARED_SCALARS},
+        **{name: list(x.shape) if isinstance(x, Tensor) else x for name, x in fields.items()},
+        "backend": forced_names(call.forced),
         "dtype": call.query.dtype,
         "what requires grad": sorted(needed_gradients(call)),
     }

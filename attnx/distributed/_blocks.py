@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from attnx._core.call import Call, Window
+from attnx._core.call import Call
+from attnx._core.scalars import Window
 from attnx.distributed._layout import Layout
 
 

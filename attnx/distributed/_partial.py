@@ -13,10 +13,9 @@ from torch import Tensor
 from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients
 from attnx._core.device import probe
-from attnx._core.spec import Feature, describe
-from attnx._routing import registry
-from attnx._routing.forcing import Forced
-from attnx._runtime import dispatch
+from attnx._core.options import Feature
+from attnx._core.spec import describe
+from attnx._routing import registry, router
 from attnx.backends.chunked import CHUNKED
 from attnx.backends.chunked._fused import LARGEST_LSE
 from attnx.backends.flash.sinks import share
@@ -37,13 +36,13 @@ def _reads_out(backend: Backend) -> bool:
     return registry.family(backend.name) in _FAMILIES_READING_OUT and backend not in registry.plug_ins()
 
 
-def choose_backend(call: Call, wanted: frozenset[str], forced: Forced) -> Backend:
+def choose_backend(call: Call, wanted: frozenset[str]) -> Backend:
     """Route a part, asking for a differentiable lse only where its backward will need one."""
     spec = describe(call, probe(call.query.device), wanted)
-    route = dispatch.cached_route(spec._replace(features=spec.features - {Feature.LSE_GRAD}), forced)
+    route = router.choose(spec._replace(features=spec.features - {Feature.LSE_GRAD}), call.forced)
     if not _reads_out(route.backend):
-        route = dispatch.cached_route(spec, forced)
-    dispatch.announce(route, call, forced, wanted)
+        route = router.choose(spec, call.forced)
+    router.announce(route, call, wanted)
     return route.backend
 
 

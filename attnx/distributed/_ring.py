@@ -10,16 +10,15 @@ from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients, accumulator_dtype, empty_like_heads
 from attnx._core.dropout import draw_seeds
 from attnx._core.errors import UnsupportedError
+from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._core.spec import needed_gradients
-from attnx._routing.forcing import Forced
+from attnx._core.structure import structure_of
+from attnx._torch.tensors import in_memory
 from attnx.backends.flash.sinks import share
 from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
 from attnx.distributed._partial import Whole, choose_backend, run_backward, run_forward
 from attnx.distributed._transport import Arrival, Ring
-
-_HEAD_TERMS = ("relative_bias", "alibi_slopes", "sinks")
-_TENSORS = ("query", "key", "value", *_HEAD_TERMS, "attn_mask", "dropout_keys")
 
 
 class RingPlan(NamedTuple):
@@ -30,15 +29,17 @@ class RingPlan(NamedTuple):
     wanted: frozenset[str]  # of each block
 
 
-def plan_ring(call: Call, ring: Ring, layout: Layout, forced: Forced) -> tuple[Call, RingPlan]:
+def plan_ring(call: Call, ring: Ring, layout: Layout) -> tuple[Call, RingPlan]:
     """Route every block, so that a refusal comes before the first transfer. Communicates nothing."""
     dtype = accumulator_dtype(call.query.dtype)
-    terms = {name: term.to(dtype) for name in _HEAD_TERMS if (term := getattr(call, name)) is not None}
+    terms = {
+        name: term.to(dtype) for name, *_ in PER_HEAD_OPTIONS if (term := getattr(call, name)) is not None
+    }
     call = call._replace(**terms, dropout_keys=_own_dropout_seeds(call, layout, ring.rank))
     wanted, kv_payload = needed_gradients(call) - {"sinks"}, _kv_payload(call)
     steps = [
         [
-            (block, choose_backend(_block_call(call, kv_payload, block), wanted, forced))
+            (block, choose_backend(_block_call(call, kv_payload, block), wanted))
             for block in blocks(call, layout, ring.rank, (ring.rank - step) % ring.size)
         ]
         for step in range(ring.size)
@@ -47,7 +48,7 @@ def plan_ring(call: Call, ring: Ring, layout: Layout, forced: Forced) -> tuple[C
 
 
 def run_ring(call: Call, plan: RingPlan) -> Tensor:
-    return _RingAttention.apply(call, plan, *(getattr(call, name) for name in _TENSORS))
+    return _RingAttention.apply(call, plan, *structure_of(call).tensors(call))
 
 
 def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
@@ -162,27 +163,23 @@ def _sinks_gradient(sinks: Tensor, whole: Whole) -> Tensor:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, plan: RingPlan, *tensors: Tensor | None) -> Tensor:
-        out, lse, kept = _forward(_with_tensors(call, tensors), plan)
+    def forward(ctx: Any, call: Call, plan: RingPlan, *tensors: Tensor) -> Tensor:
+        structure = structure_of(call)
+        ctx.structure, ctx.others, ctx.plan = structure, structure.others(call), plan
+        out, lse, kept = _forward(structure.join([x.detach() for x in tensors], ctx.others), plan)
         # Every tensor goes through save_for_backward, so that checkpointing can free it.
         ctx.save_for_backward(*tensors, out, lse, *kept)
-        ctx.call, ctx.plan = _with_tensors(call, (None,) * len(tensors)), plan
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("The ring's backward cannot be differentiated. Pass strategy='ulysses'.")
-        saved = ctx.saved_tensors
-        call = _with_tensors(ctx.call, saved[: len(_TENSORS)])
-        out, lse, *kept = saved[len(_TENSORS) :]
-        whole = Whole(out, lse, d_out)
+        saved, names = ctx.saved_tensors, ctx.structure.tensor_names
+        call = ctx.structure.join([x.detach() for x in saved[: len(names)]], ctx.others)
+        out, lse, *kept = saved[len(names) :]
+        whole = Whole(out, lse, in_memory(d_out))
         gradients = _backward(call, ctx.plan, whole, iter(kept)) if ctx.plan.wanted else {}
-        if call.sinks is not None and ctx.needs_input_grad[2 + _TENSORS.index("sinks")]:
+        if call.sinks is not None and ctx.needs_input_grad[2 + names.index("sinks")]:
             gradients["sinks"] = _sinks_gradient(call.sinks, whole)
-        return None, None, *map(gradients.get, _TENSORS)
-
-
-def _with_tensors(call: Call, tensors: tuple[Any, ...]) -> Call:
-    detached: list[Any] = [None if tensor is None else tensor.detach() for tensor in tensors]
-    return call._replace(**dict(zip(_TENSORS, detached, strict=True)))
+        return None, None, *map(gradients.get, names)

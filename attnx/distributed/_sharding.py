@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attnx._core.errors import InvalidInputError
-from attnx._runtime.checks import is_integer
+from attnx._core.scalars import is_integer
 from attnx.distributed._agreement import agreement
 from attnx.distributed._layout import Layout, LayoutName, check_choice
 from attnx.distributed._transport import all_to_all, group_of

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnx._core.call import Call
 from attnx._core.dropout import draw_seeds
 from attnx._core.errors import InvalidInputError
-from attnx._routing.forcing import Forced
+from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._runtime.dispatch import dispatch
 from attnx.distributed._layout import Layout
 from attnx.distributed._transport import all_to_all
@@ -22,7 +22,7 @@ def check_heads(heads: int, ranks: int) -> None:
         )
 
 
-def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout, forced: Forced) -> Tensor:
+def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout) -> Tensor:
     ranks, (batch, heads, rows, _) = layout.ranks, call.query.shape
     own = slice(heads // ranks * group.rank(), heads // ranks * (group.rank() + 1))
 
@@ -39,15 +39,18 @@ def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout, forced: Fo
         keys = draw_seeds((batch, heads, (rows + call.key.shape[2]) * ranks), call.query.device)[
             :, own
         ].clone()
+    head_terms = {
+        option.name: term.narrow(option.axis("H"), own.start, heads // ranks)
+        for option in PER_HEAD_OPTIONS
+        if (term := getattr(call, option.name)) is not None
+    }
     whole_sequence = call._replace(
         query=own_heads(call.query),
         key=own_heads(call.key),
         value=own_heads(call.value),
         attn_mask=mask,
         dropout_keys=keys,
-        relative_bias=None if call.relative_bias is None else call.relative_bias[own],
-        alibi_slopes=None if call.alibi_slopes is None else call.alibi_slopes[..., own],
-        sinks=None if call.sinks is None else call.sinks[own],
+        **head_terms,
     )
-    out, _ = dispatch(whole_sequence, forced)
+    out, _ = dispatch(whole_sequence)
     return all_to_all(layout.deal(out, 2), group).movedim(0, 1).flatten(1, 2)

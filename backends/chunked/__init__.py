@@ -4,7 +4,7 @@ from torch import Tensor
 
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.chunked import _passes
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.math import FLOAT_DTYPES, without_autocast

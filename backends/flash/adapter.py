@@ -14,7 +14,7 @@ from attnx._core.backend import Installation
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Limit, Reason
 from attnx._core.device import Device
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.flash.launch import FlashCall, padded_size, prepare, spare_rows
 from attnx.backends.flash.sinks import sinks_gradient, with_sinks
 from attnx.backends.kernel import Forward, KernelBackend

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnx._core.backend import Installation
 from attnx._core.capabilities import Capabilities, Limit, Reason
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
     CACHE_WITHOUT_PADDING,

@@ -13,7 +13,8 @@ from attnx._core import device as devices
 from attnx._core.backend import Installation
 from attnx._core.call import Call, empty_like_heads
 from attnx._core.capabilities import Capabilities, Limit, Reason
-from attnx._core.spec import CallSpec, Feature
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec
 from attnx.backends.flash import faults
 from attnx.backends.flash.adapter import (
     COMMON_FEATURES,

@@ -1,7 +1,8 @@
 """The wrong results and crashes of flash-attn's builds, each with the source or the report that shows it."""
 
 from attnx._core.capabilities import Fault
-from attnx._core.spec import CallSpec, Feature
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec
 
 _REPOSITORY = "https://github.com/Dao-AILab/flash-attention"
 _INT32 = 2**31

@@ -11,7 +11,7 @@ from attnx._core.backend import Installation
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Limit, Reason
 from attnx._core.device import Device, probe
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import padded, unpadded, with_positive_scale
 from attnx.backends.sdpa._derivative import saves_as_is, with_guarded_backward
@@ -86,7 +86,7 @@ class GpuKernel(TorchKernel):
         if trains and len(set(call.query.stride())) < 4:  # torch may break the tie otherwise than we do
             return super().attend(call)
         out = self.run_forward(call, trains).out
-        return (with_guarded_backward(out, call.q_offset) if trains else out), None
+        return (with_guarded_backward(out, call) if trains else out), None
 
     def forward(self, call: Call, trains: bool) -> Forward:
         fitted = _fitted(call)

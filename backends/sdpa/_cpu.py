@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnx._core.call import Call, Gradients, accumulator_dtype
 from attnx._core.capabilities import Capabilities, Limit
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.chunked import CHUNKED
 from attnx.backends.chunked._fused import LARGEST_LSE, WIDEST_VECTOR
 from attnx.backends.kernel import Forward

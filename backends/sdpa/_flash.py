@@ -6,7 +6,7 @@ from torch import Tensor
 from attnx._core.call import Call
 from attnx._core.capabilities import Capabilities, Limit, Reason
 from attnx._core.device import Device
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.operands import stored_in_order
 from attnx.backends.sdpa._base import (

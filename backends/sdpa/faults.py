@@ -3,7 +3,8 @@
 import torch
 
 from attnx._core.capabilities import Fault
-from attnx._core.spec import CallSpec, Feature
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec
 
 _ON_H100 = "reproduced on an H100 with torch 2.11"
 _ON_CPU = "reproduced on a CPU with torch 2.13"

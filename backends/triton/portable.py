@@ -11,7 +11,7 @@ from attnx._core.backend import Installation
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities, Limit, Reason
 from attnx._core.device import Device, probe
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import VECTOR_BYTES, unpadded
 from attnx.backends.triton.problem import MAX_ROW_STRIDE

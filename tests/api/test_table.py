@@ -6,7 +6,7 @@ import torch
 import attnx
 from attnx._core.backend import Installation
 from attnx._core.capabilities import Capabilities, Fault, Limit
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx._routing import registry
 from attnx.backends.math import MathBackend
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnx._core.device import probe
-from attnx._core.spec import IMPLIED_FEATURES, Feature
+from attnx._core.options import IMPLIED_FEATURES, Feature
 from attnx._routing import registry
 from attnx._tools.conformance import CASES, build, check
 from tests.conformance.support import BACKENDS, DEVICE, assert_right_or_refused, case_parameters

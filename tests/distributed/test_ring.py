@@ -140,7 +140,7 @@ def watched_step(ring):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: saved.append(x.nbytes) or x.detach(), lambda x: x
     ):
-        out = _ring.run_ring(*_ring.plan_ring(call, ring, Layout("zigzag", ring.size), None))
+        out = _ring.run_ring(*_ring.plan_ring(call, ring, Layout("zigzag", ring.size)))
     benchmark.training_step(call, out, d_out)
     return sum(saved), ring.most_held
 

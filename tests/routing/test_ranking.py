@@ -1,5 +1,7 @@
 """The default order, on cards that are only named."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ NO_BUILD = {"flash": None, "triton": "3.6.0"}
 
 @pytest.fixture(autouse=True)
 def _no_shapes_built(monkeypatch):
-    monkeypatch.setattr(router, "_built_shapes", set())
+    monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
 
 
 def first_choice(device, shape, assume=(), keys=None, trains=True, **options):

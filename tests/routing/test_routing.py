@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 import warnings
+from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from attnx._core import device
 from attnx._core.capabilities import Fault
 from attnx._core.device import find_device
 from attnx._routing import registry, router
-from attnx._runtime import dispatch, signature
+from attnx._runtime import prepared
 from attnx.plugin import Feature, Installation, Limit
 from tests.calls import Recorder, routes
 
@@ -30,7 +31,7 @@ def _own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_backends", {"math": registry.backends()["math"]})
     monkeypatch.setattr(registry, "_plug_ins", [])
     monkeypatch.setattr(router, "_warned", set())
-    monkeypatch.setattr(router, "_built_shapes", set())
+    monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
     registry.forget_choices()
     yield
     registry.forget_choices()
@@ -164,11 +165,12 @@ def test_a_cached_call_reaches_the_backend_just_as_the_first_did(options):
 
 
 def test_the_caches_of_routes_are_bounded(monkeypatch):
-    monkeypatch.setattr(signature, "ROUTE_CACHE_SIZE", 4)
-    for length in range(1, 10):
-        route(torch.ones(1, 1, length, 2))
-    assert 0 < len(signature.plans) <= 4
-    assert dispatch.cached_route.cache_info().maxsize == dispatch.ROUTE_CACHE_SIZE
+    caches = (prepared.by_signature, prepared.by_kind, router._routes, router._shortlists)
+    for cache in caches:
+        monkeypatch.setattr(cache, "limit", 4)
+    for size in range(1, 10):
+        route(torch.ones(1, size, size, 2))
+    assert list(map(len, caches)) == [4] * 4
 
 
 def test_a_backend_that_builds_for_each_shape_gets_only_so_many():
@@ -192,7 +194,7 @@ def test_a_growing_cache_leaves_builds_for_other_calls():
 
 @pytest.fixture
 def _seeming_gpu(monkeypatch):
-    monkeypatch.setattr(dispatch, "probe", lambda device: find_device("sm_80"))
+    monkeypatch.setattr("attnx._runtime.routes.probe", lambda device: find_device("sm_80"))
 
 
 @pytest.mark.usefixtures("_seeming_gpu")

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import attnx
 from attnx import scaled_dot_product_attention as sdpa
 from attnx._core.call import Call, Gradients
-from attnx._runtime import ops
+from attnx._runtime import ops, schemas
 from attnx.backends.chunked import CHUNKED, ChunkedBackend
 from attnx.backends.kernel import Forward
 from attnx.backends.math import MathBackend
@@ -318,7 +318,7 @@ def operator_arguments(kind):
         },
         "paged": dict(zip(("cache_seqlens", "block_table"), indices, strict=False), q_offset=None),
     }
-    return ops.flatten(Call(q, k, v, 0.3, is_causal=True, **options[kind]), None)
+    return schemas.pack_named(Call(q, k, v, 0.3, is_causal=True, **options[kind]), 0)
 
 
 @pytest.mark.parametrize("kind", ["plain", "untidy", "paged"])

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attnx._core.call import Window
+from attnx._core.scalars import Window
 from attnx._integrations.transformers._mask import Mask, Packing
 
 MaskFunction = Callable[..., Any]

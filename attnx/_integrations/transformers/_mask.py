@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from attnx._core.call import Window
+from attnx._core.scalars import Window
 
 
 class Packing(NamedTuple):

@@ -47,8 +47,8 @@ class _Routed(Exception):
     """Stops a call between its routing and its kernel."""
 
 
-def _unforced_route(inputs: Inputs) -> router.Route:
-    def stop(route: router.Route) -> None:
+def _unforced_route(inputs: Inputs) -> router.RoutedCall:
+    def stop(route: router.RoutedCall) -> None:
         raise _Routed(route)
 
     router.observers.append(stop)

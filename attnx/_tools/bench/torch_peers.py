@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from attnx._tools.bench.contestant import PACKED, CannotRun, Contestant, Passes, Side, as_leaf, refuse
 from attnx._tools.bench.inputs import Inputs
 from attnx._tools.bench.workloads import Workload
+from attnx._torch.private import torch_attention
 
 _FUSED_KERNELS = {
     "sdpa-cudnn": (SDPBackend.CUDNN_ATTENTION, torch.backends.cuda.can_use_cudnn_attention),
@@ -108,7 +109,7 @@ def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) ->
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         whole_mask = mask if mask is None or padding is None else mask + padding
-        return torch._C._nn.scaled_dot_product_attention(
+        return torch_attention(
             query, key, value, whole_mask, w.dropout_p, is_causal, scale=w.scale, enable_gqa=has_groups
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnx._core.call import Window
+from attnx._core.scalars import Window
 from attnx._core.spec import dtype_name
 
 

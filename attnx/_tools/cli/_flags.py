@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attnx._core.call import Window
 from attnx._core.device import default_torch_device, find_device
 from attnx._core.errors import InvalidInputError
+from attnx._core.scalars import Window
 
 if TYPE_CHECKING:
     from attnx._tools.bench.workloads import Workload

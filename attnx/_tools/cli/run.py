@@ -19,7 +19,7 @@ from attnx._core.errors import InvalidInputError
 from attnx._core.text import format_table
 from attnx._routing import registry, router
 from attnx._routing.ranking import default_order
-from attnx._routing.router import Route
+from attnx._routing.router import Route, RoutedCall
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +74,8 @@ class Summary:
         self._largest: dict[tuple[object, ...], Route] = {}
         self._lock = threading.Lock()
 
-    def record(self, route: Route) -> None:
+    def record(self, routed: RoutedCall) -> None:
+        route = Route(routed.backend, routed.spec, routed.why)  # without the call's tensors
         spec = route.spec
         heads = (spec.heads, spec.kv_heads, spec.head_size, spec.value_size)
         kind = (route.backend.name, route.why, spec.device.arch, spec.dtype, spec.features, heads)

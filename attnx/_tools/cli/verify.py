@@ -15,7 +15,7 @@ from tqdm import tqdm
 from attnx import __version__
 from attnx._core.device import probe
 from attnx._core.errors import InvalidInputError
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx._core.text import format_table
 from attnx._routing import registry
 from attnx._routing.forcing import forced_names

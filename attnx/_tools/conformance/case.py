@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from attnx._core.call import Window
+from attnx._core.scalars import Window
 from attnx._core.spec import dtype_name
 
 # How a tensor lies in memory. Gaps hold NaN, so that reading one shows.

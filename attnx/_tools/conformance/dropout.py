@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.dropout import with_dropout_seeds
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx._routing import registry
 from attnx._routing.router import decide
 from attnx._tools.conformance.problem import CaseProblem

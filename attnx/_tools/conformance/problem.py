@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._api.dense import check_dense, check_scalars
+from attnx._api.dense import check_dense
 from attnx._api.kvcache import kvcache_attention
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.capabilities import Reason
-from attnx._core.device import Device, probe
+from attnx._core.device import Device
 from attnx._core.spec import CallSpec
 from attnx._routing import registry
-from attnx._runtime.checks import with_sequence_terms
-from attnx._runtime.dispatch import routing_spec
-from attnx._runtime.shapes import fold
+from attnx._runtime.checks import check_scalars
+from attnx._runtime.routes import routing_spec
+from attnx._runtime.shapes import check_sequence_terms, fold
 from attnx._tools.conformance.case import QKV, Layout
 
 
@@ -71,7 +71,7 @@ class CaseProblem:
         if self.is_dense:
             return fold(*check_dense(raw, enable_gqa=True))
         operands: dict[str, Any] = {name: self.folded(self.arguments[name]) for name in QKV}
-        return with_sequence_terms(check_scalars(raw._replace(q_offset=None, **operands)))
+        return check_sequence_terms(check_scalars(raw._replace(q_offset=None, **operands)))
 
     def folded(self, rows: Tensor) -> Tensor:
         """An operand or an output, from the public layout into [B, H, length, size]."""
@@ -79,7 +79,7 @@ class CaseProblem:
 
     def spec(self, backend: str | None, device: Device | None = None) -> CallSpec:
         with torch.enable_grad():
-            return routing_spec(self.with_leaves().as_call(), device or probe(self.device), backend)
+            return routing_spec(self.with_leaves().as_call()._replace(forced=backend), device)
 
     def refusals(self, backend: str) -> list[Reason]:
         """What the backend has against this call. An empty list means that it must get it right."""

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-from torch.utils import checkpoint
 from tqdm import tqdm
 
 from attnx._core.errors import InvalidInputError, UnsupportedError
@@ -17,6 +16,7 @@ from attnx._tools.bench.timing import free_memory
 from attnx._tools.tune.recording import Recording
 from attnx._tools.tune.report import Outcome, Report
 from attnx._tools.tune.trial import try_backends
+from attnx._torch.private import checkpoint_state_type
 from attnx._torch.tracing import is_tracing
 
 
@@ -79,7 +79,7 @@ def _finish(recording: Recording, report: Report) -> None:
 
 def _has_open_checkpoint() -> bool:
     """Whether a non-reentrant checkpoint has yet to hand one run's saved tensors to the other's backward."""
-    state = getattr(checkpoint, "_CheckpointFrame", None)
+    state = checkpoint_state_type()
     return state is None or any(type(found) is state for found in gc.get_objects())
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device
-from attnx._core.spec import GRADIENT_FEATURES, CallSpec, Feature
-from attnx._routing import tuned
-from attnx._routing.forcing import Forced, forced_names
-from attnx._runtime import dispatch, signature
+from attnx._core.options import GRADIENT_FEATURES, Feature
+from attnx._core.spec import CallSpec
+from attnx._routing import router, tuned
+from attnx._routing.forcing import forced_names
 from attnx.backends.operands import VECTOR_BYTES, without_broadcast
 
 # These are large, and no kernel's work depends on their values.
@@ -79,23 +79,23 @@ class Recording:
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Recording":
-        dispatch.recorders.append(self._note)
-        signature.plans.clear()
+        router.observers.append(self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
-        dispatch.recorders.remove(self._note)
+        router.observers.remove(self._note)
 
-    def _note(self, call: Call, spec: CallSpec, forced: Forced, needed: frozenset[str]) -> None:
+    def _note(self, routed: router.RoutedCall) -> None:
+        _, spec, _, call, needed = routed
         # Only math runs a transform, and a capture allows no copy to the host.
-        if Feature.TRANSFORMS in spec.features or dispatch.has_nothing_to_compute(call):
+        if Feature.TRANSFORMS in spec.features:
             return
         if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         key, wanted = (spec.device, tuned.kind_of(spec)), _wanted(spec, needed)
         with self._lock:
             known = self.samples.get(key)
-            if forced_names(forced):
+            if forced_names(call.forced):
                 self.forced_calls += 1
             elif known is None or _weight(spec, wanted) > _weight(known.spec, known.wanted):
                 self.samples[key] = Sample(call, spec, wanted)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from attnx._core.backend import Backend
 from attnx._core.call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, accumulator_dtype, empty_like_heads
 from attnx._core.dropout import with_dropout_seeds
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx._tools.bench.reference import WrongResult
 from attnx.backends.chunked import CHUNKED
 from attnx.backends.operands import without_broadcast

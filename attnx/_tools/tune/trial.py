@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from attnx._core.backend import Backend
-from attnx._core.spec import CallSpec, Feature
+from attnx._core.options import Feature
+from attnx._core.spec import CallSpec
 from attnx._routing import registry, tuned
 from attnx._routing.ranking import default_order
 from attnx._routing.tuning_file import Entry

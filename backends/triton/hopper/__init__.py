@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnx._core.call import Gradients
 from attnx._core.capabilities import Limit
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.portable import PortableBackend
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnx._core.call import MAX_OFFSET
+from attnx._core.scalars import MAX_OFFSET
 from attnx.backends.triton.problem import Problem, Term
 
 _MAX_OFFSET = tl.constexpr(MAX_OFFSET)

@@ -10,7 +10,7 @@ import torch
 
 from attnx._core.device import find_device
 from attnx._routing import registry
-from attnx._runtime import dispatch
+from attnx._runtime import routes
 from attnx._tools.conformance import problem
 
 _MODULES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "flash_attn_config")
@@ -105,6 +105,6 @@ def installed(files, folder, *, is_rocm=False):
 def running(build, folder):
     device = build.device
     with installed(build.files, folder, is_rocm=device.kind == "rocm"), pytest.MonkeyPatch.context() as patch:
-        for module in (device, dispatch, problem):
+        for module in (device, routes, problem):
             patch.setattr(module, "probe", lambda _: device)
         yield

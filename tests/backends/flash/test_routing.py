@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnx
-from attnx._core.spec import Feature
+from attnx._core.options import Feature
 from attnx._routing import registry
 
 SLOPES = torch.empty(8, device="meta")

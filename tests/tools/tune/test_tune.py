@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import attnx
 from attnx import scaled_dot_product_attention as sdpa
 from attnx._routing import registry, router
-from attnx._runtime import signature
+from attnx._runtime import prepared
 from attnx._tools.bench.timing import samples_ms
 from attnx._tools.cli import main
 from attnx._tools.tune import trial
@@ -43,7 +43,7 @@ def test_this_process_and_later_ones_follow_the_winner(file):
     assert (found["default"], found["winner"]) == ("usual", "quick")
     assert found["milliseconds"] == {"quick": 1, "usual": 2}, "math's memory rules it out"
     assert route() == "quick"
-    assert signature.plans, "the cached path is open again"
+    assert prepared.by_signature, "the cached path is open again"
     restart()
     assert route() == "quick"
     assert f"-> quick: tuned on this device ({file})" in str(attnx.explain(X, X, X))
