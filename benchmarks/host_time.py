@@ -1,4 +1,4 @@
-"""The host time of tiny attention calls: what a cached route adds, and the whole call beside torch's.
+"""The host time of tiny attention calls: repeated, at a new length, and through the compiled operator.
 
 python -m benchmarks.host_time
 """
@@ -6,10 +6,11 @@ python -m benchmarks.host_time
 import argparse
 import functools
 import gc
+import itertools
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -18,14 +19,25 @@ from torch import Tensor
 import attnx
 from attnx._core.call import Call
 from attnx._core.device import default_torch_device
+from attnx._core.dropout import with_dropout_seeds
 from attnx._core.text import format_table
-from attnx._routing import registry
+from attnx._routing import router
+from attnx._runtime import ops, prepared, schemas
 from attnx._tools.bench.timing import synchronize
+from attnx._torch.private import torch_attention
 
 Function = Callable[[], object]
 
-HEADS = 2
+HEADS, SIZE = 2, 64
 BURST = 20  # few enough launches that the GPU's queue never fills and makes the host wait
+
+
+class Scenario(NamedTuple):
+    name: str
+    attend: Callable[..., Any]
+    arguments: Callable[[int], tuple[Any, ...]]  # for a length
+    options: dict[str, Any]
+    torch_options: dict[str, Any] | None = None  # of torch's nearest call, if it has one
 
 
 def bursts_us(functions: list[Function], device: torch.device, rounds: int) -> list[list[float]]:
@@ -43,55 +55,110 @@ def bursts_us(functions: list[Function], device: torch.device, rounds: int) -> l
     return times
 
 
-def measure(operands: list[Tensor], options: dict[str, Any], torch_options: Any, rounds: int) -> list[str]:
-    device = operands[0].device
-    ours = functools.partial(attnx.scaled_dot_product_attention, *operands, **options)
-    theirs = functools.partial(torch._C._nn.scaled_dot_product_attention, *operands, **torch_options)
-    backend = registry.backends()[str(attnx.explain(*operands, **options).backend)]
-    with mock.patch.object(backend, "attend", wraps=backend.attend) as spy:
-        ours()
-    call: Call = spy.call_args.args[0]
-    direct = functools.partial(backend.attend, call)
+def scenarios(device: torch.device, trains: bool) -> Iterator[Scenario]:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    slopes = attnx.alibi_slopes(HEADS, device=device)
 
-    whole, inner, native = bursts_us([ours, direct, theirs], device, rounds)
-    lower, added, upper = statistics.quantiles([a - b for a, b in zip(whole, inner, strict=True)], n=4)
-    result = direct()
-    with mock.patch.object(backend, "attend", new=lambda call: result):  # noqa: PT008 (a Mock is slow)
-        (alone,) = bursts_us([ours], device, rounds)
-    medians = (f"{statistics.median(times):.1f}" for times in (alone, inner, whole, native))
-    return [backend.name, f"{added:.1f} ({lower:.1f} to {upper:.1f})", *medians]
+    def floats(*shape: int) -> Tensor:
+        return torch.randn(*shape, SIZE, dtype=dtype, device=device, requires_grad=trains)
+
+    def square(length: int) -> tuple[Tensor, ...]:
+        return tuple(floats(1, HEADS, length) for _ in range(3))
+
+    def decoding(length: int) -> tuple[Tensor, ...]:
+        return floats(1, HEADS, 1), floats(1, HEADS, length), floats(1, HEADS, length)
+
+    def packed(length: int) -> tuple[Any, ...]:
+        offsets = torch.tensor([0, length // 2, length], dtype=torch.int32, device=device)
+        return *(floats(length, HEADS) for _ in range(3)), offsets, offsets, length, length
+
+    dense, extras = (
+        attnx.scaled_dot_product_attention,
+        {"alibi_slopes": slopes, "window": (4, 0), "dropout_p": 0.1},
+    )
+    for backend in (None, "triton.portable", "triton.hopper") if device.type == "cuda" else (None,):
+        if backend == "triton.hopper" and torch.cuda.get_device_capability(device) != (9, 0):
+            continue
+        suffix = "" if backend is None else ", forced"
+        yield Scenario(f"plain{suffix}", dense, square, {"backend": backend}, {})
+        if not trains:
+            yield Scenario(f"decoding{suffix}", dense, decoding, {"backend": backend}, {})
+    yield Scenario("ALiBi, window, dropout", dense, square, extras)
+    yield Scenario("packed", attnx.varlen_attention, packed, {"is_causal": True})
+
+
+def routed_call(function: Function) -> router.RoutedCall:
+    seen: list[router.RoutedCall] = []
+    with mock.patch.object(router, "observers", [seen.append]):
+        function()
+    return seen[0]
+
+
+def over_lengths(calls: list[Function], forget: bool) -> Function:
+    """A function that makes the calls in turn. With `forget`, no length has been seen before.
+
+    Either way it goes through the same lengths, so that the kernels and the allocator have the same work.
+    """
+    upcoming = itertools.cycle(enumerate(calls))
+
+    def next_call() -> None:
+        index, call = next(upcoming)
+        if index == 0 and forget:  # the call that starts a burst is not timed
+            prepared.by_signature.clear()
+        elif index == 0:
+            for other in calls:
+                other()
+        call()
+
+    return next_call
+
+
+def added(times: list[float], baseline: list[float]) -> str:
+    lower, middle, upper = statistics.quantiles([a - b for a, b in zip(times, baseline, strict=True)], n=4)
+    return f"{middle:.1f} ({lower:.1f} to {upper:.1f})"
+
+
+def measure(scenario: Scenario, device: torch.device, rounds: int) -> list[str]:
+    first = 128 if device.type == "cuda" else 8
+
+    def at(length: int) -> Function:
+        return functools.partial(scenario.attend, *scenario.arguments(length), **scenario.options)
+
+    for length in range(router.MAX_SHAPE_BUILDS):  # as after the first steps of a run with changing lengths
+        at(first + BURST + 1 + length)()
+    calls = [at(first + step) for step in range(BURST + 1)]
+    seen, unseen = bursts_us([over_lengths(calls, False), over_lengths(calls, True)], device, rounds)
+
+    ours = calls[0]
+    backend, _, _, call, wanted = routed_call(ours)
+    # A graph draws the dropout mask itself, and runs the operator without autograd.
+    untracked = Call._make(x.detach() if isinstance(x, Tensor) else x for x in with_dropout_seeds(call))
+    arguments = schemas.pack_named(untracked, schemas.gradient_bits(wanted))
+    functions = [ours, functools.partial(backend.attend, call), functools.partial(ops.attention, *arguments)]
+    if scenario.torch_options is not None:
+        functions.append(
+            functools.partial(torch_attention, *scenario.arguments(first), **scenario.torch_options)
+        )
+    whole, inner, operator, *native = bursts_us(functions, device, rounds)
+    medians = [f"{statistics.median(times):.1f}" for times in (whole, *native)] + [""] * (not native)
+    return [backend.name, *medians, added(whole, inner), added(unseen, seen), added(operator, whole)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help=f"bursts of {BURST} calls; at least 2")
-    rounds = max(2, parser.parse_args().rounds)
-    device = default_torch_device()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    length = 128 if device.type == "cuda" else 8
-    slopes = attnx.alibi_slopes(HEADS, device=device)
-    distance = torch.arange(length, device=device) - torch.arange(length, device=device)[:, None]
-    mask = (slopes[:, None, None] * distance).masked_fill((distance > 0) | (distance < -4), -torch.inf)
-    cases: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-        "plain": ({}, {}),
-        "ALiBi, window, dropout": (
-            {"alibi_slopes": slopes, "window": (4, 0), "dropout_p": 0.1},
-            {"attn_mask": mask[None].to(dtype), "dropout_p": 0.1},
-        ),
-    }
+    rounds, device = max(2, parser.parse_args().rounds), default_torch_device()
     gc.disable()
-    rows = []
-    for name, (options, torch_options) in cases.items():
-        for trains in (False, True):
-            shape = (1, HEADS, length, 64)
-            operands = [
-                torch.randn(shape, dtype=dtype, device=device, requires_grad=trains) for _ in range(3)
-            ]
-            rows.append([name, "yes" if trains else "no", *measure(operands, options, torch_options, rounds)])
-    header = ["call", "grad", "backend", "route adds\n(quartiles)", "route\nalone", "backend's\ncall"]
-    print(f"Microseconds of host time for a forward call on {device}: medians of {rounds} bursts.")
-    print("'Route adds' is attnx's call less the backend's; 'route alone' has a backend that does nothing.\n")
-    print(format_table([*header, "attnx's\ncall", "torch's\ncall"], rows))
+    rows = [
+        [scenario.name, "yes" if trains else "no", *measure(scenario, device, rounds)]
+        for trains in (False, True)
+        for scenario in scenarios(device, trains)
+    ]
+    header = ["call", "grad", "backend", "attnx's\ncall", "torch's\ncall", "of that,\nthe route"]
+    print(
+        f"Microseconds of host time for a forward call on {device}: medians (quartiles) of {rounds} bursts.\n"
+    )
+    print(format_table([*header, "a new length\nadds", "the operator\nadds"], rows))
 
 
 if __name__ == "__main__":

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, find_device
 from attnx._core.text import format_table
-from attnx.backends.triton.ahead_of_time import Compiler, Resources, compile_step, sample_call
-from attnx.backends.triton.forward import run_forward
-from attnx.backends.triton.hopper import passes
-from attnx.backends.triton.planning import Plan
-from attnx.backends.triton.tiles import table_for
+from attnx.backends.triton.backend import PortableBackend
+from attnx.backends.triton.host import hopper
+from attnx.backends.triton.host.ahead_of_time import resources_of, sample_call
+from attnx.backends.triton.host.passes import Passes
+from attnx.backends.triton.host.tiles import table_for
+from attnx.backends.triton.runtime.plan import Launch
 
 ARCHITECTURES = (
     *("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"),
@@ -37,29 +39,30 @@ def rows_of(device: Device) -> list[str]:
     return [f"{'float32' if kind == 'float' else 'float16'}:{size}" for kind, size in table_for(device)]
 
 
-def compile_case(device: Device, case: str) -> list[Resources]:
-    """Every kernel of a case such as "float16:128:plain"."""
+def launches_of(device: Device, case: str) -> list[Launch]:
+    """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
-    compiler, options = Compiler(device), LOADS[load]
+    dtype, options = getattr(torch, name), LOADS[load]
+    learned = [name for name in ("bias", "relative_bias") if name in options]
 
-    def plan(**options: Any) -> Plan:
-        return Plan(sample_call(getattr(torch, name), int(size), **options), compiler)
+    def backward(passes: Passes, call: Call, learned: list[str]) -> list[Launch]:
+        return passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *learned)), device).launches
 
-    learned = tuple(name for name in ("bias", "relative_bias") if name in options)
-    compile_step(plan(**options), learned)
-    run_forward(plan(queries=1), False)
-    if device.sm == 90 and name != "float32":
-        compiler.only = ("hopper_attend", "hopper_gradients", "hopper_term_gradient")
-        hopper = plan(**{name: value for name, value in options.items() if name not in _TERMS})
-        if int(size) > 32:
-            passes.run_forward(hopper)
-        if int(size) <= 64 and "bias" in options:
-            # Here a 16-bit bias takes the most, since it gets more stages. A mask beside it must be of keys.
-            terms = {"bias": hopper.call.query.new_empty(options["bias"]), "attn_mask": (2, 1, 1, 1024)}
-            compile_step(plan(**options | terms), learned, passes.HopperBackward)
-        elif passes.takes_backward(hopper, hopper.call.query):
-            compile_step(hopper, (), passes.HopperBackward)
-    return compiler.reports
+    portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
+    launches = portable.forward_plan(call, True, device).launches + backward(portable, call, learned)
+    launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
+    if device.sm != 90 or name == "float32":
+        return launches
+    passes = Passes(lambda planner, _: hopper.plan_own_forward(planner), hopper.HopperBackward)
+    call = sample_call(dtype, int(size), **{name: x for name, x in options.items() if name not in _TERMS})
+    own = passes.forward_plan(call, True, device).launches if int(size) > 32 else []
+    if int(size) <= 64 and "bias" in options:
+        # Here a 16-bit bias takes the most, since it gets more stages. A mask beside it must be of keys.
+        terms = {"bias": call.query.new_empty(options["bias"]), "attn_mask": (2, 1, 1, 1024)}
+        own += backward(passes, sample_call(dtype, int(size), **options | terms), learned)
+    else:
+        own += backward(passes, call, [])
+    return launches + [launch for launch in own if launch.kernel.is_gluon()]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -73,7 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
         cases = dict.fromkeys(f"{row}:{load}" for row in rows_of(device) for load in LOADS)
         lines = []
         for case in (case for case in cases if any(fnmatch(case, pattern) for pattern in chosen.only)):
-            for used in dict.fromkeys(compile_case(device, case)):
+            for used in dict.fromkeys(resources_of(launch, device) for launch in launches_of(device, case)):
                 excesses += not used.fits
                 memory = f"{used.shared_memory / 1024:.0f}" + ("" if used.fits else " TOO MUCH")
                 cells = (case, used.kernel, used.tiles[:4], memory, used.registers, used.spilled)

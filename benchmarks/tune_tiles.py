@@ -1,4 +1,4 @@
-"""Time each Triton kernel alone with candidate tiles, to fill the tables in attnx.backends.triton.tiles.
+"""Time each Triton kernel alone with candidate tiles, to fill the tables in attnx.backends.triton.host.tiles.
 
 python -m benchmarks.tune_tiles causal-8k t5-2k
 """
@@ -19,13 +19,14 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, probe
 from attnx._core.dropout import with_dropout_seeds
 from attnx._tools.bench import WORKLOADS, make_inputs, median_ms
-from attnx.backends.triton.ahead_of_time import Compiler
-from attnx.backends.triton.backward import Backward
-from attnx.backends.triton.forward import run_forward
-from attnx.backends.triton.hopper import passes
-from attnx.backends.triton.launch import Launcher
-from attnx.backends.triton.planning import Plan
-from attnx.backends.triton.tiles import Tiles
+from attnx.backends.triton.host import hopper
+from attnx.backends.triton.host.ahead_of_time import resources_of
+from attnx.backends.triton.host.backward import Backward
+from attnx.backends.triton.host.forward import plan_forward
+from attnx.backends.triton.host.passes import Passes
+from attnx.backends.triton.host.planner import Planner
+from attnx.backends.triton.runtime.launch import Launcher, compile_kernel
+from attnx.backends.triton.runtime.plan import Launch, Tiles
 
 # The kernels that each kind of tile belongs to.
 KERNELS = {
@@ -57,33 +58,48 @@ def workload_call(name: str, device: str) -> tuple[Call, torch.Tensor]:
     return with_dropout_seeds(Call(inputs.query, inputs.key, inputs.value, **options)), inputs.d_out
 
 
-@torch.no_grad()
-def run_trial(trial: Trial, launcher: Launcher, device: str) -> None:
-    call, d_out = workload_call(trial.workload, device)
-    plan, shape = Plan(call, launcher), trial.tiles
-    if trial.kind == "hopper_forward":
-        passes.run_forward(plan, passes.ForwardShape(*shape))
-        return
-    if trial.kind in plan.tiles._fields and shape:
-        plan.tiles = plan.tiles._replace(**{trial.kind: Tiles(*shape)})
-    forward = run_forward(plan, WORKLOADS[trial.workload].trains)
-    if trial.kind not in ("forward", "decode"):
-        learned = [name for name in ("bias", "relative_bias") if getattr(call, name) is not None]
-        backward = passes.HopperBackward(plan, *shape) if trial.kind == "hopper_backward" else Backward(plan)
-        backward.run(forward, d_out, None, frozenset((*OPERAND_FIELDS, *learned)))
+def passes_of(trial: Trial) -> Passes:
+    """The portable or the Hopper passes, with the trial's tiles in place of the table's."""
+
+    def retiled(planner: Planner) -> Planner:
+        if trial.kind in planner.tiles._fields and trial.tiles:
+            planner.tiles = planner.tiles._replace(**{trial.kind: Tiles(*trial.tiles)})
+        return planner
+
+    def forward(planner: Planner, trains: bool) -> Any:
+        if trial.kind == "hopper_forward":
+            return hopper.plan_own_forward(planner, hopper.ForwardShape(*trial.tiles))
+        return plan_forward(retiled(planner), trains)
+
+    def backward(planner: Planner) -> Backward:
+        is_hopper = trial.kind == "hopper_backward"
+        return hopper.HopperBackward(planner, *trial.tiles) if is_hopper else Backward(retiled(planner))
+
+    return Passes(forward, backward)
+
+
+def wanted_by(trial: Trial, call: Call) -> frozenset[str]:
+    """The gradients of the trial's backward; none if it times a forward."""
+    if trial.kind in ("forward", "decode", "hopper_forward"):
+        return frozenset()
+    return frozenset((*OPERAND_FIELDS, *filter(call.uses, ("bias", "relative_bias"))))
 
 
 def compile_trial(trial: Trial, device: Device) -> str:
     """Fills Triton's disk cache. Returns what the kernel uses, or why it is unfit, starting with "!"."""
-    compiler = Compiler(device, KERNELS[trial.kind] if trial.tiles else ())
+    passes, (call, _) = passes_of(trial), workload_call(trial.workload, "meta")
+    launches = passes.forward_plan(call, WORKLOADS[trial.workload].trains, device).launches
+    if wanted := wanted_by(trial, call):
+        launches += passes.backward_plan(call, wanted, device).launches
+    launches = [x for x in launches if not trial.tiles or x.kernel.__name__ in KERNELS[trial.kind]]
     try:
-        run_trial(trial, compiler, "meta")
+        kernels = [compile_kernel(launch, device) for launch in launches]
     except (triton.TritonError, RuntimeError) as error:
         return f"! {str(error)[-100:]!r}"
     if torch.cuda.is_available():
-        for kernel in compiler.kernels:  # each signature has a launcher in C, which is slow to build too
+        for kernel in kernels:  # each signature has a launcher in C, which is slow to build too
             triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-    used = compiler.reports[0]
+    used = resources_of(launches[0], device)
     verdict = "" if used.fits else "! "
     return f"{verdict}{used.shared_memory // 1024} KiB, {used.registers} registers, {used.spilled} spilled"
 
@@ -91,20 +107,32 @@ def compile_trial(trial: Trial, device: Device) -> str:
 class Recorder(Launcher):
     """Launches as usual, and keeps the launches of some kernels for replay."""
 
+    takes_addresses = False  # a replay must hold on to its tensors
     names: tuple[str, ...] = ()
     replays: list[Callable[[], None]]
 
-    def __call__(self, kernel: Any, *arguments: Any) -> None:
-        launch = functools.partial(super().__call__, kernel, *arguments)
-        launch()
-        if kernel.__name__ in self.names:
-            queues = [x for x in arguments[2] if hasattr(x, "counter")]
-            self.replays += [*(queue.counter.zero_ for queue in queues), launch]
+    def load(self, launch: Launch) -> Callable[..., None]:
+        run = super().load(launch)
+
+        def run_and_keep(*arguments: Any) -> None:
+            run(*arguments)
+            if launch.kernel.__name__ in self.names:
+                queues = [x for x in arguments if hasattr(x, "counter")]
+                self.replays += [
+                    *(queue.counter.zero_ for queue in queues),
+                    functools.partial(run, *arguments),
+                ]
+
+        return run_and_keep
 
 
+@torch.no_grad()
 def time_trial(trial: Trial, recorder: Recorder) -> float:
     recorder.names, recorder.replays = KERNELS[trial.kind], []
-    run_trial(trial, recorder, "cuda")
+    passes, (call, d_out) = passes_of(trial), workload_call(trial.workload, "cuda")
+    forward = passes.forward(call, WORKLOADS[trial.workload].trains, recorder)
+    if wanted := wanted_by(trial, call):
+        passes.backward(call, forward, d_out, None, wanted, recorder)
     return median_ms(lambda: [replay() for replay in recorder.replays], torch.device("cuda", 0), 15)
 
 

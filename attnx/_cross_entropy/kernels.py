@@ -1,5 +1,6 @@
 """The two passes in Triton. They compile once for each dtype and number of classes, and skip ignored rows."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnx._core.device import Device
 from attnx.backends.operands import VECTOR_BYTES
-from attnx.backends.triton.launch import Launcher
-from attnx.backends.triton.portable import launcher_for
-from attnx.backends.triton.problem import Operand
-from attnx.backends.triton.tiles import Tiles
+from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.runtime.launch import launcher_for
+from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Tiles
+from attnx.backends.triton.runtime.runner import PlanCache
 
 _LARGEST_BLOCK = 4096
-_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -29,7 +30,6 @@ def statistics_kernel(
     logits: Operand,
     labels: tl.tensor,
     statistics: tl.tensor,
-    dtype: tl.constexpr,
     classes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -64,7 +64,6 @@ def gradient_kernel(
     labels: tl.tensor,
     terms: tl.tensor,
     gradient: Operand,
-    dtype: tl.constexpr,
     classes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -80,35 +79,48 @@ def gradient_kernel(
     of_all = tl.load(terms + row * 4 + 3)
     d_x = of_softmax * tl.exp2((x - peak) * _LOG2_E) - tl.where(columns == label, of_label + of_all, of_all)
     d_x = tl.where(label >= 0, d_x, 0.0)
-    tl.store(gradient.pointer + row * gradient.row_stride + columns, d_x.to(dtype), mask=columns < classes)
+    tl.store(gradient.pointer + row * gradient.row_stride + columns, d_x, mask=columns < classes)
 
 
-def _rows(matrix: Tensor) -> Operand | UnalignedRows:
-    """An Operand tells the compiler that it may load 16 bytes at a time."""
-    if matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    if (matrix.stride(0) * matrix.itemsize | matrix.data_ptr()) % VECTOR_BYTES:
-        return UnalignedRows(matrix, matrix.stride(0))
-    return Operand(matrix, 0, 0, matrix.stride(0))
+def _rows(plan: LaunchPlan, matrix: Buffer) -> Operand | UnalignedRows:
+    """A matrix as the kernels take it. An Operand tells the compiler that it may load 16 bytes at a time."""
+    assert matrix.strides is not None
+    row_stride = matrix.strides[0]
+    if plan.decide(_is_aligned, row_stride, matrix.dtype.itemsize, matrix.misalignment):
+        return Operand(matrix, 0, 0, row_stride)
+    return UnalignedRows(matrix, row_stride)
 
 
-def _configuration(logits: Tensor) -> tuple[Tiles, tuple[Any, ...]]:
-    block = min(triton.next_power_of_2(logits.shape[1]), _LARGEST_BLOCK)
-    return Tiles(queries=1, keys=block, warps=4, stages=1), (_DTYPES[logits.dtype], logits.shape[1], block)
+def _is_aligned(row_stride: int, itemsize: int, misalignment: int) -> bool:
+    return not (row_stride * itemsize | misalignment) % VECTOR_BYTES
 
 
-def write_statistics(
-    logits: Tensor, labels: Tensor, statistics: Tensor, launch: Launcher | None = None
-) -> None:
-    tiles, constants = _configuration(logits)
-    launch = launch or launcher_for(logits.device)
-    launch(statistics_kernel, logits.shape[0], tiles, (_rows(logits), labels, statistics), constants)
+def _write_plan(plan: LaunchPlan, _device: Device) -> None:
+    """The statistics' kernel for three inputs, and the gradient's for four."""
+    logits, labels, by_row, *gradient = plan.inputs
+    (classes,), rows = plan.fix(logits.shape[1]), logits.shape[0]
+    block = min(triton.next_power_of_2(classes), _LARGEST_BLOCK)
+    tiles, arguments = Tiles(queries=1, keys=block, warps=4, stages=1), (_rows(plan, logits), labels, by_row)
+    if gradient:
+        programs = plan.compute("programs", operator.mul, rows, triton.cdiv(classes, block))
+        plan.launch(
+            gradient_kernel, programs, tiles, (*arguments, _rows(plan, gradient[0])), (classes, block)
+        )
+    else:
+        plan.launch(statistics_kernel, rows, tiles, arguments, (classes, block))
 
 
-def write_gradient(
-    logits: Tensor, labels: Tensor, terms: Tensor, gradient: Tensor, launch: Launcher | None = None
-) -> None:
-    tiles, constants = _configuration(logits)
-    launch = launch or launcher_for(logits.device)
-    programs = logits.shape[0] * triton.cdiv(logits.shape[1], tiles.keys)
-    launch(gradient_kernel, programs, tiles, (_rows(logits), labels, terms, _rows(gradient)), constants)
+PLANS = PlanCache(_write_plan)
+
+
+def _run(names: tuple[str, ...], logits: Tensor, *others: Tensor) -> None:
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    PLANS.run(launcher_for(logits.device), ("logits", "labels", *names), (), (logits, *others))
+
+
+def write_statistics(logits: Tensor, labels: Tensor, statistics: Tensor) -> None:
+    _run(("statistics",), logits, labels, statistics)
+
+
+def write_gradient(logits: Tensor, labels: Tensor, terms: Tensor, gradient: Tensor) -> None:
+    _run(("terms", "gradient"), logits, labels, terms, gradient)

@@ -1,6 +1,5 @@
 """attnx's own kernels. Triton is imported only when one of them is probed."""
 
-from attnx.backends.triton.hopper import HopperBackend
-from attnx.backends.triton.portable import PortableBackend
+from attnx.backends.triton.backend import HopperBackend, PortableBackend
 
 BACKENDS = (HopperBackend(), PortableBackend())

@@ -197,15 +197,16 @@ COMPILE_FOR_HOPPER = """
 import re, torch
 from attnx._cross_entropy import kernels
 from attnx._core.device import find_device
-from attnx.backends.triton.ahead_of_time import Compiler
+from attnx.backends.triton.host.ahead_of_time import resources_of
+from attnx.backends.triton.runtime.launch import compile_kernel
 
-compiler = Compiler(find_device("sm_90"))
+card = find_device("sm_90")
 logits = torch.empty(65536, 50304, dtype=torch.bfloat16, device="meta")
-labels, terms = logits[:, 0].long(), logits[:, :4].float()
-kernels.write_statistics(logits, labels, terms, compiler)
-kernels.write_gradient(logits, labels, terms, logits, compiler)
-for report, kernel in zip(compiler.reports, compiler.kernels):
-    print(report.spilled, len(re.findall(r"(?:ld|st)\\.global\\.v4\\.b32", kernel.asm["ptx"])))
+tensors = logits, logits[:, 0].long(), logits[:, :4].float(), logits
+for count in (3, 4):
+    (launch,) = kernels.PLANS.plan(card, "abcd"[:count], (), tensors[:count]).launches
+    code = compile_kernel(launch, card).asm["ptx"]
+    print(resources_of(launch, card).spilled, len(re.findall(r"(?:ld|st)\\.global\\.v4\\.b32", code)))
 """
 
 

@@ -47,6 +47,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_product,
     sync_warpgroup,
 )
+from attnx.backends.triton.kernels.arguments import Problem, Term
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -71,7 +72,6 @@ from attnx.backends.triton.kernels.scores import (
     scores_at,
     usable_keys,
 )
-from attnx.backends.triton.problem import Problem, Term
 
 QUERIES = gl.constexpr(64)
 KEYS = gl.constexpr(128)
@@ -165,7 +165,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: 
         post_job(
             buffers.mailbox,
             done,
-            Job(number, kv_head, own_tile * KEYS, *usable_span(P, queue.spans, seq), tiles),
+            Job(number, kv_head, own_tile * KEYS, *usable_span(P, V, queue.spans, seq), tiles),
         )
         place = _first_place(P, seq, tiles)
         for i in range((tiles.end - tiles.first) * P.group):
@@ -249,13 +249,20 @@ def _start_d_queries(buffers: Buffers, step: gl.tensor, GROUP: gl.constexpr) -> 
 
 @gluon.jit
 def _add_d_queries(
+    P: Problem,
+    seq: Sequence,
     buffers: Buffers,
     target: tma.tensor_descriptor,
     d_queries: gl.tensor,
     position: gl.tuple,
     GROUP: gl.constexpr,
 ) -> None:
-    """The caller has made sure that TMA is done with the buffer."""
+    """Add half of a step's query gradient to its sum. The caller has waited until TMA's buffer is free."""
+    if P.cu_seqlens_q is not None:
+        # The rows past a packed sequence's end are another's. Their weights are 0, which cancels no NaN.
+        rows_left = seq.q_start + seq.q_len - position[2]
+        if rows_left < QUERIES:
+            d_queries = gl.where(indices(QUERIES, 0, d_queries.type.layout) < rows_left, d_queries, 0.0)
     matrix(buffers.d_query, GROUP).store(d_queries)
     fence_async_shared()
     sync_warpgroup()
@@ -377,7 +384,7 @@ def _step(
     mbarrier.arrive(buffers.d_scores_ready.index(step & 1))
     if not IS_FIRST:
         position = _position(P, own.seq, own.job.head, places[0])
-        _add_d_queries(buffers, d_query, d_queries, position, GROUP)
+        _add_d_queries(P, own.seq, buffers, d_query, d_queries, position, GROUP)
     return _finish_sums(pending, factors, buffers, step), row_sums
 
 
@@ -412,7 +419,7 @@ def _visit_queries(
     sync_warpgroup()
     release(buffers.key_ring, held)
     position = _position(P, own.seq, own.job.head, place)
-    _add_d_queries(buffers, d_query, d_queries, position, GROUP)
+    _add_d_queries(P, own.seq, buffers, d_query, d_queries, position, GROUP)
     _flush_row_sums(P, targets, own.seq, position[1].to(gl.int64), row_sums)
     return sums[0] * P.scale, sums[1] if P.dropout_keys is None else sums[1] * P.keep_scale
 

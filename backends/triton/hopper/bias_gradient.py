@@ -28,6 +28,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_product,
     sync_warpgroup,
 )
+from attnx.backends.triton.kernels.arguments import TERM_VECTOR, Operand, Problem
 from attnx.backends.triton.kernels.bias_gradients import Share, find_share, find_step, load_own_tile
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, load_span
 from attnx.backends.triton.kernels.scores import (
@@ -42,7 +43,6 @@ from attnx.backends.triton.kernels.scores import (
     unhidden_scores,
     within_reach,
 )
-from attnx.backends.triton.problem import TERM_VECTOR, Operand, Problem
 
 TILE = GROUP_ROWS * 2
 _VECTOR = gl.constexpr(TERM_VECTOR)

@@ -39,6 +39,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_product,
     sync_warpgroup,
 )
+from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.forward import Results, store_softmax
 from attnx.backends.triton.kernels.geometry import (
     Sequence,
@@ -62,7 +63,6 @@ from attnx.backends.triton.kernels.scores import (
     scores_at,
     usable_keys,
 )
-from attnx.backends.triton.problem import Problem
 
 GROUPS = gl.constexpr(2)  # a third warpgroup leaves each too few registers, and was slower
 QUERIES = GROUPS * GROUP_ROWS
@@ -92,7 +92,7 @@ class Rows(NamedTuple):
 
 
 @gluon.jit
-def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> None:
+def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: gl.constexpr) -> None:
     queries, keys, values = descriptors
     PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
     KEYS: gl.constexpr = buffers.key.shape[3]
@@ -111,7 +111,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple) -> 
                 buffers.query.index(slot_of(buffers.query_ring, done) * GROUPS * PANELS + i),
             )
         tiles = key_range(P, queue.spans, seq, head, own_tile, (first, first + QUERIES), KEYS)
-        post_job(buffers.mailbox, done, Job(number, head, first, *usable_span(P, queue.spans, seq), tiles))
+        post_job(buffers.mailbox, done, Job(number, head, first, *usable_span(P, V, queue.spans, seq), tiles))
         for tile in range(tiles.first, tiles.end):
             row, slot = seq.k_start + tile * KEYS, slot_of(buffers.key_ring, step)
             keys_ready = acquire(buffers.key_ring, step, PANELS * keys.block_type.nbytes)
@@ -315,7 +315,7 @@ def hopper_attend(
         [
             (_compute, (P, buffers, results, V, 0)),
             (_compute, (P, buffers, results, V, 1)),
-            (_load, (P, queue, buffers, (queries, keys, values))),
+            (_load, (P, queue, buffers, (queries, keys, values), V)),
         ],
         [4, 1],
         [240, 24],

@@ -3,9 +3,7 @@
 from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
-from triton._C.libtriton import ir
 from triton.experimental import gluon
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -15,24 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from attnx.backends.triton.kernels.backward import split_record
 from attnx.backends.triton.kernels.scores import RowStats
+from attnx.backends.triton.runtime.private import tma_add
 
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
 
 # Triton 3.7 and later renamed these.
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-
-
-@builtin
-def _add_async(descriptor: Any, position: Any, source: Any, _semantic: Any = None) -> None:
-    """Triton 3.6 has the operation, but no function for it."""
-    position = _semantic._convert_to_ir_values(position, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, position, source.handle
-    )
-
-
-add_async = getattr(tma, "async_atomic_add", _add_async)
+add_async = tma_add()
 
 
 class Ring(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.forward import Results
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -49,7 +50,6 @@ from attnx.backends.triton.kernels.scores import (
     scores_of,
     tile_shift,
 )
-from attnx.backends.triton.problem import Operand, Problem
 
 # The planes of `row_sums`, each [B, H, L]: every row's share of a gradient that the host then sums.
 SINK, SLOPE, FAR_LEFT, FAR_RIGHT = (tl.constexpr(plane) for plane in range(4))

@@ -7,11 +7,11 @@ neither atomics nor a [B, H, L, S] buffer, and is bitwise repeatable.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, Saved, load_queries, load_stats
+from attnx.backends.triton.kernels.arguments import Problem
+from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, Saved, load_queries, load_stats
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
 from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
@@ -27,7 +27,6 @@ from attnx.backends.triton.kernels.scores import (
     unhidden_scores,
     within_reach,
 )
-from attnx.backends.triton.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class LearnedTerm:
     has_rows: bool
     has_columns: bool
     fixed_distances: bool  # every step of a sum has the same distances
-    result_dtype: torch.dtype
 
 
 class Extents(NamedTuple):
@@ -193,13 +191,21 @@ def term_gradient(
 
 
 @triton.jit
-def _sum_rows(P: Problem, seq: Sequence, head: Head, by_row: tl.tensor) -> tl.tensor:
+def _sum_rows(P: Problem, seq: Sequence, head: tl.tensor, by_row: tl.tensor) -> tl.tensor:
     STEP: tl.constexpr = 1024
-    start, total = by_row + row_index(P, seq, head.number, 0), tl.zeros([STEP], tl.float32)
+    start, total = by_row + row_index(P, seq, head, 0), tl.zeros([STEP], tl.float32)
     for block in range(ceil_div(seq.q_len, STEP)):
         rows = block * STEP + tl.arange(0, STEP)
         total += tl.load(start + rows, mask=rows < seq.q_len, other=0)
     return tl.sum(total)
+
+
+@triton.jit
+def slope_gradient(P: Problem, row_sums: tl.tensor, plane_stride: tl.tensor, result: tl.tensor) -> None:
+    """One program sums the rows of one packed sequence and head, into the slopes' gradient [sequences, H]."""
+    program = tl.program_id(0)
+    seq, head = find_sequence(P, program // P.heads, False), (program % P.heads).to(tl.int64)
+    tl.store(result + program, _sum_rows(P, seq, head, row_sums + SLOPE * plane_stride))
 
 
 @triton.jit
@@ -257,5 +263,5 @@ def band_gradient(
         centre = result + row * (2 * P.radius + 1) + P.radius
         tl.store(centre + distance, sums, mask=tl.abs(distance) < P.radius)
         if (part == 0) & (diagonal == plane):
-            far = _sum_rows(P, seq, head, row_sums + (FAR_RIGHT if plane else FAR_LEFT) * plane_stride)
+            far = _sum_rows(P, seq, head.number, row_sums + (FAR_RIGHT if plane else FAR_LEFT) * plane_stride)
             tl.store(centre + (2 * plane - 1) * P.radius, far)

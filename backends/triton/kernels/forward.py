@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.geometry import (
     Range,
     Schedule,
@@ -44,7 +45,6 @@ from attnx.backends.triton.kernels.scores import (
     score_unit,
     scores_of,
 )
-from attnx.backends.triton.problem import Operand, Problem
 
 
 class Results(NamedTuple):

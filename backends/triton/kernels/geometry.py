@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnx._core.scalars import MAX_OFFSET
-from attnx.backends.triton.problem import Problem, Term
+from attnx.backends.triton.kernels.arguments import Problem, Term
 
 _MAX_OFFSET = tl.constexpr(MAX_OFFSET)
 
@@ -267,10 +267,19 @@ def is_edge(P: Problem, tiles: Range, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def usable_span(P: Problem, spans: Spans, seq: Sequence) -> tl.tuple:
-    """A range of keys of which none is padding or past the end. The mask, if any, is key padding."""
+def keys_in_reach(P: Problem, seq: Sequence) -> tl.tuple:
+    """The range of the keys that causality and the window leave to at least one query of the sequence."""
+    return seq.offset - P.left, seq.q_len + seq.offset + P.right
+
+
+@triton.jit
+def usable_span(P: Problem, V: tl.constexpr, spans: Spans, seq: Sequence) -> tl.tuple:
+    """A range of keys that are all `usable_keys`."""
     start, end = 0, seq.k_len
-    if spans is not None:
+    if V.mask_layout == "padding":
         span = load_span(P, spans, seq, 0, 0)
         start, end = span[2], span[3]
+    if V.has_unseen_keys:
+        reach = keys_in_reach(P, seq)
+        start, end = tl.maximum(start, reach[0]), tl.minimum(end, reach[1])
     return start, end

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.geometry import Sequence, clamp
 from attnx.backends.triton.kernels.scores import usable_keys
-from attnx.backends.triton.problem import Operand, Problem
 
 
 @triton.jit

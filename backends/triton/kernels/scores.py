@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.geometry import Sequence, clamp, term_entry
-from attnx.backends.triton.problem import LARGEST_TILE, TABLE_MARGIN, Problem, Term
+from attnx.backends.triton.kernels.arguments import LARGEST_TILE, TABLE_MARGIN, Problem, Term
+from attnx.backends.triton.kernels.geometry import Sequence, clamp, keys_in_reach, term_entry
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -141,10 +141,13 @@ def load_term(
 def usable_keys(
     P: Problem, V: tl.constexpr, seq: Sequence, first: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """Keys that are neither past the end nor padding. The others may hold NaN, and must be read as zeros."""
+    """Keys that are not past the end, padding or out of reach. The others may hold NaN, so are read as 0."""
     usable = columns < seq.k_len - first
     if V.mask_layout == "padding":
         usable = load_term(P.mask, V.mask_vector, seq, 0, Tile(first, columns, first, columns), True) != 0
+    if V.has_unseen_keys:
+        start, end = keys_in_reach(P, seq)
+        usable &= (columns >= start - first) & (columns < end - first)
     return usable
 
 

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from attnx.backends.triton.kernels.arguments import Term
 from attnx.backends.triton.kernels.geometry import Sequence
 from attnx.backends.triton.kernels.scores import INFINITY, Tile, load_term
-from attnx.backends.triton.problem import Term
 
 
 @triton.jit

@@ -1,10 +1,8 @@
 """What the conformance suite cannot see of the Triton kernels, such as their resources and compilations."""
 
-import gc
 import os
 import subprocess
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
@@ -16,13 +14,12 @@ from attnx._core.device import find_device
 
 pytest.importorskip("triton")
 
-from attnx.backends.triton import launch
-from attnx.backends.triton.hopper.split_sum import SplitSum
-from attnx.backends.triton.planning import Plan
-from attnx.backends.triton.portable import launcher_for
-from attnx.backends.triton.problem import operand
-from attnx.backends.triton.replay import Replayer
-from attnx.backends.triton.tiles import table_for
+from attnx.backends.triton.backend import PortableBackend
+from attnx.backends.triton.host.ahead_of_time import sample_call
+from attnx.backends.triton.host.passes import Passes
+from attnx.backends.triton.host.split_sum import SplitSum
+from attnx.backends.triton.host.tiles import table_for
+from attnx.backends.triton.runtime import launch
 from benchmarks.resources import ARCHITECTURES, rows_of
 from tests.conformance.support import OWN_KERNELS
 
@@ -61,14 +58,14 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
 def test_tiles_that_exceed_shared_memory_fail_the_check():
     script = """
 from attnx._core.device import find_device
-from attnx.backends.triton.tiles import table_for
+from attnx.backends.triton.host.tiles import table_for
 from benchmarks import resources
 
 table = table_for(find_device("sm_86"))
 row = table["half", 256]
 table["half", 256] = row._replace(forward=row.forward._replace(queries=128, keys=128, warps=8, stages=1))
-compiler = resources.Compiler
-resources.Compiler = lambda device: compiler(device, only=("attend",))
+launches_of = resources.launches_of
+resources.launches_of = lambda *case: launches_of(*case)[:1]
 raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
 """
     done = run_compiler("-c", script)
@@ -80,19 +77,33 @@ raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
 def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transposed, device):
     sums = torch.randn(2, 3, 37, size, device=device)
     query = sums.half().transpose(1, 2).contiguous().transpose(1, 2) if is_transposed else sums.half()
-    split = SplitSum(query, width)
-    for half, columns in zip(split.halves, sums.split(width, 3), strict=True):
-        half += columns
-    plan = Plan(Call(query, query, query, 0.5), launcher_for(query.device))
-    assert torch.equal(split.finish(plan), (sums * 0.5).half())
+
+    def fill(left, gradient):
+        left += sums[..., :width]
+        gradient.view(torch.float32)[..., : size - width] += sums[..., width:]
+
+    def plan_sum(planner, _trains):
+        split = SplitSum(planner, width)
+        planner.plan.apply("filled", fill, *split.halves, dtype=torch.float32)
+        return split.finish(), None, None
+
+    joined = Passes(plan_sum, None).forward(Call(query, query, query, 0.5), False).out
+    assert torch.equal(joined, (sums * 0.5).half())
 
 
 def test_a_pair_bias_and_its_five_dimensional_operands_reach_the_kernels_uncopied(device, monkeypatch):
     query, key, value = torch.randn(3, 2, 3, 11, 2, 16, device=device).half().transpose(3, 4)
     bias = torch.randn(2, 1, 2, 11, 11, device=device).half().requires_grad_()
     mask = torch.rand(2, 3, 1, 1, 11, device=device) < 0.8
-    problems, start = [], Plan.__init__
-    monkeypatch.setattr(Plan, "__init__", lambda plan, *x: start(plan, *x) or problems.append(plan.problem))
+    problems = []
+
+    class Listener(launch.Interpreter):
+        def load(self, step):
+            is_main = step.kernel.__name__ in ("attend", "query_gradients")
+            return lambda _programs, first, *_: problems.append(first) if is_main else None
+
+    listener = Listener(find_device("sm_90"))
+    monkeypatch.setattr("attnx.backends.triton.host.passes.launcher_for", lambda _: listener)
     out = attnx.scaled_dot_product_attention(query, key, value, mask, bias=bias, backend="triton.portable")
     out.sum().backward()
     assert len(problems) == 2
@@ -101,59 +112,19 @@ def test_a_pair_bias_and_its_five_dimensional_operands_reach_the_kernels_uncopie
         assert [x.data_ptr() for x in read] == [x.data_ptr() for x in (query, key, value, bias, mask)]
 
 
-def test_a_tape_gives_a_gpus_launches_the_addresses_of_the_new_tensors():
-    launches = []
+def test_the_disk_cache_tells_apart_every_field_of_a_variant_and_the_kernels_files():
+    plan = PortableBackend().passes.forward_plan(sample_call(torch.float16, 64), True, find_device("sm_90"))
+    variant = plan.launches[0].constants[0]
+    assert [name for name in vars(variant) if f"{name}=" not in str(variant)] == []
+    script = """
+from attnx.backends.triton.kernels.split_sum import join_halves
+from attnx.backends.triton.runtime import private
 
-    class Listener(launch.Launcher):
-        def prepare(self, *_):
-            return lambda *arguments: launches.append(arguments)
-
-    def one_pass(launcher, x, y):
-        scratch = x.new_ones(4, 8)
-        scratch[2:].mul_(y[0, 0])
-        launcher(None, 1, None, (operand(x[1:][None, None]), scratch.T[3], y, 7), ())
-        return (scratch[1:],)
-
-    replayer, launcher = Replayer(one_pass), Listener(find_device("sm_90"))
-    for _ in range(2):
-        replayer(launcher, *torch.randn(2, 4, 8))  # in one storage, unlike the next two
-    x, y = torch.randn(4, 8), torch.randn(4, 8)
-    (result,) = replayer(launcher, x, y)
-    assert launches[2] == ((x[1].data_ptr(), 24, 24, 8), result.data_ptr() - 5 * 4, y.data_ptr(), 7)
-    assert torch.equal(result[:, 0], torch.tensor([1, y[0, 0], y[0, 0]]))
-
-
-class Rewrapping(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor, Rewrapping])
-def test_a_tape_keeps_every_write(kind):
-    def one_pass(launcher, x):
-        scratch = x.new_ones(4)
-        scratch[0].zero_()
-        torch.add(scratch[1], x[1], out=scratch[2])
-        scratch[3] += x[3]
-        return scratch
-
-    replayer, launcher = Replayer(one_pass), launch.Launcher(find_device("sm_90"))
-    for value in range(4):
-        x = torch.full((4,), float(value)).as_subclass(kind)
-        assert replayer(launcher, x).tolist() == [0, 1, 1 + value, 1 + value]
-
-
-def test_recording_a_tape_leaves_no_tensor_to_the_garbage_collector():
-    replayer, launcher = Replayer(lambda _, x: x[1:] + 1), launch.Launcher(find_device("sm_90"))
-    gc.disable()
-    try:
-        for _ in range(3):
-            result = weakref.ref(replayer(launcher, torch.randn(4)))
-            assert result() is None
-    finally:
-        gc.enable()
+for private._digest_of_kernel_files in (private._digest_of_kernel_files, lambda: b"of another release"):
+    print(private.kernel_source(join_halves, {}, {}, {}).hash())
+"""
+    done = run_compiler("-c", script)
+    assert len(set(done.stdout.split())) == 2, done.stderr
 
 
 @pytest.mark.gpu

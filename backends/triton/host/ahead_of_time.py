@@ -8,14 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.call import Call
 from attnx._core.device import Device
 from attnx._core.dropout import with_dropout_seeds
-from attnx.backends.triton.backward import Backward
-from attnx.backends.triton.forward import run_forward
-from attnx.backends.triton.launch import Launcher, compile_kernel, fits_on_chip
-from attnx.backends.triton.planning import Plan
-from attnx.backends.triton.tiles import Tiles
+from attnx.backends.triton.runtime.launch import compile_kernel, fits_on_chip
+from attnx.backends.triton.runtime.plan import Launch, Tiles
 
 
 class Resources(NamedTuple):
@@ -27,26 +24,14 @@ class Resources(NamedTuple):
     spilled: int  # 4-byte words for each thread
 
 
-class Compiler(Launcher):
-    """Stands in for a Launcher: compiles each kernel and runs none, so meta tensors will do."""
-
-    def __init__(self, device: Device, only: tuple[str, ...] = ()) -> None:
-        super().__init__(device)
-        self.only = only
-        self.reports: list[Resources] = []
-        self.kernels: list[Any] = []
-
-    def __call__(
-        self, kernel: Any, programs: int, tiles: Tiles, arguments: tuple[Any, ...], constants: tuple[Any, ...]
-    ) -> None:
-        if self.only and kernel.__name__ not in self.only:
-            return
-        compiled = compile_kernel(kernel, self.device, tiles, arguments, constants)
-        used = _amd_registers(compiled) if self.device.kind == "rocm" else _nvidia_registers(compiled)
-        tiles = tiles._replace(stages=compiled.metadata.num_stages)
-        fits = fits_on_chip(compiled, self.device)
-        self.reports.append(Resources(kernel.__name__, tiles, fits, compiled.metadata.shared, *used))
-        self.kernels.append(compiled)
+def resources_of(launch: Launch, device: Device) -> Resources:
+    """Compile a launch's kernel, and say what it uses."""
+    compiled = compile_kernel(launch, device)
+    used = _amd_registers(compiled) if device.kind == "rocm" else _nvidia_registers(compiled)
+    tiles = launch.tiles._replace(stages=compiled.metadata.num_stages)
+    return Resources(
+        launch.kernel.__name__, tiles, fits_on_chip(compiled, device), compiled.metadata.shared, *used
+    )
 
 
 def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **options: Any) -> Call:
@@ -56,12 +41,6 @@ def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **optio
     for name, value in options.items():
         options[name] = torch.empty(value, device="meta") if isinstance(value, tuple) else value
     return with_dropout_seeds(Call(query, key, key, 1.0, **options))
-
-
-def compile_step(plan: Plan, learned: tuple[str, ...] = (), backward: type[Backward] = Backward) -> None:
-    """Take a plan's launcher through the portable forward, and a backward."""
-    forward = run_forward(plan, True)
-    backward(plan).run(forward, forward.out, None, frozenset((*OPERAND_FIELDS, *learned)))
 
 
 def _number_after(label: str, text: str) -> int:

@@ -5,20 +5,11 @@ compile with few spills or none (benchmarks/resources.py), and have not been tim
 """
 # ruff: noqa: E501
 
-import functools
 from typing import Any, NamedTuple
 
 from attnx._core.device import Device
-from attnx.backends.triton.problem import Variant
-
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    registers: int = 0  # a cap for each thread; 0 leaves it to the compiler
-    query_major: bool = False  # the kernel over keys works on scores that are not transposed
+from attnx.backends.triton.kernels.arguments import Variant
+from attnx.backends.triton.runtime.plan import Tiles
 
 
 class TileSet(NamedTuple):
@@ -101,7 +92,6 @@ def table_for(device: Device) -> Table:
     return next(table for patterns, table in _TABLES if device.matches(patterns))
 
 
-@functools.cache
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)

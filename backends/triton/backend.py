@@ -1,0 +1,142 @@
+"""The declarations of `triton.portable` and `triton.hopper`. Triton is imported only when one is probed."""
+
+import functools
+import importlib.util
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from attnx._core.backend import Installation
+from attnx._core.call import Call, Gradients
+from attnx._core.capabilities import ANOTHER_BACKEND, Capabilities, Limit, Reason
+from attnx._core.device import Device
+from attnx._core.options import Feature
+from attnx.backends.kernel import Forward, KernelBackend
+
+if TYPE_CHECKING:
+    from attnx.backends.triton.host.passes import Passes
+
+_PORTABLE = "use backend='triton', which includes triton.portable"
+_UPGRADE = "upgrade torch, which brings Triton"
+# Found by compiling for each card. For some of them the compiler ends the process.
+_UNKNOWN_TO_TRITON = (
+    (("sm_110", "gfx1250"), "<3.7", _UPGRADE),
+    (("gfx1251",), "<3.8", _UPGRADE),
+    (("sm_107", "gfx1154", "gfx117?"), "<3.9", _UPGRADE),
+    (("sm_101",), ">=3.7", ANOTHER_BACKEND),
+    (("sm_88", "gfx940"), "<3.10", ANOTHER_BACKEND),
+)
+# fmt: off
+_SHARED_FEATURES = frozenset({
+    Feature.BACKWARD, Feature.DETERMINISTIC, Feature.LSE, Feature.LSE_GRAD,
+    Feature.CAUSAL, Feature.WINDOW, Feature.TOP_LEFT, Feature.BOTTOM_RIGHT, Feature.Q_OFFSET,
+    Feature.GQA, Feature.VALUE_HEAD_SIZE, Feature.DROPOUT, Feature.DROPOUT_KEYS, Feature.SOFTCAP,
+    Feature.ALIBI, Feature.ALIBI_GRAD, Feature.SINKS, Feature.SINKS_GRAD,
+    Feature.RELATIVE_BIAS, Feature.RELATIVE_BIAS_GRAD, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS,
+    Feature.KEY_PADDING, Feature.PACKED, Feature.KV_CACHE,
+})
+# fmt: on
+
+
+class PortableBackend(KernelBackend):
+    """Every option, on NVIDIA and AMD cards."""
+
+    name = "triton.portable"
+    private_parts: tuple[str, ...] = ("compiler",)  # of Triton: see runtime/private.py
+    capabilities = Capabilities(
+        devices=("sm_75", "sm_8?", "sm_9?", "sm_1??", "CDNA[2-5]", "RDNA[34]*", "cpu"),
+        dtypes=(torch.float16, torch.bfloat16, torch.float32),
+        features=_SHARED_FEATURES | {Feature.BOOL_MASK, Feature.PAGED},
+        max_head_size=256,
+        limits=(
+            Limit("needs Triton 3.6 or later", _UPGRADE, versions="<3.6"),
+            *(
+                Limit(
+                    f"Triton {versions} cannot compile for this card",
+                    remedy,
+                    devices=cards,
+                    versions=versions,
+                )
+                for cards, versions, remedy in _UNKNOWN_TO_TRITON
+            ),
+            Limit("sm_75 has no bfloat16", "use float16", dtypes=(torch.bfloat16,), devices=("sm_75",)),
+            Limit(
+                "sm_75 has room for head sizes up to 128, not {spec.head_size} and {spec.value_size}",
+                devices=("sm_75",),
+                when=lambda spec: max(spec.head_size, spec.value_size) > 128,
+            ),
+        ),
+    )
+
+    def probe(self, device: Device) -> Installation:
+        if importlib.util.find_spec("triton") is None:
+            return Installation(
+                problem=Reason("Triton is not installed", "install a GPU build of torch for Linux")
+            )
+        import triton
+
+        from attnx.backends.triton.runtime.private import missing_name
+
+        if device.kind == "cpu" and not triton.knobs.runtime.interpret:
+            problem = Reason(
+                "runs on a CPU only in Triton's interpreter", "set TRITON_INTERPRET=1 before starting"
+            )
+            return Installation(triton.__version__, problem)
+        parts = ("interpreter",) if triton.knobs.runtime.interpret else self.private_parts
+        if (name := missing_name(*parts)) is not None:
+            problem = Reason(f"needs {name}, which Triton {triton.__version__} lacks", "upgrade attnx")
+            return Installation(triton.__version__, problem)
+        return Installation(triton.__version__)
+
+    @functools.cached_property
+    def passes(self) -> "Passes":
+        from attnx.backends.triton.host import backward, forward, passes
+
+        return passes.Passes(forward.plan_forward, backward.Backward)
+
+    def forward(self, call: Call, trains: bool) -> Forward:
+        return self.passes.forward(call, trains)
+
+    def backward(
+        self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    ) -> Gradients:
+        return self.passes.backward(call, forward, d_out, d_lse, wanted)
+
+
+class HopperBackend(PortableBackend):
+    """Kernels for sm_90. A pass runs on the portable one if that is faster, or TMA cannot read it."""
+
+    name = "triton.hopper"
+    private_parts = ("compiler", "gluon")
+    capabilities = replace(
+        PortableBackend.capabilities,
+        devices=("sm_90",),
+        dtypes=(torch.float16, torch.bfloat16),
+        features=_SHARED_FEATURES,
+        limits=(
+            # Gluon's interface is experimental, so a version is admitted once the kernels compile on it.
+            Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
+            Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),
+            Limit(
+                "without a bias, takes head sizes above 32, not {spec.head_size} and {spec.value_size}",
+                _PORTABLE,
+                when=lambda spec: (
+                    min(spec.head_size, spec.value_size) <= 32 and Feature.BIAS not in spec.features
+                ),
+            ),
+            Limit(
+                "takes a bias at head sizes up to 64, not {spec.head_size} and {spec.value_size}",
+                _PORTABLE,
+                features={Feature.BIAS},
+                when=lambda spec: max(spec.head_size, spec.value_size) > 64,
+            ),
+        ),
+    )
+
+    @functools.cached_property
+    def passes(self) -> "Passes":
+        from attnx.backends.triton.host import hopper, passes
+
+        return passes.Passes(hopper.plan_forward, hopper.HopperBackward)

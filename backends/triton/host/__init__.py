@@ -1,0 +1,1 @@
+"""Writes the plan of each pass: its buffers, its tiles and its launches."""

@@ -1,0 +1,216 @@
+"""Plans the portable backward kernels, and the sums of what they leave by row."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx.backends.triton.host.forward import Outputs, as_results
+from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.kernels import backward as kernels
+from attnx.backends.triton.kernels.backward import Saved
+from attnx.backends.triton.kernels.bias_gradients import (
+    Division,
+    Extents,
+    LearnedTerm,
+    band_gradient,
+    slope_gradient,
+    term_gradient,
+)
+from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles
+
+_PROGRAMS_PER_PROCESSOR = 4
+_MIN_PART_STEPS = 8
+_SLOPE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
+
+
+class RowPass(NamedTuple):
+    """The inputs and outputs of a kernel over query tiles."""
+
+    saved: Saved
+    forward: Outputs
+    d_lse: Buffer | None
+    row_sums: Buffer | None
+    slopes: bool
+    relative: bool
+
+
+class TermSum(NamedTuple):
+    """The work of summing a term's gradient, and where the parts of the sum go."""
+
+    term: LearnedTerm
+    division: Division
+    programs: Number
+    parts: Buffer  # [parts * entries, heads, rows, columns]
+    is_whole: bool  # there is one part, in the term's own dtype
+
+
+class Backward:
+    """One backward pass. A subclass may find the gradients of the operands, or of a term, in another way."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.plan = planner, planner.plan
+
+    def gradients(
+        self, forward: Outputs, d_out: Buffer, d_lse: Buffer | None, wanted: frozenset[str]
+    ) -> dict[str, Buffer]:
+        """Plan the pass. The gradients may be wider than their tensors, in dtype and in head size."""
+        planner, call = self.planner, self.planner.call
+        rows = call.query.shape[:3]
+        saved = Saved(planner.operand(d_out), planner.operand(planner.floats("records", *rows, 4)))
+        slopes, relative = "alibi_slopes" in wanted, "relative_bias" in wanted
+        sums = planner.floats("row_sums", 4, *rows) if slopes or relative or call.sinks is not None else None
+        found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)
+        for name in ("attn_mask", "bias"):
+            if name in wanted:
+                work = self.sum_term(saved, name)
+                found[name] = (
+                    work.parts
+                    if work.is_whole
+                    else self._sum(name, _sum_parts, work.parts, work.division.parts)
+                )
+        if sums is not None:
+            if "sinks" in wanted:
+                found["sinks"] = self._sum("sinks", _sum_plane, sums, kernels.SINK.value, (0, 2))
+            if slopes:
+                found["alibi_slopes"] = self._slope_gradient(sums)
+            if relative:
+                found["relative_bias"] = self._relative_gradient(saved, sums)
+        return found
+
+    def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
+        found = {}
+        if "query" in wanted or work.slopes or work.relative:
+            found["query"] = self.allocate_gradient("query")
+        self.over_queries(work, found.get("query"))
+        if "key" in wanted or "value" in wanted:
+            found["key"], found["value"] = self.allocate_gradient("key"), self.allocate_gradient("value")
+            self.over_keys(work.saved, found["key"], found["value"])
+        return found
+
+    def allocate_gradient(self, name: str) -> Buffer:
+        x = getattr(self.planner.call, name)
+        return self.planner.like_heads(f"d_{name}", x, x.shape[3])
+
+    def over_queries(self, work: RowPass, gradient: Buffer | None) -> None:
+        """Write the rows' records, which every other kernel reads, and the queries' gradient if given."""
+        planner, problem, tiles = self.planner, self.planner.problem, self.planner.tiles.query_gradients
+        order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
+        d_query = None if gradient is None else planner.operand(gradient)
+        spans = None if d_query is None else planner.spans(tiles.queries)
+        results = (as_results(planner, work.forward), work.d_lse, d_query, work.row_sums)
+        constants = (planner.variant, tiles.queries, tiles.keys, work.slopes, work.relative)
+        self.plan.launch(
+            kernels.query_gradients, programs, tiles, (problem, order, spans, work.saved, *results), constants
+        )
+
+    def over_keys(self, saved: Saved, d_key: Buffer, d_value: Buffer) -> None:
+        planner, problem, tiles = self.planner, self.planner.problem, self.planner.tiles.key_gradients
+        order, programs = planner.schedule(problem.k_rows, tiles.keys, d_key.shape[1])
+        spans, results = planner.spans(tiles.keys, by_keys=True), map(planner.operand, (d_key, d_value))
+        constants = (planner.variant, tiles.queries, tiles.keys, tiles.query_major)
+        self.plan.launch(
+            kernels.key_gradients, programs, tiles, (problem, order, spans, saved, *results), constants
+        )
+
+    def sum_term(self, saved: Saved, name: str) -> TermSum:
+        planner, tiles = self.planner, self.planner.tiles.bias_gradients
+        work = self.divide_term_sum(name, tiles)
+        arguments = (planner.problem, saved, work.parts, work.division)
+        constants = (planner.variant, tiles.queries, tiles.keys, work.term)
+        self.plan.launch(term_gradient, work.programs, tiles, arguments, constants)
+        return work
+
+    def divide_term_sum(self, name: str, tiles: Tiles) -> TermSum:
+        plan, problem, term = self.plan, self.planner.problem, getattr(self.planner.call, name)
+        extents = [f"{side}.{axis}" for side in ("owned", "summed") for axis in Extents._fields]
+        *counts, parts, planes, programs = plan.compute(
+            " ".join([*extents, "parts", "planes", "term_programs"]),
+            _divide_term_sum,
+            *(*term.shape, problem.batch, problem.heads, problem.q_rows, problem.k_rows),
+            *(tiles.queries, tiles.keys, self.planner.processors),
+        )
+        has_parts, has_heads, has_rows, has_columns = plan.decide(_exceed_one, parts, *term.shape[1:])
+        result = plan.allocate(
+            f"d_{name}", (planes, *term.shape[1:]), torch.float32 if has_parts else term.dtype
+        )
+        fixed_distances = has_rows and has_columns and problem.q_offsets is None
+        learned = LearnedTerm(name, has_heads, has_rows, has_columns, fixed_distances)
+        division = Division(Extents(*counts[:4]), Extents(*counts[4:]), parts)
+        return TermSum(learned, division, programs, result, not has_parts)
+
+    def _sum(self, name: str, function: Callable[..., Tensor], *arguments: object) -> Buffer:
+        return self.plan.apply(f"d_{name}", function, *arguments, dtype=torch.float32)
+
+    def _slope_gradient(self, sums: Buffer) -> Buffer:
+        planner, problem = self.planner, self.planner.problem
+        is_shared = len(planner.call.alibi_slopes.shape) == 1
+        if is_shared or problem.cu_seqlens_q is None:
+            return self._sum(
+                "alibi_slopes", _sum_plane, sums, kernels.SLOPE.value, (0, 2) if is_shared else 2
+            )
+        result = planner.floats("d_alibi_slopes", problem.batch, problem.heads)
+        programs = planner.product("slope_programs", problem.batch, problem.heads)
+        self.plan.launch(
+            slope_gradient, programs, _SLOPE_TILES, (problem, sums, planner.all_rows, result), ()
+        )
+        return result
+
+    def _relative_gradient(self, saved: Saved, sums: Buffer) -> Buffer:
+        planner, problem = self.planner, self.planner.problem
+        size = min(planner.tiles.bias_gradients[:2])
+        tiles = planner.tiles.bias_gradients._replace(queries=size, keys=size, warps=4)
+        diagonals, parts, planes, programs = self.plan.compute(
+            "diagonals band_parts band_planes band_programs",
+            _divide_band,
+            *(problem.radius, size, problem.batch, problem.heads, problem.q_rows, planner.processors),
+        )
+        shares = planner.floats("shares", planes, *planner.call.relative_bias.shape, zeroed=True)
+        has_one_span = problem.mask is not None and problem.mask.row_stride is None
+        spans = planner.spans(size) if has_one_span else None
+        arguments = (problem, spans, saved, sums, planner.all_rows, shares, diagonals, parts)
+        self.plan.launch(band_gradient, programs, tiles, arguments, (planner.variant, size))
+        return self._sum("relative_bias", Tensor.sum, shares, 0)
+
+
+def _sum_parts(planes: Tensor, parts: int) -> Tensor:
+    return planes.unflatten(0, (parts, -1)).sum(0)
+
+
+def _sum_plane(row_sums: Tensor, plane: int, axes: int | tuple[int, ...]) -> Tensor:
+    return row_sums[plane].sum(axes)
+
+
+def _exceed_one(first: int, second: int, third: int, fourth: int) -> tuple[bool, ...]:
+    return first > 1, second > 1, third > 1, fourth > 1
+
+
+def _count_parts(programs: int, steps: int, processors: int) -> int:
+    """Into how many parts to cut each program's sum, so that the GPU is full."""
+    return max(min(ceil_div(_PROGRAMS_PER_PROCESSOR * processors, programs), steps // _MIN_PART_STEPS), 1)
+
+
+def _divide_term_sum(
+    entries: int, heads: int, height: int, width: int, batch: int, all_heads: int, rows: int, keys: int,
+    tile_rows: int, tile_keys: int, processors: int,
+) -> tuple[int, ...]:  # fmt: skip
+    """A Division's owned and summed Extents and its parts; the planes of the result; and the programs."""
+    owned = entries, heads, ceil_div(height, tile_rows), ceil_div(width, tile_keys)
+    whole = batch, all_heads, ceil_div(rows, tile_rows), ceil_div(keys, tile_keys)
+    summed = tuple(map(operator.floordiv, whole, owned))
+    programs = math.prod(owned)
+    parts = _count_parts(programs, math.prod(summed), processors)
+    return *owned, *summed, parts, parts * entries, parts * programs
+
+
+def _divide_band(
+    radius: int, tile: int, batch: int, heads: int, rows: int, processors: int
+) -> tuple[int, ...]:
+    """The diagonals of tiles that cross the band; their parts; the planes of the result; and the programs."""
+    diagonals = 2 * radius // tile + 3
+    programs = batch * heads * diagonals
+    parts = _count_parts(ceil_div(programs, 2), ceil_div(rows, tile), processors)
+    return diagonals, parts, parts * batch * 2, parts * programs

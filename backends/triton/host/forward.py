@@ -1,0 +1,102 @@
+"""Plans the portable forward kernels."""
+
+import operator
+from typing import NamedTuple
+
+from attnx._core.spec import MOST_DECODE_QUERIES
+from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.host.problem import has_ragged_keys
+from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
+from attnx.backends.triton.runtime.plan import Buffer, Tiles
+
+_MAX_PARTS = 64
+_MIN_PART_TILES = 4
+# Programs for each processor. A cache's sequences differ in length, which finer parts even out.
+_DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
+_MERGE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
+
+
+class Outputs(NamedTuple):
+    """The buffers of a `Forward`."""
+
+    out: Buffer
+    lse: Buffer
+    stats: Buffer
+
+
+def allocate_outputs(planner: Planner) -> Outputs:
+    query = planner.call.query
+    out = planner.like_heads("out", query, planner.variant.value_size)
+    return Outputs(out, planner.floats("lse", *query.shape[:3]), planner.floats("stats", 2, *query.shape[:3]))
+
+
+def as_results(planner: Planner, outputs: Outputs) -> Results:
+    return Results(planner.operand(outputs.out), outputs.lse, outputs.stats, planner.all_rows)
+
+
+def is_decoding(planner: Planner, trains: bool) -> bool:
+    """Whether so few queries meet so many keys that reading those is all that counts."""
+    call = planner.call
+    has_simple_mask = planner.variant.mask_layout in ("", "padding") and call.cu_seqlens_q is None
+    if trains or call.dropout_keys is not None or not has_simple_mask:
+        return False
+    return planner.plan.decide(operator.le, planner.problem.q_rows, MOST_DECODE_QUERIES)
+
+
+def plan_forward(planner: Planner, trains: bool) -> Outputs:
+    outputs = allocate_outputs(planner)
+    results = as_results(planner, outputs)
+    if is_decoding(planner, trains):
+        _plan_decoding(planner, results)
+        return outputs
+    problem, tiles = planner.problem, planner.tiles.forward
+    order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
+    arguments = (problem, order, planner.spans(tiles.queries), results, None)
+    planner.plan.launch(
+        attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys, False)
+    )
+    return outputs
+
+
+def _plan_decoding(planner: Planner, results: Results) -> None:
+    """Each program takes a group's heads and a share of the keys, and a second kernel merges the shares."""
+    plan, problem, variant, tiles = planner.plan, planner.problem, planner.variant, planner.tiles.decode
+    rows = planner.product("group_rows", problem.q_rows, problem.group)
+    if plan.decide(operator.gt, rows, tiles.queries):
+        tiles = tiles._replace(queries=min(64, planner.tiles.forward.queries))
+    order, tile_count = planner.schedule(rows, tiles.queries, planner.call.key.shape[1])
+    parts, programs, sums_stride = plan.compute(
+        "parts part_programs sums.head_stride",
+        _split_keys,
+        *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
+        *(has_ragged_keys(problem), variant.value_size, planner.processors),
+    )
+    count = planner.all_rows
+    sums = Operand(
+        planner.floats("sums", count, parts, variant.value_size), 0, sums_stride, variant.value_size
+    )
+    partials = Partials(
+        sums, planner.floats("peaks", count, parts), planner.floats("totals", count, parts), parts
+    )
+    arguments = (problem, order, planner.spans(tiles.queries), results, partials)
+    plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
+    plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
+
+
+def _split_keys(
+    programs: int,
+    tile: int,
+    batch: int,
+    rows: int,
+    keys: int,
+    left: int,
+    is_ragged: bool,
+    size: int,
+    processors: int,
+) -> tuple[int, int, int]:
+    """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
+    wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
+    # Always in parts, if only one, so that a growing cache needs no second kernel.
+    parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
+    return parts, programs * parts, parts * size

@@ -1,0 +1,231 @@
+"""Plans the Hopper kernels. A pass, or a part of one, runs on the portable kernel where they do not suit."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+
+from attnx._core.call import OPERAND_FIELDS
+from attnx.backends.triton.hopper import bias_gradient
+from attnx.backends.triton.hopper.backward import KEYS, QUERIES, Targets, hopper_gradients
+from attnx.backends.triton.hopper.forward import GROUPS, PANEL, hopper_attend
+from attnx.backends.triton.hopper.jobs import Queue
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
+from attnx.backends.triton.host import forward as portable
+from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
+from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results, is_decoding
+from attnx.backends.triton.host.planner import Planner
+from attnx.backends.triton.host.split_sum import SplitSum
+from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Variant
+from attnx.backends.triton.kernels.backward import Saved
+from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Number, Tiles
+
+_ROWS = GROUP_ROWS.value
+_TERM_STAGES = {32: 4, 64: 3}  # by the width of a head's buffer
+_REGISTERS = 168  # for each thread at the launch: the whole register file
+
+
+class ForwardShape(NamedTuple):
+    keys: int
+    stages: int
+    query_slots: int
+
+
+def _width(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), 32)
+
+
+def _widest(variant: Variant) -> int:
+    return max(variant.head_size, variant.value_size)
+
+
+def forward_shape(variant: Variant) -> ForwardShape:
+    """The forward's tile of keys and its buffers. Tuned on an H100."""
+    if variant.value_size > 128 or variant.head_size > 192:
+        return ForwardShape(64, 2, 1)
+    if variant.head_size > 128:
+        return ForwardShape(128, 2, 1)
+    return ForwardShape(128, 2 if _widest(variant) > 64 else 4, 2)
+
+
+def backward_stages(planner: Planner) -> int:
+    """How many tiles of queries are buffered. Tuned on an H100; a float32 term leaves room for only two."""
+    term = _aligned_term(planner)
+    return 4 if _widest(planner.variant) <= 64 and (term is None or term.dtype.itemsize == 2) else 2
+
+
+def _aligned_term(planner: Planner) -> Buffer | None:
+    name = planner.variant.aligned_term
+    return None if name is None else getattr(planner.call, name)
+
+
+def _has_simple_terms(planner: Planner) -> bool:
+    """Whether at most one term varies by query, and that one is aligned and within float32."""
+    terms = (planner.problem.mask, planner.problem.bias)
+    varying, term = [x for x in terms if x is not None and x.row_stride is not None], _aligned_term(planner)
+    return not varying or (len(varying) == 1 and term is not None and term.dtype.itemsize <= 4)
+
+
+def _suits_tma(planner: Planner, *buffers: Buffer) -> bool:
+    return planner.plan.decide(_has_no_zero, *[stride for x in buffers for stride in planner.operand(x)[1:]])
+
+
+def _has_no_zero(*strides: int) -> bool:
+    return 0 not in strides
+
+
+def _takes_forward(planner: Planner, trains: bool) -> bool:
+    call, variant = planner.call, planner.variant
+    # Small heads leave too short a product to hide dropout behind.
+    is_slower = is_decoding(planner, trains) or (call.dropout_keys is not None and _widest(variant) <= 64)
+    return not (is_slower or variant.has_bias or variant.has_float_mask) and _suits_tma(planner, *call[:3])
+
+
+def takes_backward(planner: Planner, d_out: Buffer) -> bool:
+    # Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers.
+    fits = _widest(planner.variant) <= 128 and _has_simple_terms(planner)
+    return fits and _suits_tma(planner, *planner.call[:3], d_out)
+
+
+def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
+    mask, variant = planner.problem.mask, planner.variant
+    if not wanted.issuperset(OPERAND_FIELDS) or min(variant.head_size, variant.value_size) <= 32:
+        return False
+    head_stride = None if mask is None else mask.head_stride
+    return planner.plan.decide(
+        _may_share_keys, planner.call.deterministic, head_stride, planner.problem.group
+    )
+
+
+def _may_share_keys(deterministic: bool, mask_head_stride: int | None, group: int) -> bool:
+    """Whether a program may serve a group's heads. It skips the same tiles for all, and adds in any order."""
+    return not deterministic and (not mask_head_stride or group == 1)
+
+
+def _takes_term_gradient(planner: Planner, name: str) -> bool:
+    problem = planner.problem
+    is_simple = name == planner.variant.aligned_term and problem.q_offsets is None
+    return is_simple and planner.plan.decide(operator.le, problem.k_rows, MAX_ROW_STRIDE)
+
+
+def _descriptor(planner: Planner, x: Buffer, rows: int, columns: int, swizzle: int = 128) -> Descriptor:
+    """Describe `x` to TMA, which reads zeros beyond its edges and writes nothing there."""
+    spelled_out = x._replace(strides=planner.plan.strides_of(x))
+    return Descriptor(spelled_out, (1, 1, rows, columns), min(swizzle, columns * x.dtype.itemsize))
+
+
+def _term_descriptor(planner: Planner) -> Descriptor | None:
+    if (term := _aligned_term(planner)) is None:
+        return None
+    names = " ".join(f"{term}.tma_{part}[{i}]" for part in ("shape", "stride") for i in range(2))
+    (_, _, rows, columns), strides = term.shape, planner.plan.strides_of(term)
+    entries, heads, *outer = planner.plan.compute(names, _without_broadcast, *term.shape[:2], *strides[:3])
+    described = term._replace(shape=(entries, heads, rows, columns), strides=(*outer, *strides[2:]))
+    return Descriptor(described, (1, 1, QUERIES.value, _ROWS), 128)
+
+
+def _without_broadcast(
+    entries: int, heads: int, batch_stride: int, head_stride: int, row_stride: int
+) -> tuple[int, ...]:
+    """A term's outer sizes and strides. TMA takes no stride of 0, so such a dimension gets a size of 1."""
+    entries, heads = entries if batch_stride else 1, heads if head_stride else 1
+    return (
+        entries,
+        heads,
+        batch_stride if entries > 1 else row_stride,
+        head_stride if heads > 1 else row_stride,
+    )
+
+
+def _queue(planner: Planner, order: object, spans: object, size: Number) -> tuple[Queue, Number]:
+    """The queue of `size` jobs, and the number of programs that share them."""
+    counter = planner.plan.allocate("counter", (1,), torch.int32, zeroed=True)
+    return Queue(order, spans, counter, size), planner.plan.compute("resident", min, size, planner.processors)
+
+
+def _tile_queue(planner: Planner, tile: int, by_keys: bool) -> tuple[Queue, Number]:
+    _, heads, rows, _ = (planner.call.key if by_keys else planner.call.query).shape
+    order, size = planner.schedule(rows, tile, heads)
+    return _queue(planner, order, planner.spans(tile, by_keys), size)
+
+
+def plan_forward(planner: Planner, trains: bool) -> Outputs:
+    return (
+        plan_own_forward(planner)
+        if _takes_forward(planner, trains)
+        else portable.plan_forward(planner, trains)
+    )
+
+
+def plan_own_forward(planner: Planner, shape: ForwardShape | None = None) -> Outputs:
+    call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner)
+    shape = shape or forward_shape(variant)
+    tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
+    queue, programs = _tile_queue(planner, tiles.queries, False)
+    descriptors = (
+        _descriptor(planner, call.query, _ROWS, PANEL.value),
+        _descriptor(planner, call.key, shape.keys, PANEL.value),
+        _descriptor(planner, call.value, shape.keys, _width(variant.value_size)),
+    )
+    arguments = (planner.problem, queue, as_results(planner, outputs), *descriptors)
+    planner.plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.stages, shape.query_slots))
+    return outputs
+
+
+class HopperBackward(Backward):
+    def __init__(self, planner: Planner, stages: int | None = None) -> None:
+        super().__init__(planner)
+        self.stages = stages or backward_stages(planner)
+
+    def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
+        planner, d_out = self.planner, work.saved.d_out.pointer
+        if not (takes_backward(planner, d_out) and _takes_one_pass(planner, wanted)):
+            return super().operand_gradients(work, wanted)
+        call, variant = planner.call, planner.variant
+        slope_sums, relative_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
+        if work.slopes or work.relative:
+            self.plan.apply("row_sums", torch.Tensor.zero_, work.row_sums, dtype=torch.float32)
+        self.over_queries(work._replace(slopes=False, relative=False), None)
+        head, value = _width(variant.head_size), _width(variant.value_size)
+        d_query = SplitSum(planner, head // 2)
+        d_key, d_value = self.allocate_gradient("key"), self.allocate_gradient("value")
+        targets = Targets(
+            planner.operand(d_key), planner.operand(d_value), slope_sums, relative_sums, planner.all_rows
+        )
+        descriptors = (
+            _descriptor(planner, call.query, QUERIES.value, head),
+            _descriptor(planner, call.key, KEYS.value, head, swizzle=head),  # splits into halves of columns
+            _descriptor(planner, call.value, _ROWS, value),
+            _descriptor(planner, d_out, QUERIES.value, value),
+            _descriptor(planner, work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
+            _term_descriptor(planner),
+            *(_descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
+        )
+        queue, programs = _tile_queue(planner, KEYS.value, True)
+        tiles, arguments = (
+            Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS),
+            (planner.problem, queue, targets),
+        )
+        self.plan.launch(
+            hopper_gradients, programs, tiles, (*arguments, *descriptors), (variant, self.stages)
+        )
+        return {"query": d_query.finish(), "key": d_key, "value": d_value}
+
+    def sum_term(self, saved: Saved, name: str) -> TermSum:
+        planner, call, problem = self.planner, self.planner.call, self.planner.problem
+        if not (takes_backward(planner, saved.d_out.pointer) and _takes_term_gradient(planner, name)):
+            return super().sum_term(saved, name)
+        tiles = Tiles(bias_gradient.TILE.value, bias_gradient.TILE.value, 4, 1, _REGISTERS)
+        work = self.divide_term_sum(name, tiles)
+        spans = None if problem.mask is None or name == "attn_mask" else planner.spans(1)
+        queue, programs = _queue(planner, work.division, spans, work.programs)
+        width = _width(_widest(planner.variant))
+        operands = (call.query, saved.d_out.pointer, call.key, call.value)
+        descriptors = (
+            *(_descriptor(planner, x, _ROWS, width) for x in operands),
+            _descriptor(planner, saved.records.pointer, _ROWS, 4, swizzle=0),
+        )
+        arguments = (problem, queue, planner.operand(work.parts), *descriptors)
+        constants = (planner.variant, work.term, _TERM_STAGES[width])
+        self.plan.launch(bias_gradient.hopper_term_gradient, programs, tiles, arguments, constants)
+        return work

@@ -1,0 +1,145 @@
+"""Every private or experimental name of Triton that the host's side uses, and the kernels' few.
+
+They are looked up when they are first needed. If one is gone, the backend that needs it counts as unable to
+load, with that name as its reason, and calls go to the next one.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+# For each part of attnx, the names that it needs, as "module:attribute".
+NEEDED = {
+    "compiler": ("triton.compiler:ASTSource", "triton.compiler:ASTSource.hash"),
+    "gluon": (
+        "triton.experimental.gluon._runtime:GluonASTSource",
+        "triton.experimental.gluon.language._core:builtin",
+        "triton.experimental.gluon.language:NVMMASharedLayout",
+        "triton.experimental.gluon.nvidia.hopper:TensorDescriptor",
+        "triton.runtime.jit:mangle_type",
+    ),
+    "interpreter": (
+        "triton.runtime.interpreter:_patch_lang",
+        "triton.runtime.interpreter:_patch_lang_tensor",
+        "triton.runtime.interpreter:InterpreterBuilder.create_splat",
+        "triton.runtime.interpreter:TensorHandle",
+    ),
+}
+
+
+def _find(name: str) -> Any:
+    module, _, path = name.partition(":")
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+def missing_name(*parts: str) -> str | None:
+    """The first name that these parts need and the installed Triton lacks."""
+    return next((name for part in parts for name in NEEDED[part] if _find(name) is None), None)
+
+
+def kernel_source(kernel: Any, types: Any, constants: Any, attributes: Any) -> Any:
+    """What triton.compile takes for a kernel with a signature that we have worked out ourselves."""
+    name = (
+        "triton.experimental.gluon._runtime:GluonASTSource"
+        if kernel.is_gluon()
+        else "triton.compiler:ASTSource"
+    )
+    source = _find(name)(kernel, types, constants, attributes)
+    # Triton's key for its disk cache covers the kernel's functions, but not the records that they use.
+    key = hashlib.sha256(source.hash().encode() + _digest_of_kernel_files()).hexdigest()
+    source.hash = functools.partial(str, key)
+    return source
+
+
+@functools.cache
+def _digest_of_kernel_files() -> bytes:
+    package = Path(__file__).parents[1]
+    paths = sorted([*package.glob("kernels/*.py"), *package.glob("hopper/*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def _shared_layout(swizzle: int, dtype: torch.dtype) -> Any:
+    return _find("triton.experimental.gluon.language:NVMMASharedLayout")(swizzle, 8 * dtype.itemsize, rank=4)
+
+
+@functools.cache
+def descriptor_type(block: tuple[int, ...], swizzle: int, dtype: torch.dtype) -> str:
+    """How a kernel's signature spells a TMA descriptor."""
+    x = torch.empty(block, dtype=dtype, device="meta")
+    checked = _find("triton.experimental.gluon.nvidia.hopper:TensorDescriptor")
+    return _find("triton.runtime.jit:mangle_type")(
+        checked.from_tensor(x, list(block), _shared_layout(swizzle, dtype))
+    )
+
+
+@functools.cache
+def descriptor_maker(block: tuple[int, ...], swizzle: int, dtype: torch.dtype) -> Callable[..., Any]:
+    """A function from a tensor, a shape and strides to a TMA descriptor."""
+
+    class Unchecked(_find("triton.experimental.gluon.nvidia.hopper:TensorDescriptor")):  # type: ignore[misc]
+        def __post_init__(self) -> None:
+            """Skip the checks, which take longer than a launch. A plan's conditions cover them."""
+
+    return functools.partial(Unchecked, block_shape=list(block), layout=_shared_layout(swizzle, dtype))
+
+
+def tma_add() -> Callable[..., None]:
+    """Gluon's function that adds a block of shared memory to a tensor, through TMA."""
+    if (public := _find("triton.experimental.gluon.language.nvidia.hopper:tma.async_atomic_add")) is not None:
+        return public
+
+    # Triton 3.6 has the operation, but no function for it.
+    @_find("triton.experimental.gluon.language._core:builtin")
+    def add_async(descriptor: Any, position: Any, source: Any, _semantic: Any = None) -> None:
+        position = _semantic._convert_to_ir_values(position, require_i64=False)
+        kind = _find("triton._C.libtriton:ir.DESCRIPTOR_REDUCE_KIND.ADD")
+        _semantic.builder.create_async_tma_reduce(kind, descriptor.handle, position, source.handle)
+
+    return add_async
+
+
+@contextlib.contextmanager
+def mended_interpreter() -> Iterator[None]:
+    """Work around three faults of Triton's interpreter, for the launches in the block."""
+    from triton.runtime import interpreter
+
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    builder, splat = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_splat
+    scopes: dict[bool, Any] = {}
+
+    def with_scalar_indices(tensor: Any, scope: Any) -> None:
+        # Triton 3.6 calls int() on one-element arrays, which numpy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def once_a_launch(function: Any) -> Any:
+        # Triton patches the language anew for each nested call, which takes most of the run.
+        is_ours = function.__module__.startswith("attnx")
+        if is_ours not in scopes:
+            scopes[is_ours] = patch_language(function)
+        return scopes[is_ours]
+
+    def keeping_bools(self: Any, shape: Any, scalar: Any) -> Any:
+        # A comparison's result is labelled with its operands' type, and Triton 3.9 takes no integer mask.
+        is_bool = scalar.data.dtype == bool
+        return splat(
+            self, shape, interpreter.TensorHandle(scalar.data, triton.language.int1) if is_bool else scalar
+        )
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang = with_scalar_indices, once_a_launch
+    builder.create_splat = keeping_bools
+    try:
+        yield
+    finally:
+        interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language
+        builder.create_splat = splat

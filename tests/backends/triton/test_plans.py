@@ -1,0 +1,203 @@
+"""Launch plans: written from slots, valid under their conditions, and run on other tensors and lengths."""
+
+import gc
+import operator
+import random
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnx
+from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.device import find_device
+from attnx._core.dropout import with_dropout_seeds
+from attnx._routing import registry
+from attnx._tools.conformance import CASES, build, check_problem
+from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
+
+pytest.importorskip("triton")
+
+from attnx.backends.triton.backend import HopperBackend, PortableBackend
+from attnx.backends.triton.host.ahead_of_time import sample_call
+from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.runtime import private
+from attnx.backends.triton.runtime.launch import Launcher
+from attnx.backends.triton.runtime.plan import LaunchPlan
+from attnx.backends.triton.runtime.runner import PlanCache
+
+H100 = replace(find_device("sm_90"), processors=132)
+
+
+class Listener(Launcher):
+    """Stands in for an H100, and keeps what it is asked to launch."""
+
+    def __init__(self):
+        super().__init__(H100)
+        self.loaded, self.launched = [], []
+
+    def load(self, launch):
+        self.loaded.append(launch)
+        return lambda *arguments: self.launched.append((launch.kernel, launch.constants, *arguments))
+
+
+def test_a_slot_refuses_to_be_tested():
+    (x,) = LaunchPlan(["x"], [torch.empty(3)], []).inputs
+    for test in (bool, lambda size: size == 3, lambda size: size != 3, lambda size: size < 4):
+        with pytest.raises(TypeError):
+            test(x.shape[0])
+
+
+def test_a_gpus_launch_gets_the_addresses_and_sizes_of_each_run():
+    def write(plan, _device):
+        x, factor = plan.inputs
+        is_long = plan.decide(operator.gt, x.shape[0], 4)
+        scratch = plan.allocate("scratch", (x.shape[0],), torch.float32, zeroed=True)
+        programs = plan.compute("programs", operator.mul, x.shape[0], factor)
+        plan.launch("kernel", programs, None, (Operand(x, 0, 0, x.strides[0]), scratch, None), (is_long,))
+        plan.results = (scratch,)
+
+    plans, listener = PlanCache(write), Listener()
+    for rows, factor in ((2, 1), (4, 3), (9, 2), (3, 5), (5, 1)):
+        x = torch.empty(rows, rows + 1)
+        (scratch,) = plans.run(listener, ("x", "factor"), (), [x], [factor])
+        operand = (x.data_ptr(), 0, 0, rows + 1)
+        assert listener.launched[-1] == (
+            "kernel",
+            (rows > 4,),
+            rows * factor,
+            operand,
+            scratch.data_ptr(),
+            None,
+        )
+        assert scratch.tolist() == [0] * rows
+    assert len(listener.loaded) == 2
+
+
+def test_a_plan_prints_its_conditions_buffers_and_launches():
+    call = sample_call(torch.bfloat16, 128, is_causal=True)
+    lines = str(HopperBackend().passes.backward_plan(call, frozenset(OPERAND_FIELDS), H100)).splitlines()
+    assert lines[0].startswith("given query: bfloat16, key: bfloat16")
+    assert "require values(query.shape[3], value.shape[3]) == (128, 128)" in lines
+    assert "records = new_empty(query, (query.shape[0], query.shape[1], query.shape[2], 4))" in lines
+    kernels = [line.split()[1] for line in lines if line.startswith("launch")]
+    assert kernels == ["query_gradients", "hopper_gradients", "join_halves"]
+    assert lines[-1].startswith("return d_query, d_key, d_value, None")
+
+
+def random_call(draw):
+    batch, heads, rows, keys = (
+        draw.choice((1, 3)),
+        draw.choice((1, 4)),
+        *draw.choices((1, 7, 16, 40, 200), k=2),
+    )
+    size = draw.choice((20, 64))
+    query = torch.empty(batch, rows, heads, size, dtype=torch.float16).transpose(1, 2)
+    key = torch.empty(batch, 1, keys, size + draw.choice((0, 1, 8)), dtype=torch.float16)[..., :size]
+    options = draw.choice([
+        {"is_causal": draw.random() < 0.5, "q_offset": draw.choice((0, keys - rows))},
+        {"window": (draw.choice((3, None)), 0), "dropout_p": draw.choice((0.1, 0.5))},
+        {"bias": query.new_empty(draw.choice((1, batch)), heads, rows, keys)},
+        {"attn_mask": torch.rand(batch, 1, 1, keys) < 0.5, "relative_bias": torch.empty(heads, 9)},
+    ])  # fmt: skip
+    return with_dropout_seeds(Call(query, key, key, draw.choice((0.0, 0.3)), **options))
+
+
+def numbers_of(x):
+    """A launch's arguments, with each descriptor as its sizes."""
+    if hasattr(x, "block_shape"):
+        return tuple(x.shape), tuple(x.strides), x.block_shape
+    if isinstance(x, tuple | list):
+        return [numbers_of(item) for item in x]
+    return x
+
+
+@pytest.mark.parametrize("backend", [PortableBackend, HopperBackend])
+def test_a_plan_that_is_reused_launches_what_a_fresh_one_would(backend):
+    class Anonymous(Listener):
+        def pointer_to(self, dtype):
+            return lambda x: (dtype, x.shape.numel(), x.data_ptr() % 16)
+
+    def step(passes, listener, call, trains):
+        listener.launched.clear()
+        forward = passes.forward(call, trains, listener)
+        if trains:
+            wanted = frozenset((*OPERAND_FIELDS, *filter(call.uses, ("bias", "relative_bias"))))
+            passes.backward(call, forward, forward.out, None, wanted, listener)
+        return numbers_of(listener.launched)
+
+    draw, used, listener, launches = random.Random(0), backend().passes, Anonymous(), 0
+    for _ in range(250):
+        call, trains = random_call(draw), draw.random() < 0.5
+        assert step(used, listener, call, trains) == step(backend().passes, Anonymous(), call, trains)
+        launches += len(listener.launched)
+    assert len(listener.loaded) < 0.7 * launches, "few plans were reused"
+
+
+@pytest.mark.parametrize("backend", [PortableBackend, HopperBackend])
+def test_a_growing_cache_needs_one_plan(backend):
+    passes, listener = backend().passes, Listener()
+    query = torch.empty(2, 8, 1, 64, dtype=torch.float16)
+    for keys in range(2, 3000, 37):
+        key = query.new_empty(2, 2, keys, 64)
+        passes.forward(Call(query, key, key, 0.1, window=(500, 0), q_offset=keys - 1), False, listener)
+    assert [launch.kernel.__name__ for launch in listener.loaded] == ["attend", "merge_partials"]
+
+
+@pytest.mark.parametrize("backend", OWN_KERNELS)
+@pytest.mark.parametrize("case", case_parameters(CASES[:: 2 if DEVICE.type == "cuda" else 11]))
+def test_a_plan_is_right_for_other_values(case, backend, monkeypatch):
+    problem, decoy = build(case, DEVICE), build(replace(case, seed=case.seed + 1), DEVICE)
+    skip_if_refused(problem, backend)
+    check_problem(decoy, backend)
+    monkeypatch.delattr(PlanCache, "plan")
+    check_problem(problem, backend)
+
+
+def operands(length=20):
+    return torch.randn(3, 1, 2, length, 64, device=DEVICE, dtype=torch.float16).unbind()
+
+
+@pytest.mark.parametrize("backend", OWN_KERNELS)
+def test_a_plan_that_was_written_for_self_attention_takes_three_tensors(backend):
+    query, key, value = operands()
+    expected = attnx.scaled_dot_product_attention(query, key, value, backend=backend)
+    registry.backends()[backend].passes.forward_plans.runners.clear()
+    attnx.scaled_dot_product_attention(value, value, value, backend=backend)
+    assert torch.equal(attnx.scaled_dot_product_attention(query, key, value, backend=backend), expected)
+
+
+@pytest.mark.parametrize("backend", [PortableBackend, HopperBackend])
+def test_a_plan_holds_no_tensor_and_leaves_none_to_the_garbage_collector(backend):
+    class Silent(Listener):
+        def load(self, launch):
+            return lambda *_: None
+
+    passes, launcher = backend().passes, Silent()
+    gc.disable()
+    try:
+        for _ in range(2):
+            tensors = torch.empty(3, 1, 2, 20, 64, dtype=torch.float16).unbind()
+            results = passes.forward(Call(*tensors, 0.1), True, launcher)[:3]
+            storages = [weakref.ref(x.untyped_storage()) for x in (*tensors, *results)]
+            del tensors, results
+            assert [storage() for storage in storages] == [None] * 6
+    finally:
+        gc.enable()
+
+
+def test_the_installed_triton_has_every_private_name():
+    assert private.missing_name(*private.NEEDED) is None
+
+
+def test_a_triton_without_a_private_name_costs_its_backend_alone(monkeypatch):
+    for part, names in private.NEEDED.items():
+        monkeypatch.setitem(private.NEEDED, part, (*names, "triton.compiler:Renamed"))
+    registry.forget_choices()
+    try:
+        decision = attnx.explain(*operands(), softcap=1.0, assume={"flash": None})
+    finally:
+        registry.forget_choices()
+    assert "needs triton.compiler:Renamed" in decision.rejected["triton.portable"][0].problem
+    assert decision.backend == "chunked"
