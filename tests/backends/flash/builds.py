@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from attnx._core import device as devices
 from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._runtime import dispatch
@@ -105,6 +106,6 @@ def installed(files, folder, *, is_rocm=False):
 def running(build, folder):
     device = build.device
     with installed(build.files, folder, is_rocm=device.kind == "rocm"), pytest.MonkeyPatch.context() as patch:
-        for module in (device, dispatch, problem):
+        for module in (devices, dispatch, problem):
             patch.setattr(module, "probe", lambda _: device)
         yield
