@@ -15,7 +15,8 @@ from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Limit, Reason
 from attnx._core.device import Device
 from attnx._core.spec import Feature
-from attnx.backends.flash.launch import FlashCall, padded_size, prepare, spare_rows
+from attnx.backends.flash.launch import FlashCall, padded_size, prepare
+from attnx.backends.flash.packed import spare_rows
 from attnx.backends.flash.sinks import sinks_gradient, with_sinks
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import with_positive_scale
@@ -49,6 +50,7 @@ CACHE_WITHOUT_PADDING = Limit(
 
 
 def missing(problem: str) -> Installation:
+    """The state of a build that is not there."""
     return Installation(problem=Reason(problem, "run `attnx doctor` to see what to install"))
 
 
@@ -70,6 +72,7 @@ class FlashAttnBackend(KernelBackend):
     """Brings a call to a library's conventions, and the library's results back to the formula."""
 
     fuses_sinks = False
+    reads_broadcast = True  # whether keys and values may have a stride of 0 along batch and heads
     writes_spare_rows = False  # whether the results are defined past a packed call's last offset
     empty_row_lse = -torch.inf  # what the library's forward leaves, and its backward expects
 
@@ -104,8 +107,14 @@ class FlashAttnBackend(KernelBackend):
         vars(self).pop("library", None)
         return self.find()
 
+    def _prepare(self, call: Call, is_backward: bool, fuses_sinks: bool) -> FlashCall:
+        sizes, reads_broadcast = self.head_sizes(call, is_backward), self.reads_broadcast
+        return prepare(
+            call, sizes, is_backward=is_backward, fuses_sinks=fuses_sinks, reads_broadcast=reads_broadcast
+        )
+
     def forward(self, call: Call, trains: bool) -> Forward:
-        launch = prepare(call, *self.head_sizes(call, False), self.fuses_sinks)
+        launch = self._prepare(call, False, self.fuses_sinks)
         sinks = call.sinks if launch.sinks is None else None
         needs_lse = trains or call.return_lse or sinks is not None
         with _on_device_of(call.query):
@@ -128,8 +137,8 @@ class FlashAttnBackend(KernelBackend):
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> Gradients:
         assert forward.lse is not None
-        head_size, value_size = self.head_sizes(call, True)
-        launch = prepare(call, head_size, value_size, self.fuses_sinks and "sinks" in wanted)
+        launch = self._prepare(call, True, self.fuses_sinks and "sinks" in wanted)
+        value_size = launch.value.shape[-1]
         lse = launch.library_lse(forward.lse)
         if self.empty_row_lse == torch.inf and launch.may_have_empty_rows:
             lse = lse.nan_to_num(torch.nan, posinf=torch.inf, neginf=torch.inf)
@@ -151,14 +160,14 @@ class FlashAttnBackend(KernelBackend):
             d_sinks = sinks_gradient(call.sinks, forward.out, forward.lse, d_out, d_lse)
         return Gradients(
             launch.our_rows(d_query, *call.query.shape[2:]),
-            launch.our_rows(d_key, *call.key.shape[2:]),
-            launch.our_rows(d_value, *call.value.shape[2:]),
+            launch.our_rows(d_key, call.key.shape[2], call.key.shape[3], launch.first_key),
+            launch.our_rows(d_value, call.value.shape[2], call.value.shape[3], launch.first_key),
             sinks=d_sinks,
         )
 
 
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """The builds that compile just in time launch on the current device, wherever the tensors are."""
+    """Make the tensor's device the current one, on which the builds that compile just in time launch."""
     if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
     return contextlib.nullcontext()

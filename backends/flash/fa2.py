@@ -1,7 +1,8 @@
-"""The package `flash_attn` in its three builds: CUDA, Composable Kernel and AMD Triton."""
+"""The package `flash_attn`: the interface that its three builds share, and its CUDA build."""
 
 import importlib
 import importlib.util
+import random
 from types import ModuleType
 from typing import Any
 
@@ -26,29 +27,35 @@ from attnx.backends.flash.launch import FlashCall
 from attnx.backends.kernel import Forward
 
 TRITON_SWITCH = "FLASH_ATTENTION_TRITON_AMD_ENABLE"
-_UPGRADE = "upgrade flash-attn"
+# The first to reject an autotune key that names no kernel argument, as some in flash-attn 2.8 do.
+TOO_NEW_TRITON = "3.9"
+UPGRADE = "upgrade flash-attn"
 
-_LIMITS = (
+FLASH_2_LIMITS = (
     *COMMON_LIMITS,
-    Limit("needs flash-attn 2.7 or later", _UPGRADE, versions="<2.7"),
+    Limit("needs flash-attn 2.7 or later", UPGRADE, versions="<2.7"),
     Limit(
         "counts ALiBi's distances from the bottom right, not from the top left",
         features={Feature.ALIBI, Feature.TOP_LEFT},
     ),
 )
-_DROPOUT_BELOW_ONE = Limit(
+DROPOUT_BELOW_ONE = Limit(
     "needs dropout_p below 1", features={Feature.DROPOUT}, when=lambda spec: spec.dropout_p >= 1
 )
-_COMPILED_FEATURES = COMMON_FEATURES | {Feature.ALIBI, Feature.WINDOW, Feature.DROPOUT, Feature.DETERMINISTIC}
+COMPILED_FEATURES = COMMON_FEATURES | {Feature.ALIBI, Feature.WINDOW, Feature.DROPOUT, Feature.DETERMINISTIC}
 
 
-class _Flash2(FlashAttnBackend):
-    """The builds share one Python interface, and differ in what lies under it."""
+class Flash2(FlashAttnBackend):
+    """Calls the Python interface that the CUDA, Composable Kernel and AMD Triton builds share."""
 
     build: str
 
     def load(self) -> ModuleType:
-        return importlib.import_module("flash_attn.flash_attn_interface")
+        state = random.getstate()  # importing the AMD Triton build calls random.seed(42)
+        try:
+            return importlib.import_module("flash_attn.flash_attn_interface")
+        finally:
+            random.setstate(state)
 
     def find(self) -> Installation:
         package = importlib.util.find_spec("flash_attn")
@@ -62,6 +69,12 @@ class _Flash2(FlashAttnBackend):
                 raise
             problem = "flash-attn has no compiled extension, and its Triton build is switched off"
             return Installation(problem=Reason(problem, f"set {TRITON_SWITCH}=TRUE before Python starts"))
+        except ValueError as error:
+            if "not kernel arguments" not in str(error):
+                raise
+            problem = f"flash-attn's Triton build cannot be imported on Triton {TOO_NEW_TRITON} or later"
+            remedy = f"unset {TRITON_SWITCH}, or use a release of torch that brings an older Triton"
+            return Installation(problem=Reason(problem, remedy))
         build = "AMD Triton" if is_triton else "CK" if torch.version.hip else "CUDA"
         if build != self.build:
             return missing(f"flash-attn runs its {build} build here, not the {self.build} build")
@@ -79,18 +92,20 @@ class _Flash2(FlashAttnBackend):
         library = self.library
         function = library._flash_attn_varlen_backward if launch.is_packed else library._flash_attn_backward
         d_query, d_key, d_value = map(torch.empty_like, (launch.query, launch.key, launch.value))
-        undispatched(function)(
-            **self.arguments(launch),
-            dout=d_out,
-            out=forward.out,
-            softmax_lse=forward.lse,
-            dq=d_query,
-            dk=d_key,
-            dv=d_value,
-            deterministic=launch.call.deterministic,
-            rng_state=forward.extras[0] if forward.extras else None,
-        )
+        arguments = self.backward_arguments(launch, forward, d_out)
+        undispatched(function)(**arguments, dq=d_query, dk=d_key, dv=d_value)
         return d_query, d_key, d_value
+
+    def backward_arguments(self, launch: FlashCall, forward: Forward, d_out: Tensor) -> dict[str, Any]:
+        """What the backward takes, but for the tensors that it fills."""
+        return {
+            **self.arguments(launch),
+            "dout": d_out,
+            "out": forward.out,
+            "softmax_lse": forward.lse,
+            "deterministic": launch.call.deterministic,
+            "rng_state": forward.extras[0] if forward.extras else None,
+        }
 
     def arguments(self, launch: FlashCall) -> dict[str, Any]:
         """What both passes take."""
@@ -127,6 +142,7 @@ class _Flash2(FlashAttnBackend):
 
 
 def _dense_slopes(slopes: Tensor) -> Tensor:
+    """The slopes in float32, with a last stride of 1."""
     # A copy, since contiguous() would leave the stride of a single head as it is.
     is_ready = slopes.dtype == torch.float32 and slopes.stride(-1) == 1
     return slopes if is_ready else slopes.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -138,6 +154,7 @@ def _shifts_lse(launch: FlashCall) -> bool:
 
 
 def _shifted(launch: FlashCall, lse: Tensor | None, sign: int) -> Tensor | None:
+    """A dense call's lse with the causal kernel's ALiBi shift added (sign 1) or taken off (sign -1)."""
     slopes = launch.call.alibi_slopes
     if lse is None or slopes is None or not launch.is_dense or not _shifts_lse(launch):
         return lse
@@ -145,20 +162,20 @@ def _shifted(launch: FlashCall, lse: Tensor | None, sign: int) -> Tensor | None:
     return torch.addcmul(lse, slopes.float()[..., None], positions, value=sign)
 
 
-class Flash2Cuda(_Flash2):
+class Flash2Cuda(Flash2):
     name = "flash.fa2"
     build = "CUDA"
     empty_row_lse = torch.inf
     capabilities = Capabilities(
         devices=("sm_8?", "sm_90", "sm_1[02]?"),
         dtypes=HALF_DTYPES,
-        features=_COMPILED_FEATURES | {Feature.SOFTCAP, Feature.KV_CACHE, Feature.PAGED},
+        features=COMPILED_FEATURES | {Feature.SOFTCAP, Feature.KV_CACHE, Feature.PAGED},
         max_head_size=MAX_HEAD_SIZE,
         limits=(
-            *_LIMITS,
-            _DROPOUT_BELOW_ONE,
+            *FLASH_2_LIMITS,
+            DROPOUT_BELOW_ONE,
             CACHE_WITHOUT_PADDING,
-            Limit("runs on Blackwell from 2.7.3", _UPGRADE, devices=("sm_1??",), versions="<2.7.3"),
+            Limit("runs on Blackwell from 2.7.3", UPGRADE, devices=("sm_1??",), versions="<2.7.3"),
             Limit("does not combine softcap with dropout", features={Feature.SOFTCAP, Feature.DROPOUT}),
             Limit(
                 "needs pages of a multiple of 256 keys, not {spec.page_size}",
@@ -187,88 +204,21 @@ class Flash2Cuda(_Flash2):
         )
 
     def _read_cache(self, launch: FlashCall) -> Forward:
-        shared, table = self.arguments(launch), launch.call.block_table
+        shared, lengths, table = self.arguments(launch), launch.call.cache_seqlens, launch.call.block_table
+        assert lengths is not None
+        starts = None
+        if launch.left is not None and table is None:
+            # Tiles then start at the first key that a query sees, and nothing before it is loaded.
+            starts = (lengths - (launch.q_len + launch.left)).clamp_(min=0)
         out, lse = self.library.flash_attn_with_kvcache(
             q=launch.query,
             k_cache=launch.key,
             v_cache=launch.value,
-            cache_seqlens=launch.call.cache_seqlens,
+            cache_seqlens=lengths,
+            cache_leftpad=starts,
             block_table=table,
             window_size=(shared["window_size_left"], shared["window_size_right"]),
             return_softmax_lse=True,
             **{name: shared[name] for name in ("softmax_scale", "causal", "softcap", "alibi_slopes")},
         )
         return Forward(out, lse)
-
-
-class Flash2ComposableKernel(_Flash2):
-    """Its cache call is not offered: its unpadded kernels are chosen by the capacity, not the length."""
-
-    name = "flash.ck"
-    build = "CK"
-    capabilities = Capabilities(
-        devices=("gfx90a", "gfx94?", "gfx950"),
-        dtypes=HALF_DTYPES,
-        features=_COMPILED_FEATURES,
-        max_head_size=MAX_HEAD_SIZE,
-        limits=(
-            *_LIMITS,
-            _DROPOUT_BELOW_ONE,
-            Limit("is built for gfx950 from 2.8", _UPGRADE, devices=("gfx950",), versions="<2.8"),
-        ),
-        faults=faults.CK_FAULTS,
-    )
-
-
-class Flash2AmdTriton(_Flash2):
-    name = "flash.amd_triton"
-    build = "AMD Triton"
-    capabilities = Capabilities(
-        devices=("gfx90a", "gfx94?", "gfx950", "RDNA3*", "RDNA4"),
-        dtypes=HALF_DTYPES,
-        features=COMMON_FEATURES | {Feature.ALIBI},
-        max_head_size=MAX_HEAD_SIZE,
-        limits=(
-            *_LIMITS,
-            Limit(
-                "reads a packed call's offsets on the host before 2.8",
-                _UPGRADE,
-                features={Feature.PACKED},
-                versions="<2.8",
-            ),
-            Limit(
-                "has other kernels from 2.8.4, whose packed call attnx does not know",
-                features={Feature.PACKED},
-                versions=">=2.8.4.dev0",
-            ),
-        ),
-        faults=faults.AMD_TRITON_FAULTS,
-    )
-
-    def avoids_shift(self, launch: FlashCall) -> bool:
-        return False  # it has neither the shift nor a window
-
-    def arguments(self, launch: FlashCall) -> dict[str, Any]:
-        # Contiguous operands: its backward uses one tensor's strides for another, and a view's offsets
-        # could pass 32 bits.
-        arguments = super().arguments(launch)
-        arguments.update({name: arguments[name].contiguous() for name in "qkv"})
-        if (slopes := arguments["alibi_slopes"]) is not None:
-            arguments["alibi_slopes"] = slopes.expand(launch.call.sequences, -1).contiguous()
-        return arguments
-
-    def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
-        out, lse, *_ = super().run_forward(launch, needs_lse)
-        return Forward(out, self._transposed(launch, lse))
-
-    def run_backward(
-        self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        query, key, value = (x.contiguous() for x in (launch.query, launch.key, launch.value))
-        launch = launch._replace(query=query, key=key, value=value)
-        forward = Forward(forward.out.contiguous(), self._transposed(launch, forward.lse))
-        return super().run_backward(launch, forward, d_out.contiguous(), None)
-
-    @staticmethod
-    def _transposed(launch: FlashCall, lse: Tensor | None) -> Tensor | None:
-        return lse.T.contiguous() if launch.is_packed and lse is not None else lse

@@ -28,6 +28,7 @@ from attnx.backends.flash.adapter import (
     undispatched,
 )
 from attnx.backends.flash.launch import FlashCall
+from attnx.backends.flash.packed import finite, keys_marking_nan, lse_marking_nan
 from attnx.backends.kernel import Forward
 
 # A build may leave out any of these. Routing reads declarations alone, so it needs them all.
@@ -36,6 +37,7 @@ _NEEDED_PARTS = ("BACKWARD", "LOCAL", "SOFTCAP", "PAGEDKV", "VARLEN", "FP16", "H
 
 class Flash3(FlashAttnBackend):
     name = "flash.fa3"
+    reads_broadcast = False  # its kernels are not known to take a stride of 0
     capabilities = Capabilities(
         devices=("sm_90",),
         dtypes=HALF_DTYPES,
@@ -71,6 +73,9 @@ class Flash3(FlashAttnBackend):
 
     def run_forward(self, launch: FlashCall, needs_lse: bool) -> Forward:
         call = launch.call
+        if launch.is_packed:  # a sequence's last tile runs on into the next one: see packed.py
+            key = keys_marking_nan(launch.key, launch.value)
+            launch = launch._replace(key=key, value=finite(launch.value))
         out, lse, *_ = _call(
             self.library._flash_attn_forward,
             launch,
@@ -83,13 +88,18 @@ class Flash3(FlashAttnBackend):
     def run_backward(
         self, launch: FlashCall, forward: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> tuple[Tensor, ...]:
+        lse = forward.lse
+        if (offsets := launch.call.cu_seqlens_q) is not None and lse is not None:
+            lse = lse_marking_nan(lse, forward.out, d_out, offsets)
+            query, key, value, d_out = map(finite, (launch.query, launch.key, launch.value, d_out))
+            launch = launch._replace(query=query, key=key, value=value)
         d_query, d_key, d_value = map(torch.empty_like, (launch.query, launch.key, launch.value))
         _call(
             self.library._flash_attn_backward,
             launch,
             dout=d_out,
             out=forward.out,
-            softmax_lse=forward.lse,
+            softmax_lse=lse,
             dq=d_query,
             dk=d_key,
             dv=d_value,
@@ -98,7 +108,7 @@ class Flash3(FlashAttnBackend):
 
 
 def _disabled_parts() -> list[str]:
-    """Only newer builds record this."""
+    """The needed parts that the build left out. Only newer builds record them."""
     if importlib.util.find_spec("flash_attn_config") is None:
         return []
     flags = importlib.import_module("flash_attn_config").CONFIG["build_flags"]

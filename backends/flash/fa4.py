@@ -24,7 +24,8 @@ from attnx.backends.flash.adapter import (
     installed_version,
     missing,
 )
-from attnx.backends.flash.launch import FlashCall, padded_size, spare_rows
+from attnx.backends.flash.launch import FlashCall, padded_size
+from attnx.backends.flash.packed import finite, lse_marking_nan
 from attnx.backends.flash.sinks import share
 from attnx.backends.kernel import Forward
 
@@ -144,15 +145,15 @@ class Flash4(FlashAttnBackend):
     ) -> tuple[Tensor, ...]:
         if launch.sinks is not None and devices.probe(d_out.device).matches(_WITHOUT_TMA):
             launch = launch._replace(sinks=None)  # these kernels have no gradient for them
-        if (offsets := launch.call.cu_seqlens_q) is not None:
-            # The last sequence's tiles reach into the spare rows, and no weight cancels a NaN there.
-            is_spare = spare_rows(d_out, offsets)[:, None, None]
-            launch = launch._replace(query=launch.query.masked_fill(is_spare, 0))
-            d_out = d_out.masked_fill(is_spare, 0)
+        lse = forward.lse
+        if (offsets := launch.call.cu_seqlens_q) is not None and lse is not None:
+            # On sm_90 a sequence's last tile of queries runs on into the next one: see packed.py.
+            lse = lse_marking_nan(lse, forward.out, d_out, offsets)
+            launch, d_out = launch._replace(query=finite(launch.query)), finite(d_out)
         return self.library._flash_attn_bwd(
             **_arguments(launch),
             out=forward.out,
-            lse=forward.lse,
+            lse=lse,
             dout=d_out,
             # A copy, since contiguous() would leave the stride of a single row as it is.
             dlse=None if d_lse is None else d_lse.clone(memory_format=torch.contiguous_format),

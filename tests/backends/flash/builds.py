@@ -109,3 +109,12 @@ def running(build, folder):
         for module in (devices, dispatch, problem):
             patch.setattr(module, "probe", lambda _: device)
         yield
+
+
+def admit_despite_faults(refused, name, monkeypatch):
+    """Make a backend take a problem that it refuses for a known fault."""
+    backend = registry.backends()[name]
+    assert any("known fault" in reason.problem for reason in refused.refusals(name))
+    capabilities = replace(backend.capabilities, features=refused.spec(name).features, faults=())
+    monkeypatch.setattr(backend, "capabilities", capabilities)
+    registry.forget_choices()

@@ -1,6 +1,7 @@
 """Each build is told from the others, and a broken one is skipped."""
 
 import importlib.util
+import random
 
 import pytest
 
@@ -52,6 +53,7 @@ def test_only_the_installed_builds_are_found(files, is_rocm, expected, tmp_path)
 
 BROKEN = flash2_files("2.8.3", "raise ImportError('undefined symbol: _ZN3c105Error')")
 NO_EXTENSION = flash2_files("2.8.3", "import flash_attn_2_cuda")
+ON_NEW_TRITON = flash2_files("2.8.3", "raise ValueError('key contains names that are not kernel arguments')")
 NO_BACKWARD = {"flash_attn_config.py": "CONFIG = {'build_flags': {'FLASHATTENTION_DISABLE_BACKWARD': True}}"}
 OLD_FLASH_3 = {"flash_attn_interface.py": "def _flash_attn_forward(q, k, v, softmax_scale, causal): ..."}
 
@@ -63,6 +65,11 @@ OLD_FLASH_3 = {"flash_attn_interface.py": "def _flash_attn_forward(q, k, v, soft
         ({**BROKEN, **flash4_files()}, "flash.fa4", "undefined symbol"),
         (NO_EXTENSION, "flash.fa2", "flash_attn_2_cuda"),
         (NO_EXTENSION, "flash.amd_triton", "FLASH_ATTENTION_TRITON_AMD_ENABLE=TRUE"),
+        (
+            ON_NEW_TRITON,
+            "flash.amd_triton",
+            "on Triton 3.9 or later; unset FLASH_ATTENTION_TRITON_AMD_ENABLE",
+        ),
         (TRITON, "flash.ck", "AMD Triton build"),
         ({**CUDA, **flash4_files("flash4.CopyInFlash2")}, "flash.fa4", "--force-reinstall"),
         ({**flash3_files("flash3.WithCustomOps"), **NO_BACKWARD}, "flash.fa3", "without BACKWARD"),
@@ -72,3 +79,10 @@ OLD_FLASH_3 = {"flash_attn_interface.py": "def _flash_attn_forward(q, k, v, soft
 def test_an_unusable_build_gives_its_reason(files, name, words, tmp_path):
     with installed(files, tmp_path, is_rocm=name in CARDS):
         assert words in str(state(name).problem)
+
+
+def test_looking_for_a_build_leaves_pythons_generator_alone(tmp_path):
+    before = random.getstate()
+    with installed(TRITON, tmp_path, is_rocm=True):
+        assert state("flash.amd_triton").problem is None
+    assert random.getstate() == before

@@ -48,6 +48,8 @@ def test_ck_is_not_offered_on_rdna(version, device):
         ("gfx90a", {"ck", "amd_triton"}),
         ("gfx950", {"ck", "amd_triton"}),
         ("gfx1201", {"amd_triton"}),
+        ("gfx1170", set()),
+        ("gfx1250", set()),
     ],
 )
 def test_the_builds_that_train_on_a_card(device, expected):
@@ -72,6 +74,7 @@ WIDE_DROPOUT = {"shape": (2, 8, 256, 256), "dropout_p": 0.1}
         ("flash.fa4", "sm_100", "4.0.0b42", "4.0.0", {}),
         ("flash.ck", "gfx950", "2.7.4.post1", "2.8.0.post2", {}),
         ("flash.amd_triton", "gfx942", "2.7.4.post1", "2.8.3", {"keys": (2, 2, 256, 64)}),
+        ("flash.amd_triton", "gfx942", "2.7.4.post1", "2.8.3", {"shape": (1, 2, 1025, 64)}),
     ],
 )
 def test_versions_compare_rightly(backend, device, refused, taken, options):
@@ -83,12 +86,18 @@ def test_versions_compare_rightly(backend, device, refused, taken, options):
     ("backend", "device", "options", "words"),
     [
         ("flash.fa2", "sm_86", WIDE_DROPOUT, "launches no kernel"),
+        ("flash.fa2", "sm_88", WIDE_DROPOUT, "launches no kernel"),
         ("flash.fa2", "sm_120", WIDE_DROPOUT, "launches no kernel"),
         ("flash.fa2", "sm_90", {"return_lse": True}, "gradient of the lse is dropped"),
         ("flash.fa2", "sm_90", {"softcap": 30.0, "dropout_p": 0.1}, "softcap with dropout"),
         ("flash.fa2", "sm_90", {"shape": (65536, 1, 4, 64)}, "65535"),
         ("flash.ck", "gfx942", {"softcap": 30.0}, "softcap is ignored"),
         ("flash.ck", "gfx942", {"shape": (1, 8, 65537, 64), **ALIBI}, "16 bits"),
+        ("flash.ck", "gfx942", {"shape": (1, 1, 2049, 128), "deterministic": True}, "quadratic memory"),
+        ("flash.ck", "gfx942", {"shape": (1, 1, 1025, 256), "deterministic": True}, "quadratic memory"),
+        ("flash.ck", "gfx942", {"shape": (4, 32, 2048, 128), "deterministic": True}, "32 bits"),
+        ("flash.ck", "gfx942", {"shape": (1, 32, 2**17, 128)}, "2 GiB"),
+        ("flash.ck", "gfx942", {"shape": (1, 32, 2**18, 128), "trains": False}, "2 GiB"),
         ("flash.amd_triton", "gfx942", {"window": (8, 0)}, "window is ignored"),
         ("flash.amd_triton", "gfx942", {"dropout_p": 0.1}, "constant seed"),
         ("flash.amd_triton", "gfx942", HUGE, "overflow"),
@@ -102,6 +111,18 @@ def test_a_refusal_names_the_fault(backend, device, options, words):
 @pytest.mark.parametrize("device", ["sm_80", "sm_90"])
 def test_wide_heads_train_with_dropout_where_shared_memory_allows(device):
     assert not objections("flash.fa2", "2.8.3", device, **WIDE_DROPOUT)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shape": (1, 8, 2048, 128), "deterministic": True},
+        {"shape": (16, 32, 2**16, 128)},
+        {"shape": (1, 32, 2**17, 128), "trains": False},
+    ],
+)
+def test_ck_takes_calls_just_within_its_limits(options):
+    assert not objections("flash.ck", "2.8.3", "gfx942", **options)
 
 
 @pytest.mark.parametrize("name", registry.members("flash"))

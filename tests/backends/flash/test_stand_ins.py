@@ -1,14 +1,13 @@
 """The adapters, held to the formula over stand-ins for their libraries."""
 
 import functools
-from dataclasses import replace
 
 import pytest
 import torch
 
 from attnx._routing import registry
 from attnx._tools.conformance import CASES, MismatchError, build, check_problem
-from tests.backends.flash.builds import BUILDS, running
+from tests.backends.flash.builds import BUILDS, admit_despite_faults, running
 from tests.backends.flash.cases import EDGE_CASES, SPLIT_CASES
 
 CPU = torch.device("cpu")
@@ -57,13 +56,7 @@ def test_fa4_splits_the_keys_to_decode_on_sm_90(name, tmp_path):
     ],
 )
 def test_a_refused_call_would_have_been_wrong(key, name, tmp_path, monkeypatch):
-    backend = registry.backends()[BUILDS[key].backend]
     with running(BUILDS[key], tmp_path):
-        assert any("known fault" in reason.problem for reason in problem(name).refusals(backend.name))
-        features = problem(name).spec(backend.name).features
-        monkeypatch.setattr(
-            backend, "capabilities", replace(backend.capabilities, features=features, faults=())
-        )
-        registry.forget_choices()
+        admit_despite_faults(problem(name), BUILDS[key].backend, monkeypatch)
         with pytest.raises(MismatchError):
-            check_problem(problem(name), backend.name)
+            check_problem(problem(name), BUILDS[key].backend)

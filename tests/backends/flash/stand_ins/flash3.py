@@ -1,8 +1,6 @@
 """FlashAttention-3's flash_attn_interface, as in flash-attn 2.8.3's source and as after its custom ops."""
 
-from tests.backends.flash.stand_ins.kernel import Kernel, side
-
-TILE = 128
+from tests.backends.flash.stand_ins.kernel import TILE, Kernel, side
 
 # fmt: off
 
@@ -51,9 +49,11 @@ def _kernel(
     max_seqlen_k, seqused_k=None, page_table=None, **_,
 ):
     assert q.shape[-1] == v.shape[-1] or (q.shape[-1], v.shape[-1]) == (192, 128)
+    assert all(k.stride() + v.stride())
     assert cu_seqlens_q is None or (max_seqlen_q and max_seqlen_k)
     return Kernel(
         q, k, v, softmax_scale, side(window_size[0]), 0 if causal else side(window_size[1]), softcap,
         cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, max_q=max_seqlen_q, max_k=max_seqlen_k, lengths=seqused_k,
         table=page_table, value_tile=TILE if page_table is None or k.shape[1] % TILE == 0 else 1,
+        overreads=("q", "k", "v", "d_out"),
     )

@@ -2,9 +2,7 @@
 
 import torch
 
-from tests.backends.flash.stand_ins.kernel import Kernel, check_rows
-
-TILE = 128
+from tests.backends.flash.stand_ins.kernel import TILE, Kernel, check_rows
 
 # fmt: off
 
@@ -28,6 +26,7 @@ class Beta43:
             kernel.value_tile = TILE if k.shape[1] == TILE else 1
         if out is not None:
             check_rows(out)
+            assert all(out.stride())
         self.batches.append(len(q))
         out, lse = kernel.forward(out)
         return out, lse if return_lse or q.requires_grad else None, None, None, None
@@ -63,5 +62,5 @@ def _kernel(
     return Kernel(
         q, k, v, softmax_scale, window_size_left, 0 if causal else window_size_right, softcap or 0.0,
         sinks=learnable_sink, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, max_q=max_seqlen_q, max_k=max_seqlen_k,
-        lengths=seqused_k, table=page_table,
+        lengths=seqused_k, table=page_table, overreads=("q", "d_out"),
     )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+TILE = 128
+
 
 @dataclass
 class Kernel:
@@ -29,6 +31,8 @@ class Kernel:
     max_k: int | None = None
     lengths: Tensor | None = None
     table: Tensor | None = None
+    starts: Tensor | None = None  # of each cached sequence
+    overreads: tuple[str, ...] = ()  # the packed operands whose last tile runs on into the next rows
     value_tile: int = 1  # values are loaded in whole tiles, whatever the length
     empty_row_lse: float = -torch.inf
 
@@ -36,8 +40,12 @@ class Kernel:
         check_rows(self.q, self.k, self.v)
         assert self.q.dtype in (torch.float16, torch.bfloat16)
         assert self.scale > 0
+        assert self.q.shape[-2] % self.k.shape[-2] == 0
+        assert self.k.shape[:-1] == self.v.shape[:-1]
+        assert self.cu_q is not None or self.table is not None or len(self.k) == len(self.q)
+        assert all(x.stride(-3) for x in (self.q, self.k, self.v))
         assert self.dropout_p < 1
-        for indices in (self.cu_q, self.cu_k, self.lengths, self.table):
+        for indices in (self.cu_q, self.cu_k, self.lengths, self.starts, self.table):
             assert indices is None or (indices.dtype == torch.int32 and indices.is_contiguous())
         if self.slopes is not None:
             assert self.slopes.dtype == torch.float32
@@ -63,9 +71,16 @@ class Kernel:
     def _keys(self, cache, index, tile=1):
         length = None if self.lengths is None else -(-int(self.lengths[index]) // tile) * tile
         if self.table is None:
-            return cache[index][:length]
+            return cache[index][0 if self.starts is None else int(self.starts[index]) : length]
         pages = self.table[index, : -(-int(self.lengths[index]) // cache.shape[1])]
         return cache[pages.long()].flatten(0, 1)[:length]
+
+    def _overread(self, name, operand, span):
+        """What the rest of a packed sequence's last tile adds with a weight of 0: nothing, or NaN."""
+        if self.cu_q is None or name not in self.overreads:
+            return 0.0
+        rest = operand[span.stop : span.stop + (span.start - span.stop) % TILE]
+        return 0.0 if rest.isfinite().all() else torch.nan
 
     def _by_head(self, rows):
         return rows.float().transpose(0, 1).repeat_interleave(self.q.shape[-2] // rows.shape[1], dim=0)
@@ -103,7 +118,7 @@ class Kernel:
             weights = torch.where(visible, (scores - total[..., None]).exp(), 0) * self._dropout(b, scores)
             values = self._by_head(self._keys(self.v, keys, self.value_tile))
             weights = torch.nn.functional.pad(weights, (0, values.shape[1] - weights.shape[2]))
-            out[rows] = (weights @ values).transpose(0, 1).to(out.dtype)
+            out[rows] = (weights @ values + self._overread("v", self.v, keys)).transpose(0, 1).to(out.dtype)
             lse[lse_rows] = total.masked_fill(total == -torch.inf, self.empty_row_lse)
         return out, lse
 
@@ -116,6 +131,7 @@ class Kernel:
             assert (per_row.shape, per_row.dtype) == (self.lse_shape(), torch.float32)
             assert per_row.is_contiguous()
         for gradient in gradients:
+            assert all(gradient.stride())
             gradient.fill_(torch.nan)
         d_sinks = torch.zeros(self.q.shape[-2])
         for b, (rows, keys, lse_rows) in enumerate(self.sequences()):
@@ -129,7 +145,10 @@ class Kernel:
             weights = torch.where(visible, (scores.detach() - total[..., None]).exp(), 0)
             d_weights = d_rows @ self._by_head(v).mT * self._dropout(b, scores)
             loss = (weights * (d_weights + (d_weights.detach() - delta[..., None]) * scores)).sum()
-            found = torch.autograd.grad(loss, (q, k, v))
+            d_q, d_k, d_v = torch.autograd.grad(loss, (q, k, v))
+            from_keys = self._overread("k", self.k, keys) + self._overread("v", self.v, keys)
+            from_rows = self._overread("q", self.q, rows) + self._overread("d_out", d_out, rows)
+            found = (d_q + from_keys, d_k + from_rows, d_v + from_rows)
             with torch.no_grad():
                 for gradient, index, part in zip(gradients, (rows, keys, keys), found, strict=True):
                     gradient[index] = part.to(gradient.dtype)
