@@ -13,7 +13,7 @@ from attnx._core.text import format_table
 from attnx._core.version import VERSION
 from attnx._routing import registry
 from attnx._routing.registry import Assumptions
-from attnx.backends.flash.advice import Advice, advice_for
+from attnx.backends.flash.advice import Advice, Toolchain, advice_for
 
 _WIDTH = 100
 
@@ -37,7 +37,7 @@ class BackendState:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Prints as a report."""
+    """All that `attnx doctor` finds out about one device. Prints as a report."""
 
     attnx: str
     torch: str
@@ -72,6 +72,7 @@ class Diagnosis:
 
 
 def diagnose(device: Device, assume: Assumptions | None = None) -> Diagnosis:
+    """Examine every backend on the device, taking the versions in `assume` as installed."""
     versions = registry.check_assumptions(assume)
     backends = registry.backends().values()
     states = [_examine(x, device, versions) for x in backends if not x.capabilities.device_refusal(device)]
@@ -118,7 +119,9 @@ def _torch_advice(device: Device) -> str | None:
 
 
 def _missing_build(device: Device, states: list[BackendState]) -> Advice | None:
-    advice = advice_for(device, torch.version.cuda)
+    """The advised build, unless it is installed, ready and new enough."""
+    triton = next((_parsed(state.version) for state in states if state.name == "triton.portable"), None)
+    advice = advice_for(device, Toolchain(Version(torch.__version__), torch.version.cuda, triton))
     if advice is None:
         return None
     state = next(state for state in states if state.name == advice.backend)

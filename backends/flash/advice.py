@@ -1,17 +1,25 @@
-"""Which build to install for which card."""
+"""Which build to install for which card, and the commands that install it."""
 
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from attnx._core.device import Device
-from attnx.backends.flash.fa2 import TRITON_SWITCH
+from attnx.backends.flash.fa2 import TOO_NEW_TRITON, TRITON_SWITCH
 from attnx.backends.flash.fa4 import OLDEST_VERSION
 
 FLASH_2_VERSION = "2.8.3.post2"
-_BUILD_FLASH_2 = f'pip install --no-build-isolation "flash-attn>={FLASH_2_VERSION}"'
+_FIRST_TORCH_NEEDING_CPP20 = "2.14"
 _BUILD_TOOLS = "pip install packaging psutil ninja"
+_INSTALL = "pip install --no-build-isolation"
+_RELEASE = f'"flash-attn>={FLASH_2_VERSION}"'
 # pip would keep or reuse a wheel of another build, and setup.py would download one.
 _FROM_SOURCE = "FLASH_ATTENTION_FORCE_BUILD=TRUE"
 _ANEW = "--no-cache-dir --force-reinstall --no-deps"
+
+# Edits to the release's setup.py, for sed. It has no setting for either.
+_USE_CPP20 = "s/c++17/c++20/"
+_TARGET_SM_87 = "s/compute_80,code=sm_80/compute_87,code=sm_87/"  # sm_87 runs no code built for sm_80
 
 
 class Advice(NamedTuple):
@@ -21,10 +29,19 @@ class Advice(NamedTuple):
     commands: tuple[str, ...]
 
 
-def advice_for(device: Device, cuda_version: str | None) -> Advice | None:
-    """The one build that serves the card best, or None if no build runs on it."""
+class Toolchain(NamedTuple):
+    """The versions that a build has to work with."""
+
+    torch: Version
+    cuda: str | None = None
+    triton: Version | None = None
+
+
+def advice_for(device: Device, toolchain: Toolchain) -> Advice | None:
+    """The one build that serves the card best, or None if no build runs on it with this toolchain."""
+    edits = [_USE_CPP20] if _is_at_least(toolchain.torch, _FIRST_TORCH_NEEDING_CPP20) else []
     if device.matches(("sm_90", "sm_1[01]?")):
-        extra = "[cu13]" if (cuda_version or "").startswith("13") else ""
+        extra = "[cu13]" if (toolchain.cuda or "").startswith("13") else ""
         return Advice(
             "flash.fa4",
             OLDEST_VERSION,
@@ -32,25 +49,49 @@ def advice_for(device: Device, cuda_version: str | None) -> Advice | None:
             (f'pip install "flash-attn-4{extra}>={OLDEST_VERSION}"',),
         )
     if device.matches(("sm_8?", "sm_12?")):
+        edits += [_TARGET_SM_87] if device.sm == 87 else []
+        archs = f"FLASH_ATTN_CUDA_ARCHS={device.sm // 10 * 10}"
+        commands = (_BUILD_TOOLS, f"{archs} {_INSTALL} {_RELEASE}")
         return Advice(
             "flash.fa2",
             FLASH_2_VERSION,
             "the build with the most features for this card",
-            (_BUILD_TOOLS, f"FLASH_ATTN_CUDA_ARCHS={device.sm // 10 * 10} {_BUILD_FLASH_2}"),
+            _source_build(archs, edits) if edits else commands,
         )
-    rocm_build = f"BUILD_TARGET=rocm {_FROM_SOURCE} {_BUILD_FLASH_2} {_ANEW}"
     if device.matches(("gfx90a", "gfx942", "gfx950")):
         return Advice(
             "flash.ck",
             FLASH_2_VERSION,
             "the Composable Kernel build has windows and dropout, which the AMD Triton build lacks",
-            (f"{_BUILD_TOOLS} einops", f"unset {TRITON_SWITCH}", f"GPU_ARCHS={device.arch} {rocm_build}"),
+            (f"unset {TRITON_SWITCH}", *_source_build(f"GPU_ARCHS={device.arch} BUILD_TARGET=rocm", edits)),
         )
-    if device.matches(("RDNA3*", "RDNA4")):
+    if device.matches(("RDNA3*", "RDNA4")) and not _is_at_least(toolchain.triton, TOO_NEW_TRITON):
         return Advice(
             "flash.amd_triton",
             FLASH_2_VERSION,
             "no release builds Composable Kernel for RDNA; the switch must be set at run time too",
-            (f"{_BUILD_TOOLS} einops", f"export {TRITON_SWITCH}=TRUE", rocm_build),
+            (f"export {TRITON_SWITCH}=TRUE", *_source_build("BUILD_TARGET=rocm", [])),  # it compiles no C++
         )
     return None
+
+
+def _is_at_least(version: Version | None, release: str) -> bool:
+    """Whether the version is that release, a nightly build of it, or a later one."""
+    return version is not None and version.release >= Version(release).release
+
+
+def _source_build(variables: str, edits: list[str]) -> tuple[str, ...]:
+    """The commands that build flash-attn with these environment variables and edits to its setup.py."""
+    tools, install = f"{_BUILD_TOOLS} einops", f"{variables} {_FROM_SOURCE} {_INSTALL} {_ANEW}"
+    if not edits:
+        return tools, f"{install} {_RELEASE}"
+    folder = f"flash_attn-{FLASH_2_VERSION}"
+    # pip runs setup.py even to download it, and the variable keeps that from preparing a build.
+    download = "FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip download --no-build-isolation --no-deps"
+    return (
+        tools,
+        f"{download} --no-binary flash-attn flash-attn=={FLASH_2_VERSION}",
+        f"tar xzf {folder}.tar.gz",
+        f"sed -i '{';'.join(edits)}' {folder}/setup.py",
+        f"{install} ./{folder}",
+    )

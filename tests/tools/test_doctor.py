@@ -1,21 +1,29 @@
 """`attnx doctor`, and the pages that are generated from the same declarations."""
 
 import json
+import shlex
+import subprocess
+import sys
 
 import pytest
+import torch
+from packaging.version import Version
 
 from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._tools.cli import main
-from attnx.backends.flash.advice import advice_for
+from attnx.backends.flash.advice import Toolchain, advice_for
 from docs import generate
 from tests.backends.flash.builds import flash2_files, installed
 
 NO_FLASH = ("--assume", "flash=none")
+OLDER_TRITON = ("--assume", "triton=3.8.0")
 
 
 @pytest.fixture
-def doctor(capsys):
+def doctor(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.13.0")  # the advice depends on it
+
     def run(*flags):
         assert main(["doctor", *flags]) == 0
         printed = capsys.readouterr().out
@@ -47,16 +55,80 @@ def test_it_accounts_for_every_backend_on_this_machine(doctor):
     ],
 )
 def test_it_gives_the_command_for_a_card(doctor, device, wanted, unwanted):
-    printed = doctor("--device", device, *NO_FLASH)
+    printed = doctor("--device", device, *NO_FLASH, *OLDER_TRITON)
     assert all(words in printed for words in wanted)
     assert unwanted not in printed
+
+
+# The lines of 2.8.3.post2's setup.py that the advice has to change.
+STANDARD, TARGET = '"-std=c++17"', '"arch=compute_80,code=sm_80"'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the commands are for Linux")
+@pytest.mark.parametrize(
+    ("device", "version", "standard", "target"),
+    [
+        ("sm_80", "2.14.0+cu132", 20, 80),
+        ("sm_120", "2.14.0.dev20260801+cu130", 20, 80),
+        ("gfx942", "2.16.0+rocm7.2", 20, 80),
+        ("sm_87", "2.11.0", 17, 87),
+        ("sm_87", "2.15.0a0+git1234abc", 20, 87),
+    ],
+)
+def test_it_edits_the_source_where_the_release_would_not_serve(
+    doctor, monkeypatch, tmp_path, device, version, standard, target
+):
+    monkeypatch.setattr(torch, "__version__", version)
+    *_, edit, install = doctor("--device", device, "--json", *NO_FLASH)["install"]["commands"]
+    setup = tmp_path / install.split()[-1] / "setup.py"
+    setup.parent.mkdir()
+    setup.write_text(f"{STANDARD}\n{TARGET}\n")
+    subprocess.run(shlex.split(edit), cwd=tmp_path, check=True)
+    assert setup.read_text() == f'"-std=c++{standard}"\n"arch=compute_{target},code=sm_{target}"\n'
+    assert "FLASH_ATTENTION_FORCE_BUILD=TRUE" in install
+
+
+@pytest.mark.parametrize(
+    ("device", "version"), [("sm_80", "2.13.1"), ("gfx942", "2.9.0"), ("gfx1100", "2.14.0")]
+)
+def test_it_takes_the_release_as_it_is_elsewhere(doctor, monkeypatch, device, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    commands = doctor("--device", device, "--json", *NO_FLASH, *OLDER_TRITON)["install"]["commands"]
+    assert commands[-1].endswith('"flash-attn>=2.8.3.post2"')
+
+
+@pytest.mark.parametrize("triton", ["3.9.0", "3.9.0+git1234abc", "3.10.0"])
+def test_it_advises_no_build_that_triton_cannot_import(doctor, triton):
+    assert (
+        doctor("--device", "gfx1100", "--json", *NO_FLASH, "--assume", f"triton={triton}")["install"] is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "family", "wave_size", "shared_kib"),
+    [
+        ("gfx1250", "CDNA5", 32, 320),
+        ("gfx1251", "CDNA5", 32, 320),
+        ("gfx1170", "RDNA4m", 32, 64),
+        ("gfx90c", "GCN5", 64, 64),
+        ("sm_88", "Ampere", 32, 99),
+        ("sm_107", "Rubin", 32, 227),
+    ],
+)
+def test_it_knows_the_cards_that_triton_and_llvm_know(doctor, arch, family, wave_size, shared_kib):
+    card = doctor("--device", arch, "--json")["device"]
+    assert (card["family"], card["wave_size"], card["shared_memory"]) == (
+        family,
+        wave_size,
+        shared_kib * 1024,
+    )
 
 
 @pytest.mark.parametrize(
     "arch", ["sm_80", "sm_90", "sm_103", "sm_110", "sm_121", "gfx90a", "gfx950", "gfx1151"]
 )
 def test_following_the_advice_settles_it(doctor, arch):
-    advice = advice_for(find_device(arch), "13.0")
+    advice = advice_for(find_device(arch), Toolchain(Version("2.13.0"), "13.0"))
     report = doctor("--device", arch, "--json", "--assume", f"{advice.backend}={advice.version}")
     assert state_of(advice.backend, report)["problem"] is None
     assert report["install"] is None
@@ -64,7 +136,7 @@ def test_following_the_advice_settles_it(doctor, arch):
 
 @pytest.mark.parametrize(("version", "applies"), [("2.7.4.post1", True), ("2.8.3.post2", False)])
 def test_it_lists_the_faults_of_the_version(doctor, version, applies):
-    flags = ("--device", "gfx1100", "--assume", f"flash.amd_triton={version}")
+    flags = ("--device", "gfx1100", "--assume", f"flash.amd_triton={version}", *OLDER_TRITON)
     assert ("avoided: the backward ignores ALiBi" in doctor(*flags)) == applies
     assert (doctor(*flags, "--json")["install"] is not None) == applies
 
