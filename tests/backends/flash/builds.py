@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from attnx._core import device as devices
 from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._runtime import routes
@@ -105,6 +106,15 @@ def installed(files, folder, *, is_rocm=False):
 def running(build, folder):
     device = build.device
     with installed(build.files, folder, is_rocm=device.kind == "rocm"), pytest.MonkeyPatch.context() as patch:
-        for module in (device, routes, problem):
+        for module in (devices, routes, problem):
             patch.setattr(module, "probe", lambda _: device)
         yield
+
+
+def admit_despite_faults(refused, name, monkeypatch):
+    """Make a backend take a problem that it refuses for a known fault."""
+    backend = registry.backends()[name]
+    assert any("known fault" in reason.problem for reason in refused.refusals(name))
+    capabilities = replace(backend.capabilities, features=refused.spec(name).features, faults=())
+    monkeypatch.setattr(backend, "capabilities", capabilities)
+    registry.forget_choices()
