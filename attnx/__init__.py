@@ -1,7 +1,12 @@
 """One attention call with every feature, routed to the fastest backend that gets it right."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# In a checkout, `backends` lies beside this folder. The link to it is a plain file where git makes no links.
+if not os.path.isdir(os.path.join(__path__[0], "backends")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 from attnx._api.explain import explain
 from attnx._api.kvcache import kvcache_attention

@@ -35,7 +35,7 @@ class Forward(NamedTuple):
 
 
 class KernelBackend(Backend):
-    """A backend whose two passes are plain functions of tensors, unseen by autograd."""
+    """A backend whose two passes are plain functions that autograd does not see. They return new tensors."""
 
     @abc.abstractmethod
     def forward(self, call: Call, trains: bool) -> Forward:

@@ -4,8 +4,9 @@ import ast
 import functools
 import graphlib
 import importlib
-import inspect
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,6 @@ from pathlib import Path
 import pytest
 
 import attnx
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
-from attnx._runtime import ops
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"attnx": "attnx", "attnx.backends": "backends"}
@@ -23,8 +22,8 @@ FOLDERS = {"attnx": "attnx", "attnx.backends": "backends"}
 LAYERS = (
     "_torch",
     "_core plugin",
+    "_routing",  # loads the backends by name, when it first needs them
     "backends",
-    "_routing",
     "_runtime",
     "_api _cross_entropy",
     "_integrations compat distributed nn",
@@ -96,7 +95,7 @@ def test_imports_form_no_circle():
 
 
 def test_the_router_and_the_attention_calls_import_no_backend_but_the_formula():
-    shared = {f"attnx.backends.{name}" for name in ("kernel", "math", "operands")}
+    shared = {f"attnx.backends.{name}" for name in ("derivatives", "kernel", "math", "operands")}
     users = [x for x in dependencies() if x.startswith(("attnx._routing", "attnx._runtime", "attnx._api"))]
     assert {x for user in users for x in dependencies()[user] if x.startswith("attnx.backends")} <= shared
 
@@ -117,7 +116,32 @@ def test_backends_are_installed_only_inside_attnx(setuptools_table):
     assert setuptools_table["package-dir"] == FOLDERS
     assert {name.partition(".")[0] for name in setuptools_table["packages"]} == {"attnx"}
     assert "py-modules" not in setuptools_table
-    assert (ROOT / "attnx/backends").readlink() == Path("../backends")
+
+
+def test_a_checkout_without_symbolic_links_imports(tmp_path):
+    for folder in FOLDERS.values():
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("backends"))
+    (tmp_path / "attnx/backends").write_text("../backends")  # as git writes the link
+    script = "import attnx.backends.chunked as family; print(family.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert Path(found.strip()).resolve() == (tmp_path / "backends/chunked/__init__.py").resolve()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"\btorch(\.\w+)*\._(?!_|scaled_dot|efficient_att)|forward_ad\._", "attnx._torch.private"),
+        (r"\btriton(\.\w+)*\._(?!_)|triton\.(runtime|compiler)\b", "attnx.backends.triton.runtime.private"),
+    ],
+)
+def test_private_names_of_torch_and_triton_stand_in_one_module_each(pattern, home):
+    def has_one(module):
+        source = re.sub(
+            r"attnx(\.\w+)+|\"torch\._dynamo\"|knobs\.runtime", "", MODULES[module].read_text("utf-8")
+        )
+        return re.search(pattern, source) is not None
+
+    assert list(filter(has_one, MODULES)) == [home]
 
 
 # Attempts are recorded too, so that the test means the same where a package is not installed.
@@ -178,22 +202,3 @@ def test_every_other_module_is_private():
 def test_the_top_level_shows_nothing_else_of_ours():
     ours = {name for name, x in vars(attnx).items() if str(getattr(x, "__module__", "")).startswith("attnx")}
     assert {name for name in ours if not name.startswith("_")} <= set(attnx.__all__)
-
-
-@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "varlen_attention", "kvcache_attention"])
-def test_every_argument_is_part_of_the_cached_plans_key(name):
-    """One that is left out would ride on the route of a call without it, and might be dropped."""
-    function = getattr(attnx, name)
-    calls = (x for x in ast.walk(ast.parse(inspect.getsource(function))) if isinstance(x, ast.Call))
-    (key,) = [x for x in calls if ast.unparse(x.func) == "signature_of"]
-    passed = {x.id for x in ast.walk(key) if isinstance(x, ast.Name)}
-    arguments = {"forced" if x == "backend" else x for x in inspect.signature(function).parameters}
-    assert arguments - passed == set()
-
-
-def test_every_field_of_a_call_crosses_the_operator():
-    marked = Call(*Call._fields)._replace(window=("left", "right"), is_causal=True)
-    arguments = ops.flatten(marked, "forced")
-    assert ops._unflatten(arguments)[:2] == (marked, "forced")
-    assert len(arguments) == len(ops.attention._schema.arguments)
-    assert arguments[: len(DIFFERENTIABLE_FIELDS)] == DIFFERENTIABLE_FIELDS

@@ -10,6 +10,8 @@ from attnx._core.environment import is_switched_on
 from attnx._core.errors import InvalidInputError
 from attnx._torch import private
 
+_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table")
+
 
 def with_checked_indices(call: Call) -> Call:
     """The call with contiguous int32 offsets, lengths and page numbers, checked if the host may look."""
@@ -19,10 +21,14 @@ def with_checked_indices(call: Call) -> Call:
     elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and may_read(call.cu_seqlens_q):
         _check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, call.query.shape[2])
         _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
-    for name in ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table"):
+    for name in _INDICES:
         indices = getattr(call, name)
         if indices is not None and (indices.dtype != torch.int32 or not indices.is_contiguous()):
-            call = call._replace(**{name: indices.int().contiguous()})
+            # Self-attention's two offsets stay one tensor, which tells a backend that the lengths are equal.
+            converted = indices.int().contiguous()
+            call = call._replace(
+                **{field: converted for field in _INDICES if getattr(call, field) is indices}
+            )
     return call
 
 

@@ -1,8 +1,7 @@
 """What the operators of a graph do when they run, and the layouts that they promise while it is traced."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from attnx._core.call import (
     heads_strides,
 )
 from attnx._core.spec import has_nothing_to_compute
-from attnx._core.structure import structure_of
 from attnx._routing import forcing, router
 from attnx._runtime import checks, prepared
 from attnx._runtime.indices import with_checked_indices
@@ -33,27 +31,25 @@ _MATH = MathBackend()
 _authors: weakref.WeakKeyDictionary[torch.UntypedStorage, Backend] = weakref.WeakKeyDictionary()
 
 
-class _Promise(NamedTuple):
-    """The layout of a result. A plain tensor of its shape is contiguous."""
+# The layout of a result: its shape, its dtype, and a tensor whose order of heads and rows it follows, if any.
+_Promise = tuple[tuple[int, ...], torch.dtype, Tensor | None]
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    like: Tensor | None = None  # it is stored as [B, L, H, D] if this is
 
-    def allocate(self, query: Tensor) -> Tensor:
-        if self.like is None:
-            return query.new_empty(self.shape, dtype=self.dtype)
-        return empty_like_heads(self.like, self.shape[3])
+def _allocate(promise: _Promise, query: Tensor) -> Tensor:
+    shape, dtype, like = promise
+    return query.new_empty(shape, dtype=dtype) if like is None else empty_like_heads(like, shape[3])
 
-    def is_kept_by(self, x: Tensor) -> bool:
-        if x.dtype != self.dtype or x.shape != self.shape or x.storage_offset():
-            return False
-        if self.like is None:
-            return x.is_contiguous()
-        actual, promised = x.stride(), heads_strides(self.shape, self.like.stride())
-        return actual == promised or all(
-            size == 1 or a == b for size, a, b in zip(self.shape, actual, promised, strict=True)
-        )
+
+def _is_kept(promise: _Promise, x: Tensor) -> bool:
+    shape, dtype, like = promise
+    if x.dtype is not dtype or x.shape != shape or x.storage_offset():
+        return False
+    if like is None:
+        return x.is_contiguous()
+    actual, promised = x.stride(), heads_strides(shape, like.stride())
+    return actual == promised or all(
+        size == 1 or a == b for size, a, b in zip(shape, actual, promised, strict=True)
+    )
 
 
 def in_order(names: frozenset[str]) -> list[str]:
@@ -63,41 +59,44 @@ def in_order(names: frozenset[str]) -> list[str]:
 def _forward_promises(call: Call, wanted: frozenset[str]) -> tuple[_Promise, ...]:
     """The output, the lse and the stats. The last two have no elements where nothing will read them."""
     query = call.query
-    (*rows, _), dtype = query.shape, accumulator_dtype(query.dtype)
+    (batch, heads, rows, _), dtype = query.shape, accumulator_dtype(query.dtype)
     return (
-        _Promise((*rows, call.value.shape[3]), query.dtype, query),
-        _Promise(tuple(rows) if wanted or call.return_lse else (0,), dtype),
-        _Promise((2, *rows) if wanted else (0,), dtype),
+        ((batch, heads, rows, call.value.shape[3]), query.dtype, query),
+        ((batch, heads, rows) if wanted or call.return_lse else (0,), dtype, None),
+        ((2, batch, heads, rows) if wanted else (0,), dtype, None),
     )
 
 
 def _gradient_promises(call: Call, wanted: frozenset[str]) -> Iterator[_Promise]:
     for name in in_order(wanted):
         x = getattr(call, name)
-        yield _Promise(x.shape, x.dtype, x if name in OPERAND_FIELDS else None)
+        yield x.shape, x.dtype, x if name in OPERAND_FIELDS else None
 
 
 def fake_forward(call: Call, wanted: frozenset[str]) -> tuple[Tensor, ...]:
-    return tuple(promise.allocate(call.query) for promise in _forward_promises(call, wanted))
+    return tuple(_allocate(promise, call.query) for promise in _forward_promises(call, wanted))
 
 
 def fake_backward(call: Call, wanted: frozenset[str]) -> list[Tensor]:
-    return [promise.allocate(call.query) for promise in _gradient_promises(call, wanted)]
+    return [_allocate(promise, call.query) for promise in _gradient_promises(call, wanted)]
 
 
 def _as_promised(
-    found: Sequence[Tensor | None], promises: Sequence[_Promise], inputs: Sequence[Tensor]
+    found: Iterable[Tensor | None], promises: Iterable[_Promise], query: Tensor, shared: Iterable[object]
 ) -> list[Tensor]:
-    """The results as the graph was traced: in the promised layouts, and each with storage of its own."""
-    taken = {x.untyped_storage().data_ptr() for x in inputs}
+    """The results as the graph was traced: in the promised layouts, and each with storage of its own.
+
+    `shared` are the inputs that a result may be a view of. A KernelBackend returns new tensors alone.
+    """
+    taken = {x.untyped_storage().data_ptr() for x in shared if isinstance(x, Tensor)} if shared else set()
     results = []
     for x, promise in zip(found, promises, strict=True):
-        if 0 in promise.shape:
-            x = promise.allocate(inputs[0])
+        if 0 in promise[0]:
+            x = _allocate(promise, query)
         elif x is None:
-            x = promise.allocate(inputs[0]).zero_()
-        elif (address := x.data_ptr()) in taken or not promise.is_kept_by(x):
-            x = promise.allocate(inputs[0]).copy_(x)
+            x = _allocate(promise, query).zero_()
+        elif (address := x.data_ptr()) in taken or not _is_kept(promise, x):
+            x = _allocate(promise, query).copy_(x)
         else:
             taken.add(address)
         results.append(x)
@@ -121,11 +120,12 @@ def run_forward(raw: Call, wanted: frozenset[str]) -> tuple[Tensor, ...]:
     backend = _MATH if route is None else route.backend
     if route is not None and (router.observers or route.slowness):
         router.announce(route, call, wanted)
+    shared: tuple[object, ...]
     if isinstance(backend, KernelBackend):
-        found = backend.forward(call, bool(wanted))[:3]
+        found, shared = backend.forward(call, bool(wanted))[:3], ()
     else:
-        found = (*backend.attend(call), None)
-    out, lse, stats = _as_promised(found, _forward_promises(call, wanted), structure_of(raw).tensors(raw))
+        found, shared = (*backend.attend(call), None), raw
+    out, lse, stats = _as_promised(found, _forward_promises(call, wanted), call.query, shared)
     if wanted:
         _authors[stats.untyped_storage()] = backend
     return out, lse, stats
@@ -137,12 +137,13 @@ def run_backward(
     """`saved` are the forward's three results."""
     call, route = _route(raw, wanted)
     backend = _authors.get(saved[2].untyped_storage()) or (_MATH if route is None else route.backend)
+    shared: tuple[object, ...] = ()
     if isinstance(backend, KernelBackend):
         gradients = backend.backward(call, Forward(*saved[:3]), d_out, d_lse, wanted)  # type: ignore[arg-type]
     else:  # any other backend is run again under autograd
         leaves = {name: getattr(call, name).detach().requires_grad_() for name in wanted}
         with private.autograd_in_operator(), torch.no_grad():
             gradients = gradients_by_autograd(backend, call._replace(**leaves), d_out, d_lse, wanted)
-    inputs = (*structure_of(raw).tensors(raw), *saved, d_out, *(() if d_lse is None else (d_lse,)))
+        shared = (*raw, *saved, d_out, d_lse)
     found = [getattr(gradients, name) for name in in_order(wanted)]
-    return _as_promised(found, list(_gradient_promises(call, wanted)), inputs)
+    return _as_promised(found, _gradient_promises(call, wanted), call.query, shared)

@@ -25,7 +25,14 @@ _library = torch.library.Library("attnx", "DEF")
 # The outputs' strides follow the inputs'.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _BACKWARD_ARGUMENTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor stats"
-_DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+# The dispatch keys of a call on plain tensors, which no mode or subclass has to see.
+_PLAIN_KEYS = {
+    torch.DispatchKeySet(device).add(autograd).raw_repr()
+    for device, autograd in (
+        (torch.DispatchKey.CPU, torch.DispatchKey.AutogradCPU),
+        (torch.DispatchKey.CUDA, torch.DispatchKey.AutogradCUDA),
+    )
+}
 
 
 class _OperatorPair:
@@ -69,7 +76,7 @@ class _OperatorPair:
             structure = structure_of(call)
             rest = self, keys, structure, structure.others(call), wanted | needed
             return _Tracked.apply(rest, *structure.tensors(call))
-        if private.keys_after_autograd(keys).highestPriorityTypeId() in _DEVICE_KEYS:
+        if keys.raw_repr() in _PLAIN_KEYS:
             return operator_kernels.run_forward(call, wanted)  # spares a second trip through the dispatcher
         return self.below_autograd(keys, arguments)
 

@@ -6,7 +6,12 @@ import pytest
 import torch
 
 import attnx
-from attnx._routing import router
+from attnx._core.cache import BoundedCache
+from attnx._core.call import Call
+from attnx._core.device import find_device
+from attnx._core.spec import describe
+from attnx._routing import registry, router
+from attnx.plugin import Installation
 
 NO_BUILD = {"flash": None, "triton": "3.6.0"}
 
@@ -90,3 +95,37 @@ def test_a_backends_assumed_version_beats_its_familys(step):
     assume = dict([("flash.fa4", "4.0.0b43"), ("flash", None)][::step])
     offers = attnx.feature_table("sm_90", assume=assume).to_dict()
     assert (offers["flash.fa4"]["available"], offers["flash.fa2"]["available"]) == (True, False)
+
+
+def test_a_shortlist_follows_an_h100s_order_through_every_length(monkeypatch):
+    monkeypatch.setattr(registry, "_probe", lambda *_: Installation("3.6.0"))
+    monkeypatch.setattr(router, "_shortlists", BoundedCache(8))
+    chosen = set()
+    for options in ({}, {"softcap": 9.0}, {"is_causal": True}):
+        for length in (2, 16, 17, *range(64, 9000, 190)):
+            x = torch.empty(2, 16, length, 64, dtype=torch.float16, device="meta")
+            spec = describe(Call(x, x, x, 0.1, **options), find_device("sm_90"), frozenset())
+            expected = router.decide(spec, None).backend
+            assert router.shortlist(spec, None).find(spec).backend.name == expected
+            chosen.add(expected)
+    assert len(router._shortlists) == 3
+    assert len(chosen) >= 4
+
+
+@pytest.mark.parametrize(("card", "triton"), [("sm_110", "3.6.0"), ("gfx1250", "3.6.0"), ("sm_101", "3.8.0")])
+def test_a_card_that_its_triton_cannot_compile_for_goes_elsewhere(card, triton):
+    assert first_choice(card, (2, 4, 128, 64), {"triton": triton}, softcap=9.0) == "chunked"
+    other = "3.6.0" if triton != "3.6.0" else "3.9.0"
+    assert first_choice(card, (2, 4, 128, 64), {"triton": other}, softcap=9.0) == "triton.portable"
+
+
+def test_explain_says_when_a_call_takes_a_slow_path():
+    x = torch.empty(8, 16, 1, 576, dtype=torch.float64, device="meta")
+    slow, forced, on_cpu = (
+        attnx.explain(x, x, x, softcap=9.0, **options)
+        for options in ({"device": "sm_90"}, {"device": "sm_90", "backend": "chunked"}, {"device": "cpu"})
+    )
+    assert [(x.backend, x.is_slow_path) for x in (slow, forced, on_cpu)] == [
+        ("chunked", i == 0) for i in range(3)
+    ]
+    assert slow.why.startswith("a slow path")

@@ -1,15 +1,19 @@
 """Forcing, fallbacks, explain, plug-ins and the device probe. Most of it uses backends made for the test."""
 
+import asyncio
 import json
 import logging
 import threading
 import warnings
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnx
 from attnx._core import device
@@ -17,6 +21,7 @@ from attnx._core.capabilities import Fault
 from attnx._core.device import find_device
 from attnx._routing import registry, router
 from attnx._runtime import prepared
+from attnx.backends.chunked import ChunkedBackend
 from attnx.plugin import Feature, Installation, Limit
 from tests.calls import Recorder, routes
 
@@ -99,6 +104,87 @@ def test_a_block_ends_with_an_exception_and_stays_in_its_thread():
     with pytest.raises(KeyError), attnx.use_backend("math"):
         raise KeyError
     assert [*seen, route()] == ["first", "first"]
+
+
+def test_tasks_whose_blocks_overlap_each_keep_their_own():
+    for name in ("first", "second", "default"):
+        add(name)
+
+    async def request(backend, turns):
+        with attnx.use_backend(backend):
+            late = asyncio.create_task(after(turns + 3))
+            inside = await after(turns)
+        return inside, await late
+
+    async def after(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return route()
+
+    async def serve():
+        return await asyncio.gather(request("first", 2), request("second", 9), after(1))
+
+    assert asyncio.run(serve()) == [("first", "default"), ("second", "default"), "default"]
+    assert route() == "default"
+
+
+def test_generators_may_end_their_blocks_in_any_order_and_thread():
+    for name in ("first", "second", "default"):
+        add(name)
+
+    def holding(backend):
+        with attnx.use_backend(backend):
+            yield
+
+    first, second = holding("first"), holding("second")
+    next(first), next(second)
+    first.close()
+    assert route() == "second"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(second.close).result()
+    assert route() == "default"
+
+
+def test_forward_mode_changes_the_route_of_dual_tensors_alone():
+    add("plain", without=[Feature.TRANSFORMS])
+    with forward_ad.dual_level(), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(route).result() == route() == "plain"
+        assert route(forward_ad.make_dual(X, X)) == "math"
+        assert route(sinks=forward_ad.make_dual(torch.ones(2), torch.ones(2))) == "math"
+
+
+def second_derivative(is_traced, **options):
+    def attend(x):
+        return attnx.scaled_dot_product_attention(x, x, x, **options)
+
+    x = X.clone().requires_grad_()
+    out = (make_fx(attend)(x) if is_traced else attend)(x)
+    with routes() as seen:
+        torch.autograd.grad(out.sum(), x, create_graph=True)
+    return seen
+
+
+@pytest.mark.usefixtures("_seeming_gpu")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_create_graph_obeys_forcing_and_strict_mode(is_traced, monkeypatch):
+    kernel = ChunkedBackend()
+    kernel.name, kernel.capabilities = "kernel", replace(kernel.capabilities, fused=True)
+    attnx.register_backend(kernel)
+    with pytest.raises(attnx.UnsupportedError, match=r"(?s)forced to kernel.*create_graph"):
+        second_derivative(is_traced, backend="kernel")
+    with pytest.warns(attnx.SlowPathWarning, match="quadratic"):
+        assert second_derivative(is_traced) == ["math"]
+    monkeypatch.setenv("ATTNX_STRICT", "1")
+    with pytest.raises(attnx.UnsupportedError, match="ATTNX_STRICT"):
+        second_derivative(is_traced)
+    assert second_derivative(is_traced, backend="kernel,math") == ["math"]
+
+
+def test_a_device_that_attnx_does_not_know_has_slow_paths(monkeypatch):
+    monkeypatch.setattr("attnx._runtime.routes.probe", lambda _: device.Device("xpu", "xpu"))
+    add("slow", fused=False)
+    with pytest.warns(attnx.SlowPathWarning, match="Call torch's own function"):
+        route()
 
 
 def test_unknown_names_are_errors_that_list_the_known_ones(monkeypatch):
@@ -194,7 +280,8 @@ def test_a_growing_cache_leaves_builds_for_other_calls():
 
 @pytest.fixture
 def _seeming_gpu(monkeypatch):
-    monkeypatch.setattr("attnx._runtime.routes.probe", lambda device: find_device("sm_80"))
+    for module in ("_runtime.routes", "backends.derivatives"):
+        monkeypatch.setattr(f"attnx.{module}.probe", lambda device: find_device("sm_80"))
 
 
 @pytest.mark.usefixtures("_seeming_gpu")
