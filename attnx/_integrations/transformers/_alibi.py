@@ -11,15 +11,17 @@ from torch.nn import functional
 
 from attnx._api.positions import alibi_slopes
 from attnx._integrations.transformers._attend import attend, refuse_weights
-from attnx._integrations.transformers._hook import NAME
 from attnx._integrations.transformers._mask import Mask
+from attnx._integrations.transformers._name import NAME
 
 
 def adapt_bloom(attention: Any) -> None:
+    """Send BloomAttention through attnx in models that are set to it."""
     _divert(attention, _bloom_forward, _is_given_attnx_mask)
 
 
 def adapt_mpt(attention: Any) -> None:
+    """Send MptAttention through attnx in models that are set to it."""
     _divert(attention, _mpt_forward, _is_given_attnx_mask)
     # The block is told of output_attentions, and its attention is not. Wrapping the block's forward would
     # turn checkpointing off in transformers 5.27, which acts only from the outermost wrapper.
@@ -32,6 +34,7 @@ def adapt_mpt(attention: Any) -> None:
 
 
 def adapt_falcon(attention: Any) -> None:
+    """Send FalconAttention through attnx in models that are set to it."""
     _divert(attention, _falcon_forward, lambda layer, kwargs: layer.config._attn_implementation == NAME)
     modeling = sys.modules[attention.__module__]
     if hasattr(modeling, "FALCON_ATTENTION_CLASSES"):
@@ -46,6 +49,7 @@ def adapt_falcon(attention: Any) -> None:
 def _divert(
     layer_class: Any, ours: Callable[..., Any], applies: Callable[[Any, Any], bool], method: str = "forward"
 ) -> None:
+    """Replace a method with one that runs `ours` where `applies(self, kwargs)`, and else the stock code."""
     stock = getattr(layer_class, method)
 
     @functools.wraps(stock)
@@ -58,7 +62,7 @@ def _divert(
 
 
 def _is_given_attnx_mask(layer: Any, kwargs: dict[str, Any]) -> bool:
-    """These layers hold no config, so the mask alone tells which attention their model uses."""
+    """Whether the layer's model is on attnx. These layers hold no config, so the mask alone tells."""
     return isinstance(kwargs.get("attention_mask"), Mask)
 
 

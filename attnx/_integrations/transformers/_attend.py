@@ -9,13 +9,18 @@ from transformers.utils.output_capturing import _active_collector
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core.errors import InvalidInputError
-from attnx._integrations.transformers._mask import Mask, Packing
+from attnx._integrations.transformers._documents import given_packing, require_equal_lengths
+from attnx._integrations.transformers._forward import FROM_CALLER
+from attnx._integrations.transformers._mask import Mask, Packing, both
+from attnx._integrations.transformers._recording import may_meet_other_sizes
 
 # Arguments that change the result and that attnx has no option for.
-_REFUSED = {
-    "head_mask": "attnx cannot mask heads. Zero those heads' columns of the output projection instead.",
+SPARSE_KEYWORDS = {
     "indices": 'attnx has no sparse attention over chosen keys. Load it with attn_implementation="sdpa".',
     "block_indices": 'attnx has no block-sparse attention. Load it with attn_implementation="sdpa".',
+}
+_REFUSED = SPARSE_KEYWORDS | {
+    "head_mask": "attnx cannot mask heads. Zero those heads' columns of the output projection instead."
 }
 
 
@@ -29,11 +34,12 @@ def attention_forward(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """[B, H, L, D] in, [B, L, H, Dv] out. `kwargs` also holds whatever else the model was called with.
+    """One layer's attention: [B, H, L, D] in, [B, L, H, Dv] out.
 
     Causality and windows come from the mask, as in eager attention, and not from the layer's hints.
     """
     _refuse_unhonoured(module, kwargs)
+    kwargs = _meant_for_this_layer(kwargs, attention_mask)
     sinks = kwargs.get("s_aux")
     options = {
         "dropout_p": dropout,
@@ -50,10 +56,28 @@ def attention_forward(
         is_causal = kwargs.get("is_causal")
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         attention_mask = _unpadded(query, key, bool(is_causal))
-    return attend(query, key, value, attention_mask, options, _given_packing(query, key, kwargs)), None
+    packing = given_packing(kwargs, query.shape[2])
+    if packing is not None:
+        require_equal_lengths(query.shape[2], key.shape[2])
+        packing = packing.to(query.device)
+    return attend(query, key, value, attention_mask, options, packing), None
+
+
+def _meant_for_this_layer(kwargs: dict[str, Any], mask: Mask | Tensor | None) -> dict[str, Any]:
+    """The layer's own options, and those of the model's caller if the layer attends from the text.
+
+    The caller's boundaries are always left out, since the mask has them where they apply.
+    """
+    from_caller = kwargs.get(FROM_CALLER)
+    if from_caller is None:
+        return kwargs
+    is_for_text = mask.is_for_text if isinstance(mask, Mask) else mask is not None
+    ignored = [name for name in from_caller if name == "cu_seq_lens_q" or not is_for_text]
+    return {name: value for name, value in kwargs.items() if name not in ignored}
 
 
 def refuse_weights(module: nn.Module) -> None:
+    """Raise the error for a request for the attention weights."""
     raise InvalidInputError(
         f"output_attentions is True, but attnx never forms the attention weights of {type(module).__name__}. "
         'Load the model with attn_implementation="eager" to get them.'
@@ -71,30 +95,15 @@ def _refuse_unhonoured(module: nn.Module, kwargs: dict[str, Any]) -> None:
 
 
 def _unpadded(query: Tensor, key: Tensor, is_causal: bool) -> Mask:
-    """What no mask means to transformers' "sdpa": a lone query sees every key, and causal is top-left."""
+    """The Mask that no mask stands for in "sdpa": a lone query sees every key, and causal is top-left."""
     batch, _, length, _ = query.shape
     mask = Mask(torch.Size((batch, 1, length, key.shape[2])), query.dtype, query.device)
-    if is_causal and length > 1:
+    if is_causal and may_meet_other_sizes():
+        is_lone = torch.ones(batch, dtype=torch.int32, device=query.device) * length == 1
+        mask.is_causal, mask.q_offset = True, is_lone.int() * (key.shape[2] - 1)
+    elif is_causal and length > 1:
         mask.is_causal = True
     return mask
-
-
-def _given_packing(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Packing | None:
-    """The sequence boundaries that a padding-free collator passes along with the batch."""
-    offsets = kwargs.get("cu_seq_lens_q")
-    if offsets is None:
-        return None
-    if query.shape[2] != key.shape[2]:
-        raise InvalidInputError(
-            f"cu_seq_lens_q was given for {query.shape[2]} queries and {key.shape[2]} keys, but attnx packs "
-            "only as many keys as queries, so neither after a cache nor for cross-attention. Pad the batch "
-            "and pass attention_mask instead."
-        )
-    key_offsets = kwargs.get("cu_seq_lens_k")
-    bounds = (kwargs.get("max_length_q"), kwargs.get("max_length_k"))
-    # Reading a tensor's value would wait for the GPU in every layer, and any upper bound will do.
-    longest = max([bound if isinstance(bound, int) else query.shape[2] for bound in bounds])
-    return Packing(offsets, offsets if key_offsets is None else key_offsets, longest).to(query.device)
 
 
 def attend(
@@ -108,24 +117,42 @@ def attend(
     """The [B, L, H, Dv] result under `mask`. `options` are those of scaled_dot_product_attention."""
     batch, _, length, _ = query.shape
     keys = key.shape[2]
+    sinks = options.get("sinks")
+    has_sink_per_query = sinks is not None and sinks.dim() == 4  # [B, H, L, 1]
+    if has_sink_per_query:
+        options = {**options, "sinks": None, "return_lse": True}
     if isinstance(mask, Mask) and mask.device != query.device:
         mask = mask.to(query.device)
     if isinstance(mask, Mask) and mask.additive is None and mask.shape[2] == length and mask.shape[3] == keys:
         options = {**options, "is_causal": mask.is_causal, "window": mask.window}
         packing = mask.packing if packing is None else packing
-        if packing is not None and mask.allowed is None and "bias" not in options:
+        needs_rows = mask.allowed is not None or "bias" in options or has_sink_per_query
+        # varlen_attention takes the longest length as an integer, which torch.jit.trace would keep.
+        if packing is not None and not needs_rows and not torch.jit.is_tracing():
             return _attend_packed(query, key, value, packing, options)
         attn_mask, q_offset = mask.allowed, mask.q_offset
         if "relative_bias" in options and not mask.is_causal:
-            q_offset = keys - length
+            q_offset = _last_query_at_last_key(query, key)
     else:
-        attn_mask, q_offset = _as_tensor(mask, keys, query.device), keys - length
+        attn_mask, q_offset = _as_tensor(mask, keys, query.device), _last_query_at_last_key(query, key)
     if packing is not None:
-        attn_mask = _both(attn_mask, packing.same_sequence(batch, length))
+        attn_mask = both(attn_mask, packing.same_sequence(batch, length))
     out = scaled_dot_product_attention(
         query, key, value, attn_mask, enable_gqa=True, q_offset=q_offset, **options
     )
+    if has_sink_per_query:
+        # A sink takes its share of the softmax, and has no value.
+        out, lse = out
+        out = out * torch.sigmoid(lse[..., None] - sinks).to(out.dtype)
     return out.transpose(1, 2).contiguous()  # no copy: the output is stored as the query is
+
+
+def _last_query_at_last_key(query: Tensor, key: Tensor) -> int | Tensor:
+    """The q_offset that aligns them. Under torch.jit.trace it is a tensor, which follows the sizes."""
+    offset: Any = key.shape[2] - query.shape[2]
+    return (
+        offset.to(query.device, torch.int32).repeat(query.shape[0]) if isinstance(offset, Tensor) else offset
+    )
 
 
 def _attend_packed(
@@ -141,9 +168,3 @@ def _as_tensor(mask: Mask | Tensor, keys: int, device: torch.device) -> Tensor:
     if isinstance(mask, Mask):
         mask = mask.visible() if mask.additive is None or mask.dtype == torch.bool else mask.additive
     return mask[..., :keys].to(device)
-
-
-def _both(mask: Tensor | None, visible: Tensor) -> Tensor:
-    if mask is None:
-        return visible
-    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from attnx._core.call import Window
-from attnx._integrations.transformers._mask import Mask, Packing
+from attnx._core.errors import InvalidInputError
+from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents, packing_from_starts
+from attnx._integrations.transformers._forward import running_forward
+from attnx._integrations.transformers._mask import Mask
+from attnx._integrations.transformers._recording import may_meet_other_sizes, may_read
 
 MaskFunction = Callable[..., Any]
 
@@ -74,10 +77,10 @@ class _Pattern:
         return self.left is not None
 
     def window(self, q_length: int, kv_length: int, q_offset: int | Tensor) -> Window | None:
-        """None if it hides nothing, so that kernels without windows qualify."""
+        """The window, or None if it hides nothing, so that kernels without windows qualify."""
         if self.left is None:
             return None
-        if not isinstance(q_offset, Tensor) and not torch.compiler.is_compiling():
+        if not (isinstance(q_offset, Tensor) or torch.compiler.is_compiling() or may_meet_other_sizes()):
             sees_last_key = self.right is None or q_offset + self.right >= kv_length - 1
             if sees_last_key and q_offset + q_length - 1 <= self.left:
                 return None
@@ -100,16 +103,21 @@ def describe_mask(
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
     **hints: Any,
-) -> Mask:
-    """Runs once in a forward pass for each kind of layer, so it may wait for the GPU, as layers may not."""
+) -> Mask | Tensor:
+    """The mask that `mask_function`, the padding and the boundaries of a packed batch define.
+
+    It runs once in a forward pass for each kind of layer, so it may wait for the GPU, as layers may not.
+    """
     if isinstance(attention_mask, Mask):  # generate() made it ahead of the model
         return attention_mask
     mask = Mask(torch.Size((batch_size, 1, q_length, kv_length)), dtype, torch.device(device))
+    # The subtraction also copies a static cache's counter, which the first layer advances in place.
+    offset = q_offset - kv_offset
     pattern = _Pattern()
     is_known = pattern.add(mask_function) or (torch.compiler.is_compiling() and pattern.add_hinted(hints))
     ids = pattern.sequence_ids
     # A trace cannot count packed sequences, and a packed call takes no padding.
-    packs = ids is not None and not is_tracing(ids) and attention_mask is None and q_length == kv_length
+    packs = ids is not None and may_read(ids) and attention_mask is None and q_length == kv_length
     if not is_known or (not packs and (ids is not None or pattern.is_remapped)):
         mask.allowed = masking_utils.sdpa_mask(
             batch_size=batch_size,
@@ -123,33 +131,56 @@ def describe_mask(
             use_vmap=use_vmap,
             device=device,
         )
+    else:
+        mask.q_offset = offset.int().reshape(-1).repeat(batch_size) if isinstance(offset, Tensor) else offset
+        mask.is_causal = pattern.is_causal
+        mask.window = pattern.window(q_length, kv_length, offset)
+        if ids is not None:
+            mask.packing = packing_from_starts(ids.diff(prepend=ids[:, :1] - 1) != 0)
+        if attention_mask is not None:
+            mask.may_read = not isinstance(offset, Tensor) and may_read(attention_mask)
+            mask.allowed = _real_keys(attention_mask, kv_offset, kv_length, mask.may_read)
+
+    call = running_forward()
+    if call is None:
         return mask
-
-    # The subtraction also copies a static cache's counter, which the first layer advances in place.
-    offset = q_offset - kv_offset
-    mask.q_offset = offset.int().reshape(-1).repeat(batch_size) if isinstance(offset, Tensor) else offset
-    mask.is_causal = pattern.is_causal
-    mask.window = pattern.window(q_length, kv_length, offset)
-    if ids is not None:
-        mask.packing = _packing(ids)
-    if attention_mask is not None:
-        mask.may_read = not isinstance(offset, Tensor) and not is_tracing(attention_mask)
-        mask.allowed = _real_keys(attention_mask, kv_offset, kv_length, mask.may_read)
-    return mask
+    mask.is_for_text = call.is_over_tokens(hints.get("config"), batch_size, q_length)
+    if mask.is_for_text and call.documents is not None and call.documents.fit(batch_size, q_length):
+        _keep_documents_apart(mask, call.documents, offset, call.has_cross_attention, ids is not None, hints)
+    return mask.as_tensor() if call.wants_tensors else mask
 
 
-def _real_keys(padding: Tensor, start: int, count: int, may_read: bool) -> Tensor | None:
+def _keep_documents_apart(
+    mask: Mask,
+    documents: Documents,
+    q_offset: int | Tensor,
+    has_cross_attention: bool,
+    is_packed: bool,
+    hints: dict[str, Any],
+) -> None:
+    """Narrow a self-attention mask to the documents. `is_packed`: transformers has found them itself."""
+    # Only the makers of bidirectional masks give this hint. Such a mask may be that of cross-attention,
+    # which looks like any other when the two lengths happen to agree.
+    if has_cross_attention and "allow_is_bidirectional_skip" in hints:
+        return
+    documents.is_honoured = True
+    if is_packed and documents.packing is None:
+        return
+    chunk = getattr(hints.get("config"), "attention_chunk_size", None)
+    is_chunked = chunk is not None and chunk == hints.get("local_size") and documents.length > chunk
+    if is_chunked and not is_packed and documents.may_share_a_row():
+        raise InvalidInputError(
+            f"A packed row of {documents.length} tokens was given to a model that attends in chunks of "
+            f"{chunk}, which it counts from the row's start and not from each document's. {PAD_INSTEAD}"
+        )
+    documents.keep_apart(mask, q_offset)
+
+
+def _real_keys(padding: Tensor, start: int, count: int, is_readable: bool) -> Tensor | None:
     """The key mask, or None where nothing is padded: the fastest kernels take no mask."""
     keys = padding[:, start : start + count].bool()
-    if keys.shape[1] < count:  # the unused end of a static cache
+    if not is_readable or keys.shape[1] < count:  # the unused end of a static cache is padding too
         keys = torch.nn.functional.pad(keys, (0, count - keys.shape[1]))
-    elif may_read and keys.all():
+    elif keys.all():
         return None
     return keys[:, None, None, :]
-
-
-def _packing(sequence_ids: Tensor) -> Packing:
-    is_first = sequence_ids.diff(prepend=sequence_ids[:, :1] - 1) != 0
-    starts = is_first.flatten().nonzero()[:, 0].int()
-    offsets = torch.nn.functional.pad(starts, (0, 1), value=sequence_ids.numel())
-    return Packing(offsets, offsets, int(offsets.diff().max()))

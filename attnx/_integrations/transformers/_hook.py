@@ -7,7 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "attnx"
+from attnx._integrations.transformers._name import NAME
+
 _MODELING_UTILS = "transformers.modeling_utils"
 
 
@@ -30,9 +31,9 @@ def _watch_for_name(modeling_utils: ModuleType) -> None:
     @functools.wraps(vet)
     def vet_with_attnx(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            from attnx._integrations.transformers._setup import prepare
+            from attnx._integrations.transformers._setup import request
 
-            prepare(model)
+            requested_attention = request(model)
         return vet(model, requested_attention, *args, **kwargs)
 
     vars(vet_with_attnx)["knows_attnx"] = True

@@ -28,6 +28,13 @@ class Packing(NamedTuple):
         return Packing(self.query_offsets.to(device), self.key_offsets.to(device), self.longest)
 
 
+def both(mask: Tensor | None, visible: Tensor) -> Tensor:
+    """A bool or additive mask, narrowed to what the bool `visible` allows."""
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
+
+
 @dataclass(eq=False, repr=False)
 class Mask:
     """What a query may see. Travels through the model in place of the 4-D tensor.
@@ -45,6 +52,7 @@ class Mask:
     q_offset: int | Tensor = 0
     allowed: Tensor | None = None  # bool: [B, 1, 1, S] for padding, [B, 1, L, S] for an unknown pattern
     packing: Packing | None = None
+    is_for_text: bool = False  # whether its queries are the tokens that the model was called with
     may_read: bool = False  # whether a look at `allowed` is acceptable, once in this forward pass
     additive: Tensor | None = None
     alibi: dict[torch.device, dict[str, Tensor]] = field(default_factory=dict)  # shared by the layers
@@ -71,6 +79,7 @@ class Mask:
         return visible
 
     def as_tensor(self) -> Tensor:
+        """The tensor that eager attention would have been given."""
         if self.additive is None:
             hidden = ~self.visible()
             if self.dtype == torch.bool:  # what a cast of the additive mask gives, which MPT relies on

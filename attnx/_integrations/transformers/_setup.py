@@ -5,9 +5,9 @@ attnx, and copy, pickle, replicate and switch back as they always do.
 """
 
 import functools
-import inspect
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -18,10 +18,12 @@ import attnx._integrations.transformers._version  # noqa: F401
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from attnx._core.errors import InvalidInputError
+from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
-from attnx._integrations.transformers._attend import attention_forward
+from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._hook import NAME, register_name
+from attnx._integrations.transformers._forward import follow_calls, needs_tensor_masks
+from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._t5 import adapt_t5
 
 _ADAPTERS: dict[str, tuple[str, Callable[[Any], None]]] = {
@@ -33,53 +35,102 @@ _ADAPTERS: dict[str, tuple[str, Callable[[Any], None]]] = {
     "transformers.models.falcon.modeling_falcon": ("FalconAttention", adapt_falcon),
 }
 _adapted: set[type] = set()
+# Models being built under the name, each with the ids of the configs that were given another one.
+_unfinished: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
-def prepare(model: nn.Module) -> None:
-    """Make the name work for this model, which may still be without its layers."""
+def request(model: PreTrainedModel) -> str | None:
+    """Answer a model that asks for attnx by name, with the attention that it is to use for the present.
+
+    A model under construction is built on its default attention, and switched once it has its layers. So
+    the name does just what enable does, also where only some parts can be reached.
+    """
     _register()
-    for module in model.modules():
-        for base in type(module).__mro__:
-            if base.__module__ in _ADAPTERS:
-                _adapt(base.__module__)
-        if type(module) in _adapted:
-            _rebind_forward(module)
-    if not list(model.children()) and _picks_layers_by_name(type(model)):
-        raise _unreachable(model)
+    is_built = bool(list(model.children()))
+    if not is_built and _bytecode.calls_post_init(type(model)):
+        configs = list(_config_tree(model.config))
+        _unfinished[model] = {id(x) for x in configs if x._attn_implementation not in (NAME, None)}
+        for config in configs:
+            if config._attn_implementation == NAME:
+                config._attn_implementation_internal = None
+        return None
+    _prepare(model)
+    if is_built and not _is_reached(model):  # set_attn_implementation asks for each part
+        return model.config._attn_implementation
+    return NAME
 
 
-def switch(model: nn.Module) -> None:
+def switch(model: nn.Module, except_configs: Collection[int] = ()) -> None:
+    """Set every part that attnx reaches to attnx, or refuse the model and change none of its settings."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if not any(isinstance(module, PreTrainedModel) for module in modules):
         raise InvalidInputError(
             f"model is a {type(model).__name__}, but must be a transformers model or hold one. "
             "For a plain PyTorch model, use attnx.patch()."
         )
-    prepare(model)
+    _register()
+    _prepare(model, except_configs)
     if not _is_reached(model):
-        raise _unreachable(model)
+        raise InvalidInputError(
+            f"attnx reaches no attention layer of {type(model).__name__}: none uses transformers' attention "
+            "interface or belongs to Bloom, MPT or Falcon. Leave it on its default attention; attnx.patch() "
+            "still takes over any calls it makes to torch's scaled_dot_product_attention."
+        )
     # Not set_attn_implementation, which skips Bloom, MPT and, in transformers 5.17, T5's two stacks.
-    configs = [(module, getattr(module, "config", None)) for module in modules]
-    configs = [(module, config) for module, config in configs if isinstance(config, PreTrainedConfig)]
-    reached = {id(config): config for module, config in configs if _is_reached(module)}
-    for config in reached.values():
-        config._attn_implementation_internal = NAME  # type: ignore[union-attr]
+    for module in modules:
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig) and id(config) not in except_configs and _is_reached(module):
+            config._attn_implementation_internal = NAME
+
+
+def _prepare(model: nn.Module, except_configs: Collection[int] = ()) -> None:
+    """Adapt the classes of the model's parts, or refuse a part that attnx cannot serve."""
+    for module in model.modules():
+        if id(getattr(module, "config", None)) not in except_configs:
+            _refuse_sparse_attention(model, module)
+        for base in type(module).__mro__:
+            if base.__module__ in _ADAPTERS:
+                _adapt(base.__module__)
+        if type(module) in _adapted:
+            _rebind_forward(module)
+        if isinstance(module, PreTrainedModel):
+            follow_calls(type(module))
+            if "_old_forward" in vars(module):
+                _rebind_forward(module)
+            if any(_bytecode.tests_mask_for_tensor(type(part)) for part in module.modules()):
+                needs_tensor_masks.add(type(module))
+
+
+def _refuse_sparse_attention(model: nn.Module, layer: nn.Module) -> None:
+    # Some families choose keys only in the layers that the config gives an indexer.
+    if getattr(layer, "indexer", layer) is None:
+        return
+    for keyword, reason in SPARSE_KEYWORDS.items():
+        if _bytecode.passes_keyword(type(layer), keyword):
+            raise InvalidInputError(
+                f"{type(layer).__name__} in {type(model).__name__} passes {keyword} to its attention, but "
+                f"{reason}"
+            )
+
+
+def _config_tree(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    yield config
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+            yield from _config_tree(part)
 
 
 @functools.cache
 def _register() -> None:
-    register_name()
+    """Register attnx's two functions, and have each model built under the name switched when it is done."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_mask)
     stock = PreTrainedModel.post_init
 
     @functools.wraps(stock)
     def post_init(model: Any) -> None:
-        if model.config._attn_implementation == NAME:
-            # A part without attention, such as a convolutional backbone, is no fault.
-            has_attention = any("Attention" in type(module).__name__ for module in model.modules())
-            if has_attention and not _is_reached(model):
-                raise _unreachable(model)
+        if model in _unfinished:
+            switch(model, _unfinished.pop(model))
         stock(model)
 
     PreTrainedModel.post_init = post_init  # type: ignore[method-assign, assignment]
@@ -94,7 +145,7 @@ def _adapt(modeling: str) -> None:
 
 
 def _rebind_forward(layer: nn.Module) -> None:
-    """An instance's own forward may have bound the class's before that was adapted."""
+    """Point an instance's own forward at its class's, which it may have bound before that was adapted."""
     if "_old_forward" in vars(layer):  # accelerate's device hooks
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
     elif "forward" in vars(layer):
@@ -104,33 +155,10 @@ def _rebind_forward(layer: nn.Module) -> None:
         )
 
 
-def _picks_layers_by_name(model_class: type) -> bool:
-    """Whether building it would end in a bare KeyError, from a table of attention classes without ours."""
-    names = getattr(sys.modules.get(model_class.__module__), "__dict__", {})
-    return any(name.endswith("ATTENTION_CLASSES") and NAME not in table for name, table in names.items())
-
-
 def _is_reached(model: nn.Module) -> bool:
     return any(_calls_attnx(type(module)) for module in model.modules())
 
 
 def _calls_attnx(layer_class: Any) -> bool:
     is_adapted = any(layer_class.forward is adapted.forward for adapted in _adapted)  # type: ignore[attr-defined]
-    return is_adapted or _uses_interface(layer_class)
-
-
-@functools.cache
-def _uses_interface(layer_class: type) -> bool:
-    """Read from the bytecode, since a class defined in a notebook has no source."""
-    bases = (base for base in layer_class.__mro__ if base not in PreTrainedModel.__mro__)
-    methods = (method for base in bases for method in vars(base).values() if inspect.isfunction(method))
-    codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods)
-    return any(code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
-
-
-def _unreachable(model: nn.Module) -> InvalidInputError:
-    return InvalidInputError(
-        f"attnx reaches no attention layer of {type(model).__name__}: none uses transformers' attention "
-        "interface or belongs to Bloom, MPT or Falcon. Leave it on its default attention; attnx.patch() "
-        "still takes over any calls it makes to torch's scaled_dot_product_attention."
-    )
+    return is_adapted or _bytecode.uses_interface(layer_class)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from attnx._api.positions import t5_relative_bias
-from attnx._integrations.transformers._hook import NAME
+from attnx._integrations.transformers._name import NAME
 
 
 def adapt_t5(attention: Any) -> None:
+    """Make the attention class build no [H, L, S] bias in models that are set to attnx."""
     stock_bias, stock_forward = attention.compute_bias, attention.forward
 
     @functools.wraps(stock_bias)

@@ -1,4 +1,4 @@
-"""Imported ahead of transformers' internals, so that an old release fails with a reason."""
+"""Refuses an old transformers with a reason. It is imported ahead of the internals that would be missing."""
 
 import transformers
 from packaging.version import Version

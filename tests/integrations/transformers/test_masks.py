@@ -1,9 +1,12 @@
 """Packing, masks that attnx has no option for, and masks that the model computes with."""
 
+import copy
+
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening
+from transformers import AttentionInterface, DataCollatorWithFlattening, LlamaForCausalLM
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import attnx
 from attnx._integrations.transformers import _attend
@@ -148,6 +151,34 @@ def test_model_code_sees_the_eager_mask(use):
     padding = batch("llama", "left")["attention_mask"]
     stock, ours = pair("llama")
     assert torch.equal(use(causal_mask(ours, padding)), use(causal_mask(stock, padding)))
+
+
+def test_a_layer_that_tests_for_a_tensor_gets_one():
+    class HidesTheThirdKey(LlamaAttention):
+        def forward(self, attention_mask, **kwargs):
+            if isinstance(attention_mask, torch.Tensor):
+                attention_mask = attention_mask.index_fill(3, torch.tensor([2]), -torch.inf)
+            return super().forward(attention_mask=attention_mask, **kwargs)
+
+    class Model(LlamaForCausalLM):
+        pass
+
+    stock = build("llama")
+    stock.__class__, stock.model.layers[0].self_attn.__class__ = Model, HidesTheThirdKey
+    assert_same_step(stock, attnx.enable(copy.deepcopy(stock)), batch("llama", "right"))
+
+
+def test_a_sink_for_each_query():
+    attention = AttentionInterface()[build("llama", "attnx").config._attn_implementation]
+    query, key, value = torch.randn(3, 2, 4, 6, 8).unbind()
+    sinks = torch.randn(2, 4, 6, 1, requires_grad=True)
+    weights = torch.cat([query @ key.mT, sinks], dim=3).softmax(3)[..., :-1]
+    expected = (weights @ value).transpose(1, 2)
+    actual, _ = attention(torch.nn.Module(), query, key, value, None, scaling=1.0, sinks=sinks)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.square().sum(), sinks) for out in (actual, expected))
+    )
 
 
 def test_a_write_to_the_mask_counts():

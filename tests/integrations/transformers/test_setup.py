@@ -130,6 +130,36 @@ def test_the_name_is_an_error_for_a_model_out_of_reach(config):
         transformers.AutoModel.from_config(config, attn_implementation="attnx")
 
 
+def settings(model):
+    parts = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
+    return [part.config._attn_implementation for part in parts]
+
+
+def test_the_name_leaves_a_part_out_of_reach_as_enable_does():
+    build_long_t5 = transformers.AutoModelForSeq2SeqLM.from_config
+    enabled = attnx.enable(build_long_t5(transformers.LongT5Config(**T5)))
+    named = build_long_t5(transformers.LongT5Config(**T5), attn_implementation="attnx")
+    assert settings(named) == settings(enabled) == ["attnx", "eager", "attnx"]
+
+
+def test_a_part_that_is_given_another_name_keeps_it():
+    config = transformers.CLIPConfig(text_config=IDS | ENCODER, vision_config=ENCODER)
+    names = {"": "attnx", "text_config": "attnx", "vision_config": "eager"}
+    model = transformers.AutoModel.from_config(config, attn_implementation=names)
+    assert settings(model) == ["attnx", "attnx", "eager"]
+
+
+def test_sparse_attention_is_refused_before_any_forward():
+    with torch.device("meta"):
+        config = transformers.DeepseekV32Config(num_hidden_layers=1)
+        model = transformers.DeepseekV32Model(config)
+        with pytest.raises(attnx.InvalidInputError, match="no sparse attention"):
+            attnx.enable(model)
+        assert "attnx" not in settings(model)
+        with pytest.raises(attnx.InvalidInputError, match="no sparse attention"):
+            transformers.AutoModel.from_config(config, attn_implementation="attnx")
+
+
 @pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), "t5-small"])
 def test_something_else_is_an_error(model):
     with pytest.raises(attnx.InvalidInputError, match="must be a transformers model"):

@@ -1,0 +1,166 @@
+"""Follows the calls of models and their parts, so that each part gets only the arguments meant for it.
+
+transformers hands a model's keyword arguments to whichever layers accept them: a vision tower gets the
+text's boundaries, and Bloom's layers get none. So attnx reads the boundaries where the model is called, and
+puts them into the mask of the tokens that they describe. From there they reach the right layers, also when
+a checkpoint runs a layer again.
+"""
+
+import functools
+import inspect
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from attnx._core.errors import InvalidInputError
+from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents
+from attnx._integrations.transformers._mask import Mask
+from attnx._integrations.transformers._name import NAME
+
+# The keyword under which a layer learns which of its options came from the model's caller.
+FROM_CALLER = "attnx_from_caller"
+_LAYER_OPTIONS = ("cu_seq_lens_q", "is_causal", "softcap", "s_aux", "sinks", "position_bias")
+_OTHER_SEQUENCES = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
+
+# Model classes whose code tells tensors from other masks, and so must get tensors.
+needs_tensor_masks: set[type] = set()
+
+
+@dataclass(eq=False)
+class Forward:
+    """One running call of a model, or of a part that is a model itself."""
+
+    config: Any
+    tokens: Tensor | None  # its ids or their embeddings; None for a part that takes no text
+    documents: Documents | None  # from its own arguments, or those of a model around it
+    wants_tensors: bool
+    has_cross_attention: bool
+
+    def is_over_tokens(self, config: Any, batch: int, length: int) -> bool:
+        """Whether a mask with this config and these queries is for this call's text."""
+        if self.tokens is None or batch != self.tokens.shape[0] or length != self.tokens.shape[1]:
+            return False
+        return config is None or config is self.config or config is _text_config(self.config)
+
+
+def _text_config(config: Any) -> Any:
+    return getattr(config, "text_config", config)
+
+
+_thread = threading.local()  # not a ContextVar, which torch.compile cannot trace
+
+
+def running_forward() -> Forward | None:
+    """The innermost call of a model on attnx in this thread."""
+    return getattr(_thread, "forward", None)
+
+
+def follow_calls(model_class: Any) -> None:
+    """Wrap the class's forward. For a model that is not set to attnx, the wrapper only passes the call on."""
+    stock = model_class.forward
+    if getattr(stock, "is_followed", False):  # inherited
+        return
+    parameters = list(inspect.signature(stock).parameters.values())[1:]
+    names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+    is_library_model = model_class.__module__.startswith("transformers.")
+
+    @functools.wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer = running_forward()
+        if outer is None and self.config._attn_implementation != NAME:
+            return stock(self, *args, **kwargs)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        call = _describe_call(self, names, arguments, outer, is_library_model)
+        if arguments.get("attention_mask") is not None and self.config._attn_implementation == NAME:
+            mask = _adapted(arguments["attention_mask"], call)
+            if "attention_mask" in kwargs:
+                kwargs["attention_mask"] = mask
+            else:
+                args = tuple(mask if x is arguments["attention_mask"] else x for x in args)
+        options = _LAYER_OPTIONS if outer is None else _LAYER_OPTIONS[:1]
+        given = tuple(name for name in options if kwargs.get(name) is not None and name not in names)
+        if given:
+            kwargs[FROM_CALLER] = kwargs.get(FROM_CALLER, ()) + given
+        _thread.forward = call
+        try:
+            result = stock(self, *args, **kwargs)
+        finally:
+            _thread.forward = outer
+        if outer is None or call.documents is not outer.documents:
+            _require_honoured(self, call.documents)
+        return result
+
+    vars(forward)["is_followed"] = True
+    model_class.forward = forward
+
+
+def _describe_call(
+    model: Any,
+    names: tuple[str, ...],
+    arguments: dict[str, Any],
+    outer: Forward | None,
+    is_library_model: bool,
+) -> Forward:
+    takes_text = "input_ids" in names or "input_ids" in arguments or "position_ids" in names
+    prefix = "" if takes_text else "decoder_"
+    tokens = _tokens(arguments, prefix)
+    documents = None if outer is None else outer.documents
+    if tokens is not None and (documents is None or documents.packing is None):
+        mask = arguments.get(f"{prefix}attention_mask")
+        positions = arguments.get(f"{prefix}position_ids") if documents is None else None
+        documents = Documents.from_arguments(arguments, tokens, positions, mask) or documents
+        if documents is None and is_library_model:
+            # Positions that the model makes up for its parts are no boundaries.
+            documents = Documents(tokens.shape[0], tokens.shape[1])
+    if takes_text and "decoder_input_ids" in names and model.config._attn_implementation == NAME:
+        _refuse_packed_pairs(model, arguments, documents)
+        documents = Documents(0, 0)
+    wants_tensors = type(model) in needs_tensor_masks or (outer is not None and outer.wants_tensors)
+    has_cross_attention = any(arguments.get(name) is not None for name in _OTHER_SEQUENCES)
+    return Forward(model.config, tokens, documents, wants_tensors, has_cross_attention)
+
+
+def _tokens(arguments: dict[str, Any], prefix: str) -> Tensor | None:
+    given = [arguments.get(prefix + name) for name in ("input_ids", "inputs_embeds")]
+    found = [x for x in given if isinstance(x, Tensor) and x.dim() >= 2]
+    return found[0] if found else None
+
+
+def _adapted(mask: Any, call: Forward) -> Any:
+    """A finished mask, or a dict of them, with the given boundaries and in the form that the model needs."""
+    documents, tokens = call.documents, call.tokens
+    is_pending = documents is not None and not documents.is_honoured and documents.packing is not None
+    is_pending = is_pending and tokens is not None and documents.fit(*tokens.shape[:2])  # type: ignore[union-attr]
+
+    def adapt(one: Any) -> Any:
+        if getattr(one, "ndim", None) != 4:
+            return one
+        if isinstance(one, Mask) and (is_pending or call.wants_tensors):
+            one = one.as_tensor()
+        return documents.narrowed(one) if is_pending and documents is not None else one
+
+    return {kind: adapt(x) for kind, x in mask.items()} if isinstance(mask, dict) else adapt(mask)
+
+
+def _refuse_packed_pairs(model: Any, arguments: dict[str, Any], documents: Documents | None) -> None:
+    targets = _tokens(arguments, "decoder_")
+    positions, mask = arguments.get("decoder_position_ids"), arguments.get("decoder_attention_mask")
+    packed_targets = (
+        None if targets is None else Documents.from_arguments(arguments, targets, positions, mask)
+    )
+    if any(x is not None and x.may_share_a_row() for x in (documents, packed_targets)):
+        raise InvalidInputError(
+            f"{type(model).__name__} was given a packed batch (cu_seq_lens_q, or position ids that restart), "
+            f"but nothing tells attnx which target belongs to which source. {PAD_INSTEAD}"
+        )
+
+
+def _require_honoured(model: Any, documents: Documents | None) -> None:
+    if documents is not None and not documents.is_honoured and documents.may_share_a_row():
+        raise InvalidInputError(
+            f"{type(model).__name__} was given a packed batch (cu_seq_lens_q, or position_ids that restart), "
+            f"but made no self-attention mask through attnx for its {documents.length} tokens, so the "
+            f"documents would see each other. {PAD_INSTEAD}"
+        )
