@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 from transformers import AttentionMaskInterface, PreTrainedModel, masking_utils
 
 import attnx
@@ -19,7 +19,7 @@ from benchmarks.architectures.inputs import Inputs, Sample, find_sample
 TOLERANCE = 2e-4  # of an output's largest value
 
 MATCHES, REFUSED, UNCHECKED, FAILED = "matches", "refused at enable", "not checked", "FAILED"
-AS_ALONE, MIXES = "as if alone", "mixed outside attention"
+AS_ALONE, AS_BLOCK_MASK = "as if alone", "as eager with a block mask"
 PACKING_REFUSED, NO_TEXT = "refused", "takes no packed text"
 
 
@@ -46,8 +46,6 @@ def check(architecture: str, on_ready: Any = lambda: None) -> Verdict:
         try:
             with torch.device("meta"):
                 skeleton = shrinking.build(architecture, *attempt, "eager")
-            if skeleton.num_parameters() > shrinking.MOST_PARAMETERS:
-                raise MemoryError(f"{skeleton.num_parameters()} parameters are left")
         except Exception as error:  # a shrunken config can be wrong in any way
             errors.append(error)
             continue
@@ -57,6 +55,8 @@ def check(architecture: str, on_ready: Any = lambda: None) -> Verdict:
         except Exception as error:
             return Verdict(FAILED, detail=describe(error))
         try:
+            if skeleton.num_parameters() > shrinking.MOST_PARAMETERS:
+                raise MemoryError(f"{skeleton.num_parameters()} parameters are left")
             eager = shrinking.random_model(architecture, *attempt)
             sample = find_sample(eager)
         except Exception as error:
@@ -104,7 +104,7 @@ def _compare(eager: PreTrainedModel, sample: Sample) -> Verdict:
     packed = NO_TEXT
     if "input_ids" in sample.text:
         outcomes = {_compare_packed(eager, ours, sample, with_offsets) for with_offsets in (False, True)}
-        packed = next(x for x in (MIXES, PACKING_REFUSED, AS_ALONE, NO_TEXT) if x in outcomes)
+        packed = next(x for x in (AS_BLOCK_MASK, PACKING_REFUSED, AS_ALONE, NO_TEXT) if x in outcomes)
     return Verdict(MATCHES, packed, " ".join(sample.media))
 
 
@@ -125,7 +125,7 @@ def _compare_packed(eager: PreTrainedModel, ours: PreTrainedModel, sample: Sampl
         if _distance([actual[index] for index in by_token], alone) <= TOLERANCE:
             return AS_ALONE
     _require_close("packed with offsets" if with_offsets else "packed by positions", actual, apart)
-    return MIXES
+    return AS_BLOCK_MASK
 
 
 @contextlib.contextmanager
@@ -156,7 +156,9 @@ def _spoiled_attention() -> Any:
 def _run(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
     """The floating-point outputs, without padded tokens, where a query may see no key."""
     torch.manual_seed(1)
-    leaves = tree_leaves(model(**copy.deepcopy(inputs)))
+    result = model(**copy.deepcopy(inputs))
+    # A few models return eager attention's weights unasked.
+    leaves = (x for path, x in tree_leaves_with_path(result) if "attentions" not in keystr(path))
     outputs = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
     masks = [inputs[name] for name in ("attention_mask", "decoder_attention_mask") if name in inputs]
     by_token = [x[real == 1] for real in masks for x in outputs if x.shape[:2] == real.shape]

@@ -52,16 +52,16 @@ class Sample(NamedTuple):
 def find_sample(model: PreTrainedModel) -> Sample:
     """The richest sample that the model runs on: with images or audio if possible, or else text alone."""
     parameters = inspect.signature(model.forward).parameters
-    error: Exception = ValueError(f"no known input among {list(parameters)[:3]}")
+    errors = []
     for media in [*_images(model, parameters), *_sounds(model, parameters), {}]:
         token = _setting(model.config, *_placeholder_names(media)) if media else None
-        placeholders = int(token is not None)
+        placeholders = 0 if token is None else getattr(model.config, "num_query_tokens", 1)
         for _ in range(2):
             sample = Sample(_text(model, parameters, token, placeholders), media)
             try:
                 model(**sample.plain())
-            except Exception as raised:  # a wrong guess can raise anything
-                error = raised
+            except Exception as error:  # a wrong guess can raise anything
+                errors.append(error)
                 # The model says how many placeholders the media need.
                 needed = re.search(r"tokens:? \d+, features:? (\d+)", str(error))
                 if not needed or int(needed[1]) > 1200:
@@ -69,7 +69,7 @@ def find_sample(model: PreTrainedModel) -> Sample:
                 placeholders = int(needed[1]) // 2
             else:
                 return sample
-    raise error
+    raise errors[0]
 
 
 def _placeholder_names(media: dict[str, Tensor]) -> tuple[str, str]:
@@ -113,6 +113,8 @@ def _images(model: PreTrainedModel, parameters: Any) -> Iterator[dict[str, Tenso
             yield {grid_name: torch.tensor([[1, 4, 4]] * 2), name: torch.randn(32, *shape)}
     elif "pixel_values" in parameters:
         sizes = {"image_sizes": torch.tensor([[height, width]] * 2)} if "image_sizes" in parameters else {}
+        if "qformer_input_ids" in parameters:
+            sizes = {"qformer_input_ids": torch.randint(5, 25, (2, WORDS))}
         for tiles in ((), (1,), (_setting(vision, "num_frames") or 2,)):
             yield sizes | {"pixel_values": torch.randn(2, *tiles, channels, height, width)}
 

@@ -12,29 +12,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
-WIDTH, HEADS, DEPTH, VOCABULARY = 64, 4, 4, 384
-FIRST_SPECIAL_TOKEN = 300
-MOST_PARAMETERS = 60_000_000
+DEPTH, VOCABULARY, FIRST_SPECIAL_TOKEN = 4, 384, 300
+MOST_PARAMETERS = 40_000_000
 
 _DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_|transformer_)?layers?|depth|num_blocks"
-# The most that a setting may be, by its name. The first pattern that fits counts.
-_LIMITS = {
-    r".*vocab_size.*": VOCABULARY,
-    r".*(key_value|kv)_heads|num_query_groups": HEADS // 2,
-    r"(.*_)?n?_?heads?": HEADS,
-    r"qk_(rope|nope)_head_dim|rotary_dim": WIDTH // HEADS // 2,
-    r".*head_(dim|size)|d_kv|kv_channels|d_head|dim_head": WIDTH // HEADS,
-    r".*(experts_per_tok.*|top_?k(_experts)?|selected_experts)": 2,
-    r"n_groups?|topk_group|.*_n_groups|.*shared_experts": 1,
-    r".*(_experts|expert_num)": 4,
-    r"image_size": 64,
-    r"max_source_positions": 32,
-    r"sliding_window(_size)?|attention_chunk_size|local_attention": 6,
-    r".*(lora_rank|d_state|state_size|chunk_size)": 16,
-    r"(first_k_dense_replace|num_dense_layers)": 1,
-    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
-    r".*(hidden_size|intermediate_size|hidden_dim|embed_dim|ffn_dim|d_model|d_ff|n_embd|_width).*": WIDTH,
-    r".*(embedding_size|embedding_dim|projection_dim|output_dim|proj_dim|mlp_dim|n_inner|d_inner)|dim": WIDTH,
+# Settings that some default configs leave empty, although the model needs them.
+_NEEDED = {
+    **{"vocab_size": VOCABULARY, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    **{"image_token_index": VOCABULARY - 1, "pad_token_id": 0, "vocabulary_map": {"<image>": VOCABULARY - 1}},
 }
 _HEADS_FIRST = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM")
 
@@ -42,15 +27,45 @@ _HEADS_FIRST = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
 class Recipe(NamedTuple):
     """How far to shrink. No one way suits every architecture, since settings depend on each other."""
 
+    head_size: int = 16
+    heads: int = 4
+    key_heads: int = 2
     cuts_depth: bool = True
     keeps: str = ""  # a pattern for the names of settings that stay as they are
-    groups_heads: bool = True
+
+    def limit(self, name: str) -> int | None:
+        """The most that a setting may be. The first pattern that fits its name counts."""
+        width = self.head_size * self.heads
+        limits = {
+            self.keeps: None,
+            r".*vocab(_size.*)?": VOCABULARY,
+            r".*(key_value|kv|kv_n)_heads|num_query_groups": self.key_heads,
+            r".*heads?": self.heads,
+            r"qk_(rope|nope)_head_dim|rotary_dim": self.head_size // 2,
+            r"mamba_d_head|mamba_head_?dim": 2 * self.head_size,
+            r"mamba_d_ssm": 2 * width,
+            r".*head_(dim|size)|d_kv|kv_channels|d_head|dim_head": self.head_size,
+            r".*(experts_per_tok.*|top_?k(_experts)?|selected_experts)|moe_k": 2,
+            r"n_groups?|topk_group|.*_n_groups|.*shared_experts|first_k_dense_replace|num_dense_layers": 1,
+            r".*(_experts|expert_num)": 4,
+            r"image_size": 64,
+            r"max_source_positions": 32,
+            r"sliding_window(_size)?|local_attention": 6,
+            r"attention_chunk_size": 64,
+            r".*(lora_rank|d_state|state_size|chunk_size)": 16,
+            r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+            r".*(hidden_size|intermediate_size|hidden_dim|embed_dim|ffn_dim|d_model|d_ff|n_embd).*": width,
+            r".*(embedding_size|(embedding|projection|output|proj|mlp|emb)_dim|[nd]_inner)": width,
+            r"dim|lru_width": width,
+        }
+        return next((limit for pattern, limit in limits.items() if re.fullmatch(pattern, name)), None)
 
 
 RECIPES = (
     Recipe(),
-    Recipe(groups_heads=False, keeps=r".*vocab_size.*|.*head_(dim|size)|rotary_dim|.*chunk_size"),
-    Recipe(cuts_depth=False, groups_heads=False),
+    Recipe(128, 2, 2, keeps=r".*head_(dim|size)|rotary_dim|rope_parameters"),  # the usual head size
+    Recipe(64, 2, 2),
+    Recipe(key_heads=4, cuts_depth=False, keeps=r".*vocab_size.*|image_size|.*chunk_size"),
     Recipe(keeps=r"(?!.*(intermediate|ffn|d_ff|vocab|expert|top_?k|group)).*"),
 )
 
@@ -68,13 +83,14 @@ def _class_names(architecture: str) -> list[str]:
     return list(dict.fromkeys(name if isinstance(name, str) else name[0] for name in found if name))
 
 
-def attempts(architecture: str) -> Iterator[tuple[str, Recipe]]:
+def attempts(architecture: str) -> list[tuple[str, Recipe]]:
     """The model classes and recipes to try, best first."""
-    return itertools.product(_class_names(architecture)[:2], RECIPES)
+    first, *others = _class_names(architecture)
+    return [(first, recipe) for recipe in RECIPES] + [(name, RECIPES[0]) for name in others[:1]]
 
 
 def build(architecture: str, class_name: str, recipe: Recipe, attention: str) -> PreTrainedModel:
-    """A model on the current default device, with no attention to its weights' values."""
+    """A model with transformers' initial weights, on the default device."""
     config_class = CONFIG_MAPPING[architecture]
     special_tokens = itertools.count(FIRST_SPECIAL_TOKEN)
     config = config_class(**_shrunk(config_class(), recipe, special_tokens))
@@ -93,7 +109,7 @@ def random_model(architecture: str, class_name: str, recipe: Recipe) -> PreTrain
                 continue
             if weight.dim() == 2 or (weight.dim() > 2 and weight[0].numel() > 1):
                 weight.normal_(0, (weight.shape[-1] if "expert" in name else weight[0].numel()) ** -0.5)
-            elif not weight.isfinite().all() or not 0.2 < weight.abs().max() < 100:
+            elif not weight.isfinite().all() or not 0.01 < weight.abs().max() < 100:
                 weight.uniform_(0.2, 0.6)  # gates and layer scales start shut
     return model.eval()
 
@@ -107,19 +123,26 @@ def _shrunk(config: PreTrainedConfig, recipe: Recipe, special_tokens: Iterator[i
     for name, value in settings.items():
         if isinstance(vars(config).get(name), PreTrainedConfig):
             settings[name] = _shrunk(vars(config)[name], recipe, special_tokens)
+        elif value is None and name in _NEEDED:
+            settings[name] = _NEEDED[name]
+        elif name == "per_layer_config" and value:
+            kept = ((layers.index(int(layer)), x) for layer, x in value.items() if int(layer) in layers)
+            settings[name] = {layer: {k: _limited(k, v, recipe) for k, v in x.items()} for layer, x in kept}
         elif re.fullmatch(_DEPTH, name) and type(value) is int:
             settings[name] = min(value, len(layers))
         elif re.search(r"(token_id|token_index|pad_index)$", name) and not keeps_vocabulary:
             is_too_large = any(x is not None and x >= FIRST_SPECIAL_TOKEN for x in tree_leaves(value))
             settings[name] = next(special_tokens) if is_too_large else value
-        elif name == "rope_parameters" and value and not re.fullmatch(recipe.keeps, "head_dim"):
-            settings[name] = _with_small_sections(value)
+        elif name == "rope_parameters" and value and not re.fullmatch(recipe.keeps, name):
+            settings[name] = _with_sections(value, recipe.head_size)
         elif isinstance(value, list) and len(value) == depth > DEPTH:
             settings[name] = [_limited(name, value[layer], recipe) for layer in layers]
         elif isinstance(value, list) and re.search("index|indices|layer", name) and len(layers) < depth:
             settings[name] = _renumbered(value, len(layers))
         else:
             settings[name] = _limited(name, value, recipe)
+    if "qk_rope_head_dim" in settings and settings.get("head_dim") == recipe.head_size:
+        settings["head_dim"] = settings["qk_rope_head_dim"]
     if len(layers) < depth:
         settings = {name: x for name, x in settings.items() if name not in ("stage_names", "out_features")}
     return settings
@@ -140,15 +163,12 @@ def _renumbered(layers: list[Any], depth: int) -> list[Any]:
 
 
 def _limited(name: str, value: Any, recipe: Recipe) -> Any:
-    if type(value) is not int or re.fullmatch(recipe.keeps, name):
-        return value
-    if not recipe.groups_heads and re.search("(key_value|kv)_heads", name):
-        return HEADS
-    return min(value, next((x for pattern, x in _LIMITS.items() if re.fullmatch(pattern, name)), value))
+    limit = recipe.limit(name) if type(value) is int else None
+    return value if limit is None else min(value, limit)
 
 
-def _with_small_sections(rope: dict[str, Any]) -> dict[str, Any]:
-    """Multimodal rotary positions split half of a head among three axes."""
-    half = int(WIDTH // HEADS * rope.get("partial_rotary_factor", 1)) // 2
+def _with_sections(rope: dict[str, Any], head_size: int) -> dict[str, Any]:
+    """Rotary settings whose three multimodal axes share half of a head of this size."""
+    half = int(head_size * rope.get("partial_rotary_factor", 1)) // 2
     sections = [half // 3, half // 3, half - 2 * (half // 3)]
     return rope | {"mrope_section": sections} if "mrope_section" in rope else rope

@@ -23,6 +23,10 @@ _REFUSED = SPARSE_KEYWORDS | {
     "head_mask": "attnx cannot mask heads. Zero those heads' columns of the output projection instead."
 }
 
+# Layer classes that transformers runs on eager attention alone, which never reads their is_causal. It can
+# therefore be wrong: BridgeTower's says True for images.
+eager_only_layers: set[type] = set()
+
 
 def attention_forward(
     module: nn.Module,
@@ -54,7 +58,8 @@ def attention_forward(
         options["relative_bias" if is_relative else "bias"] = bias
     if attention_mask is None:
         is_causal = kwargs.get("is_causal")
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if is_causal is None and type(module) not in eager_only_layers:
+            is_causal = getattr(module, "is_causal", False)
         attention_mask = _unpadded(query, key, bool(is_causal))
     packing = given_packing(kwargs, query.shape[2])
     if packing is not None:

@@ -86,11 +86,13 @@ class Documents:
         """Whether a mask or a model with [batch, length] queries can be over these tokens."""
         return bool(batch == self.batch and length == self.length)
 
-    def may_share_a_row(self) -> bool:
-        """Whether some row holds two documents. Positions that cannot be read count as one document."""
+    def may_share_a_row(self, if_unreadable: bool = False) -> bool:
+        """Whether some row holds two documents. `if_unreadable` is the answer for positions in a trace."""
         if self.packing is not None:
             return bool(self.packing.query_offsets.shape[0] - 1 > self.batch)
-        return self.restarts is not None and may_read(self.restarts) and bool(self.restarts.any())
+        if self.restarts is None:
+            return False
+        return bool(self.restarts.any()) if may_read(self.restarts) else if_unreadable
 
     def keep_apart(self, mask: Mask, q_offset: int | Tensor) -> None:
         """Narrow a self-attention mask over these tokens, in place. `q_offset` counts the cached keys."""

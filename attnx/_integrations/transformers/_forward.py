@@ -35,18 +35,22 @@ class Forward:
     config: Any
     tokens: Tensor | None  # its ids or their embeddings; None for a part that takes no text
     documents: Documents | None  # from its own arguments, or those of a model around it
+    is_tower: bool  # whether it lies beside the text model of a packed multimodal call
     wants_tensors: bool
     has_cross_attention: bool
+
+    def has_tower(self, config: Any) -> bool:
+        """Whether a part with this config is a tower. One may be a language model that is fed images."""
+        if self.is_tower or self.documents is None or not hasattr(self.config, "text_config"):
+            return self.is_tower
+        is_packed = self.documents.packing is not None or self.documents.restarts is not None
+        return is_packed and type(config) not in (type(self.config), type(self.config.text_config))
 
     def is_over_tokens(self, config: Any, batch: int, length: int) -> bool:
         """Whether a mask with this config and these queries is for this call's text."""
         if self.tokens is None or batch != self.tokens.shape[0] or length != self.tokens.shape[1]:
             return False
-        return config is None or config is self.config or config is _text_config(self.config)
-
-
-def _text_config(config: Any) -> Any:
-    return getattr(config, "text_config", config)
+        return config is None or config is self.config or config is getattr(self.config, "text_config", None)
 
 
 _thread = threading.local()  # not a ContextVar, which torch.compile cannot trace
@@ -60,11 +64,10 @@ def running_forward() -> Forward | None:
 def follow_calls(model_class: Any) -> None:
     """Wrap the class's forward. For a model that is not set to attnx, the wrapper only passes the call on."""
     stock = model_class.forward
-    if getattr(stock, "is_followed", False):  # inherited
+    if getattr(stock, "is_followed", False):
         return
     parameters = list(inspect.signature(stock).parameters.values())[1:]
     names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
-    is_library_model = model_class.__module__.startswith("transformers.")
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,14 +75,15 @@ def follow_calls(model_class: Any) -> None:
         if outer is None and self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        call = _describe_call(self, names, arguments, outer, is_library_model)
+        call = _describe_call(self, names, arguments, outer)
         if arguments.get("attention_mask") is not None and self.config._attn_implementation == NAME:
             mask = _adapted(arguments["attention_mask"], call)
             if "attention_mask" in kwargs:
                 kwargs["attention_mask"] = mask
             else:
                 args = tuple(mask if x is arguments["attention_mask"] else x for x in args)
-        options = _LAYER_OPTIONS if outer is None else _LAYER_OPTIONS[:1]
+        # A part gets its other options from the model around it, which knows what the part needs.
+        options = _LAYER_OPTIONS if outer is None else ("cu_seq_lens_q",)
         given = tuple(name for name in options if kwargs.get(name) is not None and name not in names)
         if given:
             kwargs[FROM_CALLER] = kwargs.get(FROM_CALLER, ()) + given
@@ -97,29 +101,54 @@ def follow_calls(model_class: Any) -> None:
 
 
 def _describe_call(
-    model: Any,
-    names: tuple[str, ...],
-    arguments: dict[str, Any],
-    outer: Forward | None,
-    is_library_model: bool,
+    model: Any, names: tuple[str, ...], arguments: dict[str, Any], outer: Forward | None
 ) -> Forward:
-    takes_text = "input_ids" in names or "input_ids" in arguments or "position_ids" in names
-    prefix = "" if takes_text else "decoder_"
-    tokens = _tokens(arguments, prefix)
+    """`names` are the parameters of the model's forward."""
+    takes_text = "input_ids" in names or "input_ids" in arguments or model.main_input_name == "inputs_embeds"
+    takes_text = takes_text or ("position_ids" in names and model.main_input_name == "input_ids")
+    prefix = "" if takes_text else "decoder_"  # as in a speech recogniser, whose only text is its target
+    is_tower = outer is not None and outer.has_tower(model.config)
+    tokens = None if is_tower else _tokens(arguments, prefix)
     documents = None if outer is None else outer.documents
-    if tokens is not None and (documents is None or documents.packing is None):
-        mask = arguments.get(f"{prefix}attention_mask")
-        positions = arguments.get(f"{prefix}position_ids") if documents is None else None
-        documents = Documents.from_arguments(arguments, tokens, positions, mask) or documents
-        if documents is None and is_library_model:
-            # Positions that the model makes up for its parts are no boundaries.
-            documents = Documents(tokens.shape[0], tokens.shape[1])
-    if takes_text and "decoder_input_ids" in names and model.config._attn_implementation == NAME:
-        _refuse_packed_pairs(model, arguments, documents)
+    if tokens is not None:
+        documents = _find_documents(model, arguments, prefix, tokens, documents)
+    if model.config._attn_implementation != NAME:
+        if tokens is not None and documents is not None:
+            documents.is_honoured = True  # or not, but that is up to this part's own attention
+    elif takes_text and "decoder_input_ids" in names and _has_targets(model, arguments):
+        _refuse_packed_pairs(model, names, arguments, documents)
         documents = Documents(0, 0)
-    wants_tensors = type(model) in needs_tensor_masks or (outer is not None and outer.wants_tensors)
-    has_cross_attention = any(arguments.get(name) is not None for name in _OTHER_SEQUENCES)
-    return Forward(model.config, tokens, documents, wants_tensors, has_cross_attention)
+    return Forward(
+        model.config,
+        tokens,
+        documents,
+        is_tower,
+        wants_tensors=type(model) in needs_tensor_masks or (outer is not None and outer.wants_tensors),
+        has_cross_attention=not takes_text or any(arguments.get(x) is not None for x in _OTHER_SEQUENCES),
+    )
+
+
+def _find_documents(
+    model: Any, arguments: dict[str, Any], prefix: str, tokens: Tensor, inherited: Documents | None
+) -> Documents | None:
+    """The boundaries of a model around this one, or else those in this one's arguments."""
+    if inherited is not None and inherited.packing is not None:
+        return inherited
+    positions = arguments.get(f"{prefix}position_ids") if inherited is None else None
+    own = Documents.from_arguments(arguments, tokens, positions, arguments.get(f"{prefix}attention_mask"))
+    if own is None and inherited is None and positions is None and _is_from_transformers(model):
+        # One document a row, so that the positions which it makes up for its parts count for nothing.
+        return Documents(tokens.shape[0], tokens.shape[1])
+    return inherited if own is None else own
+
+
+def _has_targets(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether it decodes a second text. BLIP-2 takes the arguments for one whatever its language model."""
+    return getattr(model.config, "is_encoder_decoder", False) or _tokens(arguments, "decoder_") is not None
+
+
+def _is_from_transformers(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers.")
 
 
 def _tokens(arguments: dict[str, Any], prefix: str) -> Tensor | None:
@@ -129,32 +158,37 @@ def _tokens(arguments: dict[str, Any], prefix: str) -> Tensor | None:
 
 
 def _adapted(mask: Any, call: Forward) -> Any:
-    """A finished mask, or a dict of them, with the given boundaries and in the form that the model needs."""
+    """A finished mask, or a dict of them, with the given offsets and in the form that the model needs."""
     documents, tokens = call.documents, call.tokens
-    is_pending = documents is not None and not documents.is_honoured and documents.packing is not None
-    is_pending = is_pending and tokens is not None and documents.fit(*tokens.shape[:2])  # type: ignore[union-attr]
+    if documents is not None:
+        is_pending = documents.packing is not None and not documents.is_honoured
+        if not (is_pending and tokens is not None and documents.fit(tokens.shape[0], tokens.shape[1])):
+            documents = None
 
     def adapt(one: Any) -> Any:
         if getattr(one, "ndim", None) != 4:
             return one
-        if isinstance(one, Mask) and (is_pending or call.wants_tensors):
+        if isinstance(one, Mask) and (documents is not None or call.wants_tensors):
             one = one.as_tensor()
-        return documents.narrowed(one) if is_pending and documents is not None else one
+        return one if documents is None else documents.narrowed(one)
 
     return {kind: adapt(x) for kind, x in mask.items()} if isinstance(mask, dict) else adapt(mask)
 
 
-def _refuse_packed_pairs(model: Any, arguments: dict[str, Any], documents: Documents | None) -> None:
-    targets = _tokens(arguments, "decoder_")
+def _refuse_packed_pairs(
+    model: Any, names: tuple[str, ...], arguments: dict[str, Any], sources: Documents | None
+) -> None:
+    """Refuse a packed call of a model from text to text."""
+    tokens = _tokens(arguments, "decoder_")
     positions, mask = arguments.get("decoder_position_ids"), arguments.get("decoder_attention_mask")
-    packed_targets = (
-        None if targets is None else Documents.from_arguments(arguments, targets, positions, mask)
-    )
-    if any(x is not None and x.may_share_a_row() for x in (documents, packed_targets)):
-        raise InvalidInputError(
-            f"{type(model).__name__} was given a packed batch (cu_seq_lens_q, or position ids that restart), "
-            f"but nothing tells attnx which target belongs to which source. {PAD_INSTEAD}"
-        )
+    targets = None if tokens is None else Documents.from_arguments(arguments, tokens, positions, mask)
+    for documents, keyword in ((sources, "position_ids"), (targets, "decoder_position_ids")):
+        # Positions that the model has no use for can only be meant as boundaries.
+        if documents is not None and documents.may_share_a_row(if_unreadable=keyword not in names):
+            raise InvalidInputError(
+                f"{type(model).__name__} was given a packed batch (cu_seq_lens_q, or {keyword} that "
+                f"restart), but nothing tells attnx which target belongs to which source. {PAD_INSTEAD}"
+            )
 
 
 def _require_honoured(model: Any, documents: Documents | None) -> None:

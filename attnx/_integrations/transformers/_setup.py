@@ -20,7 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from attnx._core.errors import InvalidInputError
 from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
-from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward
+from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._describe import describe_mask
 from attnx._integrations.transformers._forward import follow_calls, needs_tensor_masks
 from attnx._integrations.transformers._name import NAME
@@ -94,11 +94,20 @@ def _prepare(model: nn.Module, except_configs: Collection[int] = ()) -> None:
         if type(module) in _adapted:
             _rebind_forward(module)
         if isinstance(module, PreTrainedModel):
-            follow_calls(type(module))
-            if "_old_forward" in vars(module):
-                _rebind_forward(module)
-            if any(_bytecode.tests_mask_for_tensor(type(part)) for part in module.modules()):
-                needs_tensor_masks.add(type(module))
+            _prepare_model(module)
+
+
+def _prepare_model(model: PreTrainedModel) -> None:
+    """Follow the model's calls, and note what its code expects of masks."""
+    follow_calls(type(model))
+    if "_old_forward" in vars(model):
+        _rebind_forward(model)
+    part_classes = {type(part) for part in model.modules()}
+    if any(map(_bytecode.tests_mask_for_tensor, part_classes)):
+        needs_tensor_masks.add(type(model))
+    modeling = type(model).__module__
+    if modeling.startswith("transformers.") and not (model._supports_sdpa or model._supports_flash_attn):
+        eager_only_layers.update(x for x in part_classes if x.__module__ == modeling)
 
 
 def _refuse_sparse_attention(model: nn.Module, layer: nn.Module) -> None:

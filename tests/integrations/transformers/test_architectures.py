@@ -27,6 +27,10 @@ def test_the_command():
     assert "{'matches': 2, 'refused at enable': 1}" in run.stdout
 
 
+def test_a_layer_whose_causal_flag_is_wrong():
+    assert comparing.check("bridgetower").outcome == comparing.MATCHES
+
+
 @pytest.mark.parametrize(
     ("owner", "function", "case"), [(_describe, "_real_keys", "padded"), (Documents, "keep_apart", "packed")]
 )

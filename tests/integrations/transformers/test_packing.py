@@ -1,4 +1,4 @@
-"""Each document of a packed batch comes out as if alone, and the boundaries reach no other part of a model."""
+"""Each document of a packed batch comes out as if alone, and its boundaries reach no other part."""
 
 import copy
 
@@ -153,12 +153,7 @@ def test_an_audio_encoder_of_the_texts_length_is_not_packed():
     assert_close({"logits": packed.logits}, {"logits": torch.cat(alone, dim=1)})
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"cu_seq_lens_q": torch.tensor([0, LENGTH])}, {"is_causal": True}],
-    ids=lambda x: next(iter(x)),
-)
-def test_a_vision_tower_takes_none_of_the_texts_options(options):
+def llava():
     vision = transformers.SiglipVisionConfig(**ENCODER, image_size=16, patch_size=4)
     config = transformers.LlavaConfig(
         vision_config=vision,
@@ -166,10 +161,27 @@ def test_a_vision_tower_takes_none_of_the_texts_options(options):
         image_token_index=1,
         vision_feature_select_strategy="full",
     )
-    stock = transformers.LlavaForConditionalGeneration(config).eval()
+    torch.manual_seed(0)
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cu_seq_lens_q": torch.tensor([0, LENGTH])}, {"is_causal": True}],
+    ids=lambda x: next(iter(x)),
+)
+def test_a_vision_tower_takes_none_of_the_texts_options(options):
+    stock = llava()
     inputs = {"input_ids": torch.tensor([[5] + [1] * 16 + [6, 7]]), "pixel_values": torch.randn(1, 3, 16, 16)}
     ours = attnx.enable(copy.deepcopy(stock))
     assert_close({"logits": ours(**inputs, **options).logits}, {"logits": stock(**inputs).logits})
+
+
+def test_a_text_model_on_another_attention_is_left_to_it():
+    model = attnx.enable(llava())
+    model.config.text_config._attn_implementation = "sdpa"
+    inputs = collated(with_offsets=True) | {"use_cache": False}
+    assert_close({"logits": model(**inputs).logits}, {"logits": llava()(**inputs).logits})
 
 
 def test_a_layer_that_is_given_boundaries_of_its_own_honours_them():
