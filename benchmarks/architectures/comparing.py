@@ -98,14 +98,30 @@ def _compare(eager: PreTrainedModel, sample: Sample) -> Verdict:
     with _spoiled_attention():
         if _distance(_run(ours, sample.plain()), expected) <= 5 * TOLERANCE:
             return Verdict(UNCHECKED, detail="a fault in attention would not show in the output")
-    for side in ("right", "left") if sample.text else ():
-        if (expected := _run_if_possible(eager, sample.padded(side))) is not None:
-            _require_close(f"padded on the {side}", _run(ours, sample.padded(side)), expected)
+    note = _compare_padded(eager, ours, sample) if sample.text else ""
     packed = NO_TEXT
     if "input_ids" in sample.text:
         outcomes = {_compare_packed(eager, ours, sample, with_offsets) for with_offsets in (False, True)}
         packed = next(x for x in (AS_BLOCK_MASK, PACKING_REFUSED, AS_ALONE, NO_TEXT) if x in outcomes)
-    return Verdict(MATCHES, packed, " ".join(sample.media))
+    return Verdict(MATCHES, packed, " ".join(sample.media), note)
+
+
+def _compare_padded(eager: PreTrainedModel, ours: PreTrainedModel, sample: Sample) -> str:
+    """Returns a note if the reference had to be "sdpa"."""
+    note = ""
+    for side in ("right", "left"):
+        expected = _run_if_possible(eager, sample.padded(side))
+        if expected is None:
+            continue
+        actual = _run(ours, sample.padded(side))
+        if side == "left" and eager._supports_sdpa and not _distance(actual, expected) <= TOLERANCE:
+            # A padded query may see no key. Eager attention then averages all values, where "sdpa" and attnx
+            # give zeros, and a recurrent layer can carry that on to real tokens.
+            sdpa = copy.deepcopy(eager)
+            sdpa.set_attn_implementation("sdpa")
+            expected, note = _run(sdpa, sample.padded(side)), 'padded on the left, it matches "sdpa" instead'
+        _require_close(f"padded on the {side}", actual, expected)
+    return note
 
 
 def _compare_packed(eager: PreTrainedModel, ours: PreTrainedModel, sample: Sample, with_offsets: bool) -> str:

@@ -55,21 +55,26 @@ def find_sample(model: PreTrainedModel) -> Sample:
     errors = []
     for media in [*_images(model, parameters), *_sounds(model, parameters), {}]:
         token = _setting(model.config, *_placeholder_names(media)) if media else None
-        placeholders = 0 if token is None else getattr(model.config, "num_query_tokens", 1)
-        for _ in range(2):
-            sample = Sample(_text(model, parameters, token, placeholders), media)
+        counts = [0 if token is None else getattr(model.config, "num_query_tokens", 2)]
+        for placeholders in counts:
+            sample = Sample(_text(parameters, token, placeholders, media), media)
             try:
                 model(**sample.plain())
             except Exception as error:  # a wrong guess can raise anything
                 errors.append(error)
-                # The model says how many placeholders the media need.
-                needed = re.search(r"tokens:? \d+, features:? (\d+)", str(error))
-                if not needed or int(needed[1]) > 1200:
-                    break
-                placeholders = int(needed[1]) // 2
+                counts += _placeholders_needed(model, error) if len(counts) == 1 else []
             else:
                 return sample
     raise errors[0]
+
+
+def _placeholders_needed(model: PreTrainedModel, error: Exception) -> list[int]:
+    """What the model's complaint may mean for each example. It counts either features or their elements."""
+    found = re.search(r"tokens:? \d+, features:? (\d+)", str(error))
+    if found is None:
+        return []
+    count = int(found[1]) // 2
+    return [x for x in (count // model.get_input_embeddings().weight.shape[1], count) if 0 < x <= 600]
 
 
 def _placeholder_names(media: dict[str, Tensor]) -> tuple[str, str]:
@@ -77,14 +82,21 @@ def _placeholder_names(media: dict[str, Tensor]) -> tuple[str, str]:
     return f"{kind}_token_id", f"{kind}_token_index"
 
 
-def _text(model: PreTrainedModel, parameters: Any, token: int | None, placeholders: int) -> dict[str, Tensor]:
+def _text(
+    parameters: Any, token: int | None, placeholders: int, media: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Random words with the placeholders for the media among them, and whatever goes with each word."""
     text = {}
     if "input_ids" in parameters:
         text["input_ids"] = ids = torch.randint(5, 25, (2, WORDS + placeholders))
         if token is not None:
+            ids[ids == token] = 4
             ids[:, PADDING + 1 : PADDING + 1 + placeholders] = token
-            if "mm_token_type_ids" in parameters:
-                text["mm_token_type_ids"] = (ids == token).int()
+            text |= {
+                x: (ids == token).long() for x in ("mm_token_type_ids", "token_type_ids") if x in parameters
+            }
+        if media and "image_attention_mask" in parameters and "perceiver_embeddings" in parameters:
+            text["image_attention_mask"] = torch.ones(*ids.shape, 1, dtype=torch.bool)
     if "decoder_input_ids" in parameters:
         text["decoder_input_ids"] = torch.randint(5, 25, (2, TARGET_WORDS))
     if "bbox" in parameters:
@@ -111,12 +123,23 @@ def _images(model: PreTrainedModel, parameters: Any) -> Iterator[dict[str, Tenso
         frames = _setting(vision, "temporal_patch_size") or 1
         for shape in ((channels * frames * patch**2,), (channels, patch, patch)):
             yield {grid_name: torch.tensor([[1, 4, 4]] * 2), name: torch.randn(32, *shape)}
+    elif "aspect_ratio_ids" in parameters:
+        tiles = torch.ones(2, 1, vision.max_num_tiles, dtype=torch.long)
+        pixels = torch.randn(*tiles.shape, channels, height, width)
+        yield {"pixel_values": pixels, "aspect_ratio_ids": tiles[..., 0], "aspect_ratio_mask": tiles}
     elif "pixel_values" in parameters:
-        sizes = {"image_sizes": torch.tensor([[height, width]] * 2)} if "image_sizes" in parameters else {}
-        if "qformer_input_ids" in parameters:
-            sizes = {"qformer_input_ids": torch.randint(5, 25, (2, WORDS))}
+        extras = (
+            {"qformer_input_ids": torch.randint(5, 25, (2, WORDS))}
+            if "qformer_input_ids" in parameters
+            else {}
+        )
         for tiles in ((), (1,), (_setting(vision, "num_frames") or 2,)):
-            yield sizes | {"pixel_values": torch.randn(2, *tiles, channels, height, width)}
+            pixels = extras | {"pixel_values": torch.randn(2, *tiles, channels, height, width)}
+            yield pixels
+            if "image_sizes" in parameters:
+                yield pixels | {"image_sizes": torch.tensor([[height, width]] * 2)}
+    elif "flattened_patches" in parameters:
+        yield {"flattened_patches": torch.randint(1, 9, (2, 12, 2 + vision.patch_embed_hidden_size)).float()}
 
 
 def _sounds(model: PreTrainedModel, parameters: Any) -> Iterator[dict[str, Tensor]]:

@@ -20,6 +20,7 @@ _DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_|transformer_)?layers?|depth|num_
 _NEEDED = {
     **{"vocab_size": VOCABULARY, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     **{"image_token_index": VOCABULARY - 1, "pad_token_id": 0, "vocabulary_map": {"<image>": VOCABULARY - 1}},
+    **{"attn_layer_indices": [1], "prediction_length": 4, "num_key_value_heads": 2},
 }
 _HEADS_FIRST = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM")
 
@@ -42,12 +43,14 @@ class Recipe(NamedTuple):
             r".*(key_value|kv|kv_n)_heads|num_query_groups": self.key_heads,
             r".*heads?": self.heads,
             r"qk_(rope|nope)_head_dim|rotary_dim": self.head_size // 2,
-            r"mamba_d_head|mamba_head_?dim": 2 * self.head_size,
+            r"mamba_head_?dim": 2 * self.head_size,
             r"mamba_d_ssm": 2 * width,
             r".*head_(dim|size)|d_kv|kv_channels|d_head|dim_head": self.head_size,
             r".*(experts_per_tok.*|top_?k(_experts)?|selected_experts)|moe_k": 2,
             r"n_groups?|topk_group|.*_n_groups|.*shared_experts|first_k_dense_replace|num_dense_layers": 1,
             r".*(_experts|expert_num)": 4,
+            r"attn_layer_offset": 1,
+            r"mm_tokens_per_image|upsample_groups": 4,
             r"image_size": 64,
             r"max_source_positions": 32,
             r"sliding_window(_size)?|local_attention": 6,
@@ -125,6 +128,8 @@ def _shrunk(config: PreTrainedConfig, recipe: Recipe, special_tokens: Iterator[i
             settings[name] = _shrunk(vars(config)[name], recipe, special_tokens)
         elif value is None and name in _NEEDED:
             settings[name] = _NEEDED[name]
+        elif value is None and name == "head_dim":
+            settings[name] = recipe.head_size
         elif name == "per_layer_config" and value:
             kept = ((layers.index(int(layer)), x) for layer, x in value.items() if int(layer) in layers)
             settings[name] = {layer: {k: _limited(k, v, recipe) for k, v in x.items()} for layer, x in kept}
@@ -141,16 +146,32 @@ def _shrunk(config: PreTrainedConfig, recipe: Recipe, special_tokens: Iterator[i
             settings[name] = _renumbered(value, len(layers))
         else:
             settings[name] = _limited(name, value, recipe)
-    if "qk_rope_head_dim" in settings and settings.get("head_dim") == recipe.head_size:
-        settings["head_dim"] = settings["qk_rope_head_dim"]
+    _reconcile(settings, recipe)
     if len(layers) < depth:
         settings = {name: x for name, x in settings.items() if name not in ("stage_names", "out_features")}
     return settings
 
 
+def _reconcile(settings: dict[str, Any], recipe: Recipe) -> None:
+    """Correct, in place, the settings that follow from others."""
+    if (
+        set(settings.get("layer_types") or ()) in ({"linear_attention"}, {"mamba"})
+        and "num_attention_heads" in settings
+    ):
+        settings["layer_types"][-1] = "full_attention"  # a hybrid whose default has none
+    if "vision_output_dim" in settings and "intermediate_layers_indices" in settings:
+        settings["vision_output_dim"] = settings["hidden_size"] * (
+            1 + len(settings["intermediate_layers_indices"])
+        )
+    if "mamba_d_head" in settings:
+        settings["mamba_d_head"] = "auto"
+    if "qk_rope_head_dim" in settings and settings.get("head_dim") == recipe.head_size:
+        settings["head_dim"] = settings["qk_rope_head_dim"]
+
+
 def _layers_to_keep(settings: dict[str, Any], depth: int) -> list[int]:
     """The first layers, and the first of each kind."""
-    kinds = next((x for name, x in settings.items() if name.endswith(("layer_types", "block_type"))), None)
+    kinds = settings.get("layer_types") or settings.get("layers_block_type")
     firsts = {kinds.index(kind) for kind in kinds} if kinds and len(kinds) == depth else set()
     others = [layer for layer in range(depth) if layer not in firsts]
     return sorted([*firsts, *others[: max(0, (DEPTH if len(firsts) != 1 else 2) - len(firsts))]])
@@ -159,7 +180,7 @@ def _layers_to_keep(settings: dict[str, Any], depth: int) -> list[int]:
 def _renumbered(layers: list[Any], depth: int) -> list[Any]:
     if not all(type(layer) is int for layer in layers) or max(layers, default=0) < depth:
         return layers
-    return list(range(depth))[-len(layers) :]
+    return list(range(depth))[-min(len(layers), max(1, depth - 1)) :]
 
 
 def _limited(name: str, value: Any, recipe: Recipe) -> Any:

@@ -50,7 +50,9 @@ class Forward:
         """Whether a mask with this config and these queries is for this call's text."""
         if self.tokens is None or batch != self.tokens.shape[0] or length != self.tokens.shape[1]:
             return False
-        return config is None or config is self.config or config is getattr(self.config, "text_config", None)
+        # By class, since some models make a config for each layer.
+        text_config = getattr(self.config, "text_config", self.config)
+        return config is None or type(config) in (type(self.config), type(text_config))
 
 
 _thread = threading.local()  # not a ContextVar, which torch.compile cannot trace
