@@ -10,6 +10,7 @@ from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core.errors import InvalidInputError, SlowPathWarning, UnsupportedError
 from attnx._core.version import VERSION
+from attnx._cross_entropy import cross_entropy  # not late, since saved programs need its operators
 from attnx._integrations.transformers import enable, register_name
 from attnx._routing.forcing import use_backend
 from attnx._routing.registry import register_backend
@@ -44,7 +45,6 @@ _LATE_NAMES = {
     "feature_table": "_api.table",
     "patch": "_integrations.patch",
     "unpatch": "_integrations.patch",
-    "cross_entropy": "_cross_entropy",
     "tune": "_tools.tune",
 }
 _LATE_MODULES = ("compat", "distributed", "nn", "plugin")
@@ -52,7 +52,6 @@ _LATE_MODULES = ("compat", "distributed", "nn", "plugin")
 if TYPE_CHECKING:
     from attnx import compat, distributed, nn, plugin  # noqa: F401
     from attnx._api.table import feature_table
-    from attnx._cross_entropy import cross_entropy
     from attnx._integrations.patch import patch, unpatch
     from attnx._tools.tune import tune
 else:

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import attnx
@@ -103,6 +104,33 @@ def test_ruled_out_classes_and_huge_logits(logits, labels, backend):
     assert_right(logits, labels, backend, reduction="none")
 
 
+class NoSubnormals(TorchDispatchMode):
+    """Fails at an operator that makes a subnormal number, or that asks exp for one."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            is_small = result.abs() < torch.finfo(result.dtype).tiny
+            assert not (is_small if "exp_" in str(operator) else is_small & (result != 0)).any(), operator
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("weight", [1e-7, -0.5, 0, 65536])
+def test_a_confident_row_makes_no_subnormal_number_and_keeps_the_normal_ones(dtype, weight):
+    tiny = torch.finfo(dtype).tiny
+    logits = torch.linspace(0, 1.3 * math.log(tiny), 400, dtype=dtype)[None]
+    logits[0, -1] = -math.inf
+    labels, terms = torch.tensor([1]), torch.tensor([[0, weight, 0, 0]], dtype=dtype)
+    statistics, gradient = torch.zeros_like(terms), torch.zeros_like(logits)
+    with NoSubnormals():
+        blocks.write_statistics(logits, labels, statistics)
+        blocks.write_gradient(logits, labels, terms, gradient)
+    torch.testing.assert_close(statistics[:, 1], logits.logsumexp(1))
+    torch.testing.assert_close(gradient, weight * logits.exp(), rtol=1e-6, atol=5 * tiny * max(1, weight))
+    assert gradient[0, -1] == 0
+
+
 def test_ignored_rows_may_hold_anything(logits, labels, backend):
     expected = formula(logits, labels)
     logits[2] = math.nan
@@ -172,6 +200,7 @@ def test_compiles_whole(logits, labels, backend):
         ({"target": torch.zeros(3).long()}, r"target \[3\]"),
         ({"target": torch.zeros(2, 3)}, "class probabilities"),
         ({"target": torch.zeros(2, device="meta").long()}, "target is on meta"),
+        ({"input": torch.zeros(2, 3).to_sparse()}, "sparse or nested"),
         ({"reduction": "avg"}, "reduction is 'avg'"),
         ({"backend": "flash"}, "backend is 'flash'"),
         ({"label_smoothing": 1.5}, "label_smoothing is 1.5"),
