@@ -1,7 +1,6 @@
 """Attention as a module."""
 
 import functools
-import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,7 +73,10 @@ class DotProductAttention(torch.nn.Module):
                 f"strategy={strategy!r} and sequence_layout={sequence_layout!r} need a mesh. Pass mesh=."
             )
         if mesh is not None and layout == "thd":
-            raise InvalidInputError("A mesh takes no packed sequences. Use the layout bhsd, bshd or sbhd.")
+            raise InvalidInputError(
+                "A mesh takes no packed sequences. Give each sequence a batch entry of its own, in the layout "
+                "bhsd, bshd or sbhd, and hide its padding with an attn_mask [B, 1, 1, S]."
+            )
         self.softmax_scale = None if softmax_scale is None else checks.check_scale(softmax_scale, 1)
         self.dropout_p = checks.check_dropout(dropout_p)
         self.is_causal = checks.check_flag("is_causal", is_causal)
@@ -82,7 +84,9 @@ class DotProductAttention(torch.nn.Module):
         self.alibi = checks.check_flag("alibi", alibi)
         self.window = checks.check_window(window)
         self.softcap = checks.check_softcap(softcap)
-        self.deterministic = deterministic
+        self.deterministic = (
+            None if deterministic is None else checks.check_flag("deterministic", deterministic)
+        )
         self.backend = backend
         self.mesh = mesh
         self.strategy = strategy
@@ -160,15 +164,17 @@ class DotProductAttention(torch.nn.Module):
         if not query.dim() == key.dim() == value.dim() == len(self.layout):
             raise InvalidInputError(
                 f"query, key and value have shapes {[list(x.shape) for x in (query, key, value)]}, but the "
-                f"layout {self.layout} has {len(self.layout)} dimensions. Split the heads with .unflatten()."
+                f"layout {self.layout} has {len(self.layout)} dimensions. Split merged heads with "
+                ".unflatten(-1, (heads, -1)), and give the module the layout that results: [B, L, H * D] "
+                "becomes bshd."
             )
 
     def _options(self, query: Tensor, slopes: Tensor | None) -> dict[str, Any]:
         if self.alibi:
             if slopes is not None:
                 raise InvalidInputError("The module has alibi=True and the call alibi_slopes. Give only one.")
-            heads = operator.index(query.shape[self.layout.index("h")])
-            is_traced = is_tracing() or under_transform()
+            heads = query.shape[self.layout.index("h")]
+            is_traced = is_tracing() or torch.jit.is_tracing() or under_transform()
             slopes = (
                 positions.alibi_slopes(heads, device=query.device)
                 if is_traced
@@ -197,6 +203,6 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 @functools.cache
 def _slopes(heads: int, device: torch.device) -> Tensor:
-    """No buffer, which .bfloat16() would round and .to_empty() erase."""
+    """The standard slopes, made once. Not in a buffer, which .bfloat16() would round and .to_empty() erase."""
     with torch.inference_mode(False):  # a later call may train
         return positions.alibi_slopes(heads, device=device)

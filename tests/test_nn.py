@@ -106,3 +106,9 @@ def test_bad_calls(options, rank, arguments, message):
     x = torch.zeros([2] * rank)
     with pytest.raises(attnx.InvalidInputError, match=message):
         DotProductAttention(**options)(x, x, x, **arguments)
+
+
+@pytest.mark.parametrize("flag", ["is_causal", "alibi", "deterministic"])
+def test_a_flag_is_a_bool(flag):
+    with pytest.raises(TypeError, match=f"{flag} must be a bool"):
+        DotProductAttention(**{flag: "False"})

@@ -22,8 +22,8 @@ class Validity:
     def within(self, what: str, indices: Tensor, highest: int | Tensor, remedy: str) -> Tensor:
         """`indices`, [B] or [B, n], forced into [0, highest]."""
         clamped = indices.clamp(max=highest).clamp(min=0)  # type: ignore[arg-type]
-        is_sound = clamped == indices
-        if is_tracing() or not index_checks.may_read(indices):
+        is_sound = (indices >= 0) & (indices <= highest)
+        if is_tracing() or torch.jit.is_tracing() or not index_checks.may_read(indices):
             is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
             self.mask = is_sound if self.mask is None else self.mask & is_sound
         elif not is_sound.all():
@@ -53,7 +53,7 @@ class Cache(NamedTuple):
 
     def pages(self) -> Tensor:
         return (
-            torch.arange(len(self.keys), device=self.keys.device)[:, None]
+            torch.arange(self.keys.shape[0], device=self.keys.device)[:, None]
             if self.table is None
             else self.table
         )
@@ -71,22 +71,29 @@ class Cache(NamedTuple):
         positions = lengths[:, None] + torch.arange(keys.shape[1], device=keys.device)
         page_size, slots = self.keys.shape[1], positions % self.keys.shape[1]
         pages = self.pages().gather(1, positions // page_size)
-        pages = validity.within("A new token's page", pages, len(self.keys) - 1, "Assign it in block_table.")
+        pages = validity.within(
+            "A new token's page", pages, self.keys.shape[0] - 1, "Assign it in block_table."
+        )
         if (is_sound := validity.mask) is None:
             self.keys[pages, slots], self.values[pages, slots] = keys, values
             return
         # Leaving out rows would wait for the GPU. So an unsound sequence repeats a sound one's write or, if
         # there is none, writes back what is there.
-        source = torch.where(is_sound, torch.arange(len(keys), device=keys.device), is_sound.int().argmax())
+        source = torch.where(
+            is_sound, torch.arange(keys.shape[0], device=keys.device), is_sound.int().argmax()
+        )
         place, writes = (pages[source], slots[source]), is_sound.any()
         for cache, new in ((self.keys, keys), (self.values, values)):
-            cache[place] = torch.where(writes, new[source], cache[place])
+            # Not an assignment, in which torch.jit.trace would fix the shape of an example with a batch of 1.
+            cache.index_put_(place, torch.where(writes, new[source], cache[place]))
 
 
 def per_sequence(name: str, indices: Tensor, query: Tensor) -> Tensor:
     checks.check_tensor(name, indices, query, checks.INTEGER_DTYPES)
     if not checks.has_shape(indices, query.shape[:1]):
-        raise InvalidInputError(f"{name} has shape {list(indices.shape)}, but must be [B] = {[len(query)]}.")
+        raise InvalidInputError(
+            f"{name} has shape {list(indices.shape)}, but must be [B] = {[query.shape[0]]}."
+        )
     return indices
 
 
@@ -96,28 +103,42 @@ def find_cache(
     """The cache that `cache_batch_idx` (`rows`) or `block_table` describes."""
     if table is not None:
         checks.check_tensor("block_table", table, query, checks.INTEGER_DTYPES)
-        if table.dim() != 2 or len(table) != len(query):
+        if table.dim() != 2 or table.shape[0] != query.shape[0]:
             raise InvalidInputError(
-                f"block_table has shape {list(table.shape)}, but must be [{len(query)}, pages]."
+                f"block_table has shape {list(table.shape)}, but must be [{query.shape[0]}, pages]."
             )
         return Cache(keys, values, table)
     if rows is not None:
         rows = per_sequence("cache_batch_idx", rows, query)
-        rows = validity.within("cache_batch_idx", rows, len(keys) - 1, "It names a row of the cache.")
+        rows = validity.within("cache_batch_idx", rows, keys.shape[0] - 1, "It names a row of the cache.")
         return Cache(keys, values, rows[:, None])
-    if len(keys) < len(query):
-        raise InvalidInputError(f"q has {len(query)} sequences, but the cache {len(keys)}. Give each a row.")
-    return Cache(keys[: len(query)], values[: len(query)], None)
+    if keys.shape[0] < query.shape[0]:
+        raise InvalidInputError(
+            f"q has {query.shape[0]} sequences, but the cache {keys.shape[0]}. Give each a row."
+        )
+    return Cache(keys[: query.shape[0]], values[: query.shape[0]], None)
 
 
 def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) -> None:
+    if not query.dtype == cache.keys.dtype == cache.values.dtype:
+        _check_autocast_reconciles(query, cache)
     for name, new, old in (("k", keys, cache.keys), ("v", values, cache.values)):
         checks.check_tensor(name, new, query, (old.dtype,))
-        if new.dim() != 4 or new.shape != (len(query), keys.shape[1], *old.shape[2:]):
+        if new.dim() != 4 or new.shape != (query.shape[0], keys.shape[1], *old.shape[2:]):
             raise InvalidInputError(
-                f"{name} has shape {list(new.shape)}, but must be [{len(query)}, new tokens, {old.shape[2]}, "
+                f"{name} has shape {list(new.shape)}, but must be [{query.shape[0]}, new tokens, {old.shape[2]}, "
                 f"{old.shape[3]}] to fit q and the cache, with as many tokens in k as in v."
             )
+
+
+def _check_autocast_reconciles(query: Tensor, cache: Cache) -> None:
+    """Refuses differing dtypes, unless autocast will give the attention one."""
+    operands = (query, cache.keys, cache.values)
+    if len({x.dtype for x in checks.cast_for_autocast(*(x[:0] for x in operands))}) > 1:
+        raise InvalidInputError(
+            f"q, k_cache and v_cache have the dtypes {[x.dtype for x in operands]}, but must share one. Cast "
+            "q, k and v, or create the caches in their dtype: a cast copy of a cache would take the new tokens."
+        )
 
 
 class Rotary(NamedTuple):
@@ -138,7 +159,10 @@ class Rotary(NamedTuple):
         """[B, L, H, D] at positions that start at `first` [B], and rise by 1 a token if `advances`."""
         positions = first[:, None] + torch.arange(x.shape[1] if advances else 1, device=x.device)
         positions = validity.within(
-            "A token's position", positions, len(self.cos) - 1, "Lengthen rotary_cos."
+            "A token's position",
+            positions,
+            self.cos.shape[0] - 1,
+            "Compute rotary_cos and rotary_sin for more positions.",
         )
         cos, sin = (
             table[positions][:, :, None].to(accumulator_dtype(x.dtype)) for table in (self.cos, self.sin)
@@ -149,6 +173,6 @@ class Rotary(NamedTuple):
         else:
             real, imaginary = slice(0, half), slice(half, 2 * half)
         rotated = x.clone()
-        rotated[..., real] = x[..., real] * cos - x[..., imaginary] * sin
-        rotated[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
+        rotated[..., real].copy_(x[..., real] * cos - x[..., imaginary] * sin)  # no assignment: see append
+        rotated[..., imaginary].copy_(x[..., real] * sin + x[..., imaginary] * cos)
         return rotated

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from attnx._api.kvcache import kvcache_attention
+from attnx._api.positions import is_traced_size
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
+from attnx._core.call import MAX_LENGTH
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._runtime import checks
+from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.compat._cache import Cache, Rotary, Validity, check_new_tokens, find_cache, per_sequence
 
@@ -122,13 +125,11 @@ def flash_attn_varlen_func(
     """
     if block_table is not None:
         raise UnsupportedError(
-            "attnx takes no block_table with packed queries. Pad them on the left to one length, and call "
-            "flash_attn_with_kvcache."
+            "attnx takes no block_table with packed queries. For inference, pad each sequence's queries on the "
+            "left to one length, and call flash_attn_with_kvcache with cache_seqlens=cu_seqlens_k.diff()."
         )
-    # flash-attn takes `lengths.max()` as it is.
-    longest_q, longest_k = (int(n) if isinstance(n, Tensor) else n for n in (max_seqlen_q, max_seqlen_k))
     result = varlen_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, longest_q, longest_k,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, _length_bound(max_seqlen_q, q), _length_bound(max_seqlen_k, k),
         **_score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
         **_training_options(dropout_p, deterministic, return_attn_probs),
     )  # fmt: skip
@@ -214,10 +215,15 @@ def flash_attn_with_kvcache(
     if num_splits != 0:
         raise UnsupportedError(f"num_splits is {num_splits}, but attnx chooses its own splits. Pass 0.")
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
-        raise InvalidInputError("A block_table excludes cache_batch_idx and cache_leftpad. Pass it or them.")
+        raise InvalidInputError(
+            "A block_table excludes cache_batch_idx and cache_leftpad. Pass block_table[cache_batch_idx] in "
+            "place of the first. For the second, store each sequence from its first slot, without padding."
+        )
     _check_together(k=k, v=v, also_needed={"cache_seqlens": cache_seqlens})
     _check_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin, also_needed={"k": k})
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    is_interleaved = _flag("rotary_interleaved", rotary_interleaved)
+    return_lse = _flag("return_softmax_lse", return_softmax_lse)
     validity = Validity()
     cache = find_cache(q, k_cache, v_cache, cache_batch_idx, block_table, validity)
     if k is not None and v is not None:
@@ -228,7 +234,7 @@ def flash_attn_with_kvcache(
         padding = validity.within("cache_leftpad", padding, lengths, "cache_seqlens counts the padding too.")
     if k is not None and v is not None:
         if rotary_cos is not None and rotary_sin is not None:
-            rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+            rotary = Rotary(rotary_cos, rotary_sin, is_interleaved)
             rotary.check(q)
             q = rotary.rotate(q, lengths, options["is_causal"] or options["window"] is not None, validity)
             k = rotary.rotate(k, lengths, True, validity)
@@ -238,10 +244,10 @@ def flash_attn_with_kvcache(
         cache, lengths = cache.without_left_padding(padding), lengths - padding
     query, keys, values = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
     result: Any = kvcache_attention(
-        query, keys, values, lengths, block_table=cache.table, return_lse=bool(return_softmax_lse), **options
+        query, keys, values, lengths, block_table=cache.table, return_lse=return_lse, **options
     )
-    out = validity.spoil((result[0] if return_softmax_lse else result).transpose(1, 2)).contiguous()
-    return (out, validity.spoil(_as_flash_lse(result[1]))) if return_softmax_lse else out
+    out = validity.spoil((result[0] if return_lse else result).transpose(1, 2)).contiguous()
+    return (out, validity.spoil(_as_flash_lse(result[1]))) if return_lse else out
 
 
 def _cached_lengths(
@@ -254,12 +260,37 @@ def _cached_lengths(
     )
     if room < 0:
         raise InvalidInputError(f"k has too many tokens. {remedy}")
-    if isinstance(given, Tensor):
+    if isinstance(given, Tensor) and not is_traced_size(given):
         return validity.within("cache_seqlens", per_sequence("cache_seqlens", given, q), room, remedy)
-    length = cache.capacity if given is None else given
-    if not checks.is_integer(length) or not 0 <= length <= room:
+    length: Any = cache.capacity if given is None else given
+    if not (checks.is_integer(length) or is_traced_size(length)) or not 0 <= length <= room:
         raise InvalidInputError(f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {remedy}")
+    if is_traced_size(length) or is_traced_size(room):  # the graph must check its own sizes again
+        lengths = q.new_ones(q.shape[:1], dtype=torch.int32) * length
+        return validity.within("cache_seqlens", lengths, room, remedy)
     return q.new_full(q.shape[:1], length, dtype=torch.int32)
+
+
+def _length_bound(longest: int | Tensor, tokens: Tensor) -> int:
+    """`max_seqlen` as an integer. flash-attn also takes a tensor, such as `lengths.max()`."""
+    if not isinstance(longest, Tensor):
+        return longest
+    # A graph must not keep the example's value, and any upper bound will do.
+    if torch.jit.is_tracing():
+        return MAX_LENGTH
+    return tokens.shape[0] if is_tracing() else int(longest)
+
+
+def _flag(name: str, flag: Any) -> bool:
+    """The flag as a bool. As in flash-attn, None, 0, 1 and the bools of NumPy and torch will do."""
+    if isinstance(flag, Tensor) and (is_tracing() or torch.jit.is_tracing()):
+        raise UnsupportedError(
+            f"{name} is a tensor, and the traced graph would keep its present value. Pass a bool that is right "
+            "at every size, as causal=True is for one query too."
+        )
+    if isinstance(flag, bool | torch.SymBool) or flag not in (None, 0, 1):
+        return checks.check_flag(name, flag)
+    return bool(flag)
 
 
 def _check_together(also_needed: dict[str, object], **pair: object) -> None:
@@ -292,11 +323,16 @@ def _score_options(
     scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
+    if is_pair and any(isinstance(side, Tensor) and is_traced_size(side) for side in window_size):
+        raise UnsupportedError(
+            "window_size is computed from a size, which torch.jit.trace would fix at the example's. Pass the "
+            "model's own window, which may be wider than the sequence."
+        )
     if not is_pair or not all(checks.is_integer(side) for side in window_size):
         raise InvalidInputError(f"window_size is {window_size!r}, but must be two integers; -1 opens a side.")
     return {
         "scale": scale,
-        "is_causal": bool(causal),
+        "is_causal": _flag("causal", causal),
         "window": checks.check_window([None if side < 0 else side for side in window_size]),
         "softcap": None if checks.check_number("softcap", softcap) <= 0 else softcap,
         "alibi_slopes": slopes,
@@ -304,20 +340,22 @@ def _score_options(
 
 
 def _training_options(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
-    if return_attn_probs and dropout_p > 0:
+    return_lse = _flag("return_attn_probs", return_attn_probs)
+    if return_lse and checks.check_dropout(dropout_p) > 0:
         raise UnsupportedError(
             "With dropout, return_attn_probs asks for S_dmask, which attnx never stores. For the lse alone, "
-            "call attnx.scaled_dot_product_attention or attnx.varlen_attention with return_lse=True."
+            "pass return_lse=True to attnx.varlen_attention, or to attnx.scaled_dot_product_attention with "
+            "q, k and v as [B, H, L, D] and q_offset=S - L."
         )
     return {
         "dropout_p": dropout_p,
-        "deterministic": True if deterministic else None,
-        "return_lse": bool(return_attn_probs),
+        "deterministic": True if _flag("deterministic", deterministic) else None,
+        "return_lse": return_lse,
     }
 
 
 def _as_flash_lse(lse: Tensor) -> Tensor:
-    """flash-attn 2 gives +inf for a row that sees no key."""
+    """The lse with +inf for a row that sees no key, as flash-attn 2 gives it."""
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 

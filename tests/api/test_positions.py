@@ -73,3 +73,9 @@ def test_bad_head_counts(heads):
 def test_bad_tables(table, max_distance, message):
     with pytest.raises(attnx.InvalidInputError, match=message):
         attnx.t5_relative_bias(table, max_distance=max_distance)
+
+
+@pytest.mark.parametrize("flag", ["False", 0, None])
+def test_bidirectional_is_a_bool(flag):
+    with pytest.raises(TypeError, match="bidirectional must be a bool"):
+        attnx.t5_relative_bias(torch.zeros(32, 2), bidirectional=flag)

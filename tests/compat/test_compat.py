@@ -277,3 +277,43 @@ def test_what_is_not_honoured_is_refused(call, message):
 def test_bad_input(call, message):
     with pytest.raises(attnx.InvalidInputError, match=message):
         call()
+
+
+FLAGS = [
+    *((flash.flash_attn_func, name) for name in ("causal", "deterministic", "return_attn_probs")),
+    *((flash.flash_attn_with_kvcache, x) for x in ("causal", "rotary_interleaved", "return_softmax_lse")),
+]
+
+
+@pytest.mark.parametrize(("function", "flag"), FLAGS)
+def test_a_flag_is_a_bool_or_what_flash_attn_takes_for_one(function, flag):
+    x = torch.randn_like(X)
+    for wrong in ("False", "", 2, [False]):
+        with pytest.raises(TypeError, match=f"{flag} must be a bool"):
+            function(x, x, x, **{flag: wrong})
+    for given, meant in ((None, False), (0, False), (1, True), (torch.tensor(True), True)):
+        torch.testing.assert_close(function(x, x, x, **{flag: given}), function(x, x, x, **{flag: meant}))
+
+
+def test_an_append_in_another_dtype_is_refused_before_it_writes_unless_autocast_casts():
+    caches, new = torch.zeros(2, *X.shape, dtype=torch.bfloat16), torch.ones_like(X, dtype=torch.bfloat16)
+    with pytest.raises(attnx.InvalidInputError, match="Cast q, k and v"):
+        flash.flash_attn_with_kvcache(X, *caches, new, new, cache_seqlens=0)
+    assert not caches.any()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(flash.flash_attn_with_kvcache(X, *caches, new, new, cache_seqlens=0), new)
+    assert caches.all()
+
+
+def test_the_advice_for_packed_queries_with_a_block_table_gives_their_result():
+    q, caches, table = torch.randn(5, 4, 8), torch.randn(2, 4, 4, 2, 8), torch.tensor([[2, 0], [1, 3]])
+    offsets_k = torch.tensor([0, 7, 12])
+    keys, values = (torch.cat([x[table[0]].flatten(0, 1)[:7], x[table[1]].flatten(0, 1)[:5]]) for x in caches)
+    expected = flash.flash_attn_varlen_func(
+        q, keys, values, torch.tensor([0, 2, 5]), offsets_k, 3, 7, causal=True
+    )
+    padded = torch.cat([torch.zeros(1, 4, 8), q]).unflatten(0, (2, 3))
+    out = flash.flash_attn_with_kvcache(
+        padded, *caches, cache_seqlens=offsets_k.diff(), block_table=table, causal=True
+    )
+    torch.testing.assert_close(out.flatten(0, 1)[1:], expected)
