@@ -74,8 +74,8 @@ class DotProductAttention(torch.nn.Module):
             )
         if mesh is not None and layout == "thd":
             raise InvalidInputError(
-                "A mesh takes no packed sequences. Give each sequence a batch entry of its own, in the layout "
-                "bhsd, bshd or sbhd, and hide its padding with an attn_mask [B, 1, 1, S]."
+                "A mesh takes no packed sequences. Give each sequence a batch entry of its own, in the "
+                "layout bhsd, bshd or sbhd, and hide its padding with an attn_mask [B, 1, 1, S]."
             )
         self.softmax_scale = None if softmax_scale is None else checks.check_scale(softmax_scale, 1)
         self.dropout_p = checks.check_dropout(dropout_p)
@@ -203,6 +203,6 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 @functools.cache
 def _slopes(heads: int, device: torch.device) -> Tensor:
-    """The standard slopes, made once. Not in a buffer, which .bfloat16() would round and .to_empty() erase."""
+    """The standard slopes, made once. No buffer, which .bfloat16() would round and .to_empty() erase."""
     with torch.inference_mode(False):  # a later call may train
         return positions.alibi_slopes(heads, device=device)

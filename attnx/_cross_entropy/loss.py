@@ -1,6 +1,7 @@
 """The public call: its checks, its treatment of labels and its reductions."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -54,7 +55,8 @@ def cross_entropy(
     }
     for argument in (input, target, *options.values()):
         if isinstance(argument, Proxy):  # torch.fx records the call as one node
-            return argument.tracer.create_proxy("call_function", cross_entropy, (input, target), options)
+            node = argument.tracer.create_proxy("call_function", cross_entropy, (input, target), options)
+            return cast(Tensor, node)
     _check_tensors(input, target)
     _check_choice("reduction", reduction, ("mean", "sum", "none"))
     _check_choice("backend", backend, (None, "triton", "torch"))

@@ -14,6 +14,7 @@ from attnx._core.device import Device
 from attnx._core.spec import CallSpec, Feature, dtype_name
 from attnx._core.version import VERSION
 from attnx._routing import registry, tuning_file
+from attnx._routing.ranking import default_order
 from attnx._routing.registry import Assumptions
 from attnx._routing.tuning_file import Entry, Setup
 
@@ -29,7 +30,7 @@ class _Table:
     def __init__(self) -> None:
         self.path: str | None = None
         self.setups: list[Setup] | None = None
-        self.has_warned = False
+        self.warned_of: set[str] = set()
 
 
 _table = _Table()
@@ -74,7 +75,7 @@ def device_name(device: Device) -> str:
 def versions(
     device: Device, backends: Iterable[Backend], assume: Assumptions | None = None
 ) -> dict[str, str]:
-    """Of attnx, of torch, and of the libraries behind those of the backends that are installed."""
+    """The versions of attnx, of torch, and of the libraries behind those backends that are installed."""
     found = {"attnx": VERSION, "torch": str(torch.__version__)}
     for backend in backends:
         version, problem = registry.installation(backend, device, assume)
@@ -97,14 +98,48 @@ def find(spec: CallSpec, assume: Assumptions | None = None) -> Tuned | None:
     present = versions(spec.device, fitting, assume)
     for setup in setups:
         if present.items() <= setup["versions"].items():
-            return _explained(setup["calls"][kind], {backend.name for backend in fitting})
+            _warn_of_unknown_names(setup, kind)
+            return _explained(_by_backend(setup["calls"][kind], spec), {backend.name for backend in fitting})
     if not assume:
         name, version = next(x for x in present.items() if x not in setups[0]["versions"].items())
-        _warn_once(
+        _warn_of_file(
             f"The tuning file {_table.path} is stale: {name} is {version}, and was "
             f"{setups[0]['versions'].get(name, 'absent')} when {spec} was tuned. Run `attnx tune` again."
         )
     return None
+
+
+def _normalized(name: str) -> str:
+    return name.strip().lower()
+
+
+def _by_backend(entry: Entry, spec: CallSpec) -> Entry:
+    """The entry with backends' own names, where someone may have written a family or capitals.
+
+    A family stands for its members in their default order, but for those that the entry names themselves.
+    """
+    backends = default_order(spec)[0]
+    named = {_normalized(name) for name in (*entry["order"], *entry["failed"])}
+
+    def members(name: str) -> list[str]:
+        name = _normalized(name)
+        return [x for x in backends if x == name or (registry.family(x) == name and x not in named)]
+
+    failed = {member: fault for name, fault in entry["failed"].items() for member in members(name)}
+    order = dict.fromkeys(x for name in entry["order"] for x in members(name) if x not in failed)
+    return {**entry, "order": list(order), "failed": failed}
+
+
+def _warn_of_unknown_names(setup: Setup, kind: str) -> None:
+    entry, known = setup["calls"][kind], registry.known_names()
+    for name in (*entry["order"], *entry["failed"]):
+        # A plug-in that was timed and has since been removed is no mistake.
+        if _normalized(name) not in known and f"backend {name}" not in setup["versions"]:
+            _warn_once(
+                f"name {name}",
+                f"The tuning file {_table.path} names an unknown backend, {name!r}, for {kind!r}. attnx "
+                f"passes over it. The known names are {', '.join(known)}.",
+            )
 
 
 def _explained(entry: Entry, fitting: set[str]) -> Tuned | None:
@@ -123,15 +158,19 @@ def _setups() -> list[Setup]:
                 try:
                     _table.setups = tuning_file.read(_table.path)
                 except tuning_file.UnusableFileError as error:
-                    _warn_once(str(error))
+                    _warn_of_file(str(error))
         return _table.setups
 
 
-def _warn_once(problem: str) -> None:
+def _warn_of_file(problem: str) -> None:
+    _warn_once("file", f"{problem} Until then attnx uses its default order.")
+
+
+def _warn_once(subject: str, message: str) -> None:
     with _lock:
-        if not _table.has_warned:
-            _table.has_warned = True
-            warnings.warn(f"{problem} Until then attnx uses its default order.", RuntimeWarning, stacklevel=2)
+        if subject not in _table.warned_of:
+            _table.warned_of.add(subject)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def follow(path: str, additions: Sequence[Setup]) -> None:

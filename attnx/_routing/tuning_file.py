@@ -2,11 +2,12 @@
 
 import json
 import os
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from attnx._core.errors import InvalidInputError
+from attnx._core.files import check_replaceable, replace_file
 
 VARIABLE = "ATTNX_TUNING_FILE"
 FORMAT_VERSION = 1
@@ -52,18 +53,23 @@ def read(path: str) -> list[Setup]:
     return _read_document(path)["setups"]
 
 
+def _empty_document() -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "setups": []}
+
+
 def _read_document(path: str) -> dict[str, Any]:
-    def unusable(problem: str, remedy: str = "Delete it") -> UnusableFileError:
+    def unusable(problem: str, remedy: str = "Mend it, delete it if attnx wrote it") -> UnusableFileError:
         return UnusableFileError(
             f"The tuning file {path} {problem}. {remedy}, or name another in {VARIABLE}."
         )
 
     try:
-        with open(path, encoding="utf-8") as file:
-            document = json.load(file)
+        document = json.loads(Path(path).read_bytes())
     except OSError as error:
         raise unusable(f"cannot be read ({error.strerror})", "Check the path and its permissions") from error
     except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and not error.doc.strip():  # as mktemp or touch leave it
+            return _empty_document()
         raise unusable(f"is damaged ({error})") from error
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
@@ -118,31 +124,15 @@ def add(path: str, additions: Sequence[Setup]) -> None:
     """Merge into the file, creating it if need be. A file that cannot be read is left as it is."""
     import filelock  # imports asyncio
 
-    target = os.path.realpath(path)  # a link stays a link
+    target = os.path.realpath(path)  # every link to the file shares its lock
     try:
+        check_replaceable(target)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with filelock.FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):
-            document: dict[str, Any] = {"version": FORMAT_VERSION, "setups": []}
-            if os.path.exists(target):
-                document = _read_document(path)
-            _replace(target, document | {"setups": _merged(document["setups"], additions)})
+            document = _read_document(path) if os.path.exists(target) else _empty_document()
+            document["setups"] = _merged(document["setups"], additions)
+            replace_file(target, json.dumps(document, indent=2) + "\n")
     except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
         raise UnusableFileError(
             f"The tuning file {path} cannot be written ({error}). Name another in {VARIABLE}."
         ) from error
-
-
-def _replace(target: str, document: Mapping[str, object]) -> None:
-    """Readers take no lock, so they must find the old file or the new one, whole."""
-    draft = f"{target}.{os.getpid()}.tmp"
-    try:
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        if os.path.exists(target):
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    finally:
-        if os.path.exists(draft):
-            os.remove(draft)

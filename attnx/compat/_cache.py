@@ -126,8 +126,8 @@ def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) 
         checks.check_tensor(name, new, query, (old.dtype,))
         if new.dim() != 4 or new.shape != (query.shape[0], keys.shape[1], *old.shape[2:]):
             raise InvalidInputError(
-                f"{name} has shape {list(new.shape)}, but must be [{query.shape[0]}, new tokens, {old.shape[2]}, "
-                f"{old.shape[3]}] to fit q and the cache, with as many tokens in k as in v."
+                f"{name} has shape {list(new.shape)}, but must be [{query.shape[0]}, new tokens, "
+                f"{old.shape[2]}, {old.shape[3]}] to fit q and the cache, with as many in k as in v."
             )
 
 
@@ -137,7 +137,8 @@ def _check_autocast_reconciles(query: Tensor, cache: Cache) -> None:
     if len({x.dtype for x in checks.cast_for_autocast(*(x[:0] for x in operands))}) > 1:
         raise InvalidInputError(
             f"q, k_cache and v_cache have the dtypes {[x.dtype for x in operands]}, but must share one. Cast "
-            "q, k and v, or create the caches in their dtype: a cast copy of a cache would take the new tokens."
+            "q, k and v, or create the caches in their dtype. Casting a cache for the call would lose the "
+            "new tokens."
         )
 
 

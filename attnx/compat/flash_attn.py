@@ -125,8 +125,8 @@ def flash_attn_varlen_func(
     """
     if block_table is not None:
         raise UnsupportedError(
-            "attnx takes no block_table with packed queries. For inference, pad each sequence's queries on the "
-            "left to one length, and call flash_attn_with_kvcache with cache_seqlens=cu_seqlens_k.diff()."
+            "attnx takes no block_table with packed queries. For inference, pad each sequence's queries on "
+            "the left to one length, and call flash_attn_with_kvcache with cache_seqlens=cu_seqlens_k.diff()."
         )
     result = varlen_attention(
         q, k, v, cu_seqlens_q, cu_seqlens_k, _length_bound(max_seqlen_q, q), _length_bound(max_seqlen_k, k),
@@ -285,8 +285,8 @@ def _flag(name: str, flag: Any) -> bool:
     """The flag as a bool. As in flash-attn, None, 0, 1 and the bools of NumPy and torch will do."""
     if isinstance(flag, Tensor) and (is_tracing() or torch.jit.is_tracing()):
         raise UnsupportedError(
-            f"{name} is a tensor, and the traced graph would keep its present value. Pass a bool that is right "
-            "at every size, as causal=True is for one query too."
+            f"{name} is a tensor, and the traced graph would keep its present value. Pass a bool that is "
+            "right at every size, as causal=True is for one query too."
         )
     if isinstance(flag, bool | torch.SymBool) or flag not in (None, 0, 1):
         return checks.check_flag(name, flag)

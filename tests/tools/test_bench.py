@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import attnx
-from attnx._tools.bench import WORKLOADS, attnx_passes, make_inputs, median_ms, results, tables, timing
+from attnx._tools.bench import (
+    WORKLOADS,
+    Workload,
+    attnx_passes,
+    make_inputs,
+    median_ms,
+    results,
+    tables,
+    timing,
+)
 from attnx._tools.bench.contestant import CannotRun, Contestant, Side
 from attnx._tools.bench.flash_peers import fa2_passes, fa4_passes
 from attnx._tools.bench.reference import Reference, WrongResult
@@ -329,11 +338,43 @@ def test_bad_flags_are_refused_before_any_measuring(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"format": "other"}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{",
+        "[]",
+        pytest.param("[" * 100_000, id="deep"),
+        '{"format": "other"}',
+        '{"format": "attnx-bench-1"}',
+        '{"format": "attnx-bench-1", "workloads": {"mla": []}}',
+    ],
+)
 def test_a_foreign_file_is_not_loaded(text, tmp_path, capsys):
     (path := tmp_path / "results.json").write_text(text)
     assert main(["bench", "--load", str(path)]) == 2
     assert "attnx bench --json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_results_load_in_any_encoding(encoding, tmp_path, monkeypatch, capsys):
+    report = results.new_report(torch.device("cpu"))
+    report["workloads"] = {
+        name: results.completed(WORKLOADS["decode"], measured()) for name in ("custom", "mla")
+    }
+    (draft := tmp_path / "results.json.7.tmp").touch()  # as a killed run leaves it
+    results.save(report, path := tmp_path / "results.json")
+    assert not draft.exists()
+    path.write_text(path.read_text(), encoding=encoding)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["bench", "--load=~/results.json", "--brief", "--only", "Custom, MLA,"]) == 0
+    assert capsys.readouterr().out == tables.summary(report) + "\n"
+
+
+def test_a_worker_without_memory_for_its_inputs_says_so(capfd):
+    job = Job(Workload("huge", 1, 2**20, 1, 2**20, 1, 2**19, 1), torch.device("cpu"), Lineup())
+    ((_, result),) = run_jobs([job], workers=1, timeout_s=60)
+    assert "memory ran out" in result["failed"]
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.gpu

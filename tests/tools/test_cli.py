@@ -1,12 +1,17 @@
 import json
+import os
 import pkgutil
 import runpy
+import shlex
 import subprocess
 import sys
+import types
 
 import pytest
+import torch
 
 import attnx
+from attnx._routing import router
 from attnx._tools import cli
 from attnx._tools.cli import main
 
@@ -19,7 +24,7 @@ def run(capsys):
 
     def run(line):
         try:
-            code = main(line.split())
+            code = main(shlex.split(line))
         except SystemExit as exit:
             code = exit.code
         return code, *capsys.readouterr()
@@ -101,6 +106,20 @@ def test_explain_answers_for_another_card_and_says_when_nothing_fits(run):
         ("explain", "--shape"),
         ("explain --shape 1,2,3", "not four sizes"),
         ("explain --shape 1,2,0,8", "not four sizes"),
+        ("explain --shape 1/2,2,8,8", "not four sizes"),
+        ("explain --shape 1,2,4,096,0,8", "not four sizes"),
+        ("explain --shape 1,2,99999999999999999999,8", "not four sizes"),
+        ("explain --shape 99999999,99999,99999999,128", "smaller --shape"),
+        ("explain --shape 1,99999,99999999,8 --bias", "smaller --shape"),
+        ("explain --shape 99999,1,99999999,8 --mask float", "smaller --shape"),
+        ("explain --shape 1,2,999999999,8", "the limit is"),
+        ("explain --shape 1,2,8,8 --relative-bias 99999999999999999999", "not an integer"),
+        ("tune --shape 9999,99,99999,128", "needs at least"),
+        ("tune --shape 1,1,9999999,8 --bias", "needs at least"),
+        ("bench --shape 9999,99,99999,128", "needs at least"),
+        ("bench --shape 1,2,8,8 --timeout nan", "above 0"),
+        ("bench --only ,", "names nothing"),
+        ("explain --shape 1,2,8,8 --window 8,-1", "none for an open side"),
         ("explain --shape 1,2,8,8 --window 3", "not two sides"),
         ("explain --shape 1,2,8,8 --dropout 2", "dropout_p"),
         ("explain --shape 1,2,8,8 --backend flush", "Unknown backend 'flush'"),
@@ -111,3 +130,68 @@ def test_bad_input_gets_one_message_and_exit_code_2(line, message, run):
     code, out, err = run(line)
     assert (code, out, err.count("error:")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("--shape '(2, 4 / 2, 32, 16)'", ""),
+        ("--shape 'torch.Size([2, 4/2, 32, 16])'", ""),
+        ("--shape 2X4/2x32x16", ""),
+        ("--shape '2 4/2 32 16'", ""),
+        ("--dtype torch.BFloat16", "--dtype bf16"),
+        ("--dtype half --mask Bool", "--dtype fp16 --mask bool"),
+        ("--window '(8, None)'", "--window 8,none"),
+        ("--assume 'SDPA == None'", "--assume sdpa=none"),
+    ],
+)
+def test_values_are_taken_as_people_type_them(typed, plain, run):
+    line = "explain --device cpu --shape 2,4/2,32,16"
+    assert run(f"{line} {typed}") == (0, run(f"{line} {plain}")[1], "")
+
+
+def test_explain_takes_no_step_for_each_sequence_or_head(run):
+    assert "B=2000000000 " in run("explain --device cpu --shape 2000000000,1,1/9,8 --padding")[1]
+    assert "H=2000000000 " in run("explain --device cpu --shape 1,2000000000,1,8 --alibi --learned-slopes")[1]
+
+
+def test_memory_that_runs_out_later_is_a_refusal_too(run, monkeypatch):
+    monkeypatch.setattr(attnx, "feature_table", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    code, _, err = run("table")
+    assert (code, "Memory ran out" in err) == (2, True)
+
+
+@pytest.mark.parametrize("line", ["--help", "--version", "explain --help", "doctor --device sm_90"])
+def test_buffered_output_into_a_closed_pipe_leaves_nothing_to_fail_at_exit(line, run, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:  # closing it flushes, as Python's exit does
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert run(line) == (1, "", "")
+
+
+@pytest.fixture
+def run_script(run, monkeypatch, tmp_path):
+    """`run` in an empty folder, with whatever `attnx run` changes in the process put back."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    handlers, observers = [], router.observers.copy()
+    at_exit = types.SimpleNamespace(register=handlers.append, unregister=handlers.remove)
+    monkeypatch.setattr("attnx._tools.cli.run.atexit", at_exit)
+    yield run
+    router.observers[:] = observers
+    attnx.unpatch()
+
+
+@pytest.mark.parametrize("error", ["BrokenPipeError", "ImportError", "FileNotFoundError", "MemoryError"])
+def test_a_scripts_own_error_keeps_its_traceback(error, run_script, tmp_path):
+    (tmp_path / "train.py").write_text(f"raise {error}('mine')", encoding="utf-8-sig")
+    code, _, err = run_script("run -- train.py")
+    assert (code, 'train.py", line 1' in err, err.splitlines()[-1]) == (1, True, f"{error}: mine")
+
+
+@pytest.mark.parametrize("line", ["run .", "run -m json.missing", "run -m json", "run python train.py"])
+def test_what_cannot_be_started_is_refused(line, run_script):
+    code, _, err = run_script(line)
+    assert (code, len(err.splitlines()), "Give a script's path" in err) == (2, 1, True)

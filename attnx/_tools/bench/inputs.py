@@ -63,11 +63,20 @@ def make_inputs(workload: Workload, device: torch.device | str) -> Inputs:
     def learned(tensor: Tensor) -> Tensor:
         return tensor.requires_grad_(w.trains)
 
-    counts = w.key_counts()
-    key_counts = torch.tensor(counts, dtype=torch.int32, device=device)
+    # Without data, nothing may take a Python step for each sequence or head: there can be billions.
+    has_data = device.type != "meta"
+    if has_data or w.documents is not None:
+        counts = w.key_counts()
+        key_counts = torch.tensor(counts, dtype=torch.int32, device=device)
+        offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+    else:
+        key_counts, offsets = (torch.empty(w.batch + n, dtype=torch.int32, device=device) for n in (0, 1))
+    slopes = None
+    if w.alibi:
+        slopes = alibi_slopes(w.heads, device=device) if has_data else normal(w.heads).float()
     block_table, key_shape = None, (w.batch, w.kv_heads, w.kv_len)
     if w.page_size is not None:
-        block_table = _scattered_pages(counts, w.kv_len, w.page_size)
+        block_table = _scattered_pages(w.key_counts(), w.kv_len, w.page_size)
         key_shape = (int(block_table.max()) + 1, w.kv_heads, w.page_size)
     return Inputs(
         workload=w,
@@ -76,13 +85,13 @@ def make_inputs(workload: Workload, device: torch.device | str) -> Inputs:
         value=learned(by_heads(*key_shape, w.value_size)),
         d_out=by_heads(w.batch, w.heads, w.q_len, w.value_size),
         key_counts=key_counts,
-        offsets=torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device),
+        offsets=offsets,
         padding=torch.arange(w.kv_len, device=device) < key_counts.view(-1, 1, 1, 1) if w.padding else None,
         block_table=None if block_table is None else block_table.to(device),
         bias=learned(normal(1, w.heads, w.q_len, w.kv_len)) if w.bias else None,
         # In float32, as attnx.t5_relative_bias gives it.
         relative_bias=None if w.radius is None else learned(normal(w.heads, 2 * w.radius + 1).float()),
-        alibi_slopes=alibi_slopes(w.heads, device=device) if w.alibi else None,
+        alibi_slopes=slopes,
         sinks=learned(normal(w.heads)) if w.sinks else None,
     )
 

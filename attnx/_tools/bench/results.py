@@ -1,7 +1,6 @@
 """The benchmark's results as JSON data: the measurements, and what follows from them."""
 
 import json
-import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from attnx._core.device import probe
 from attnx._core.errors import InvalidInputError
+from attnx._core.files import replace_file
 from attnx._core.version import VERSION
 from attnx._tools.bench.contestant import Side
 from attnx._tools.bench.flash_peers import installed_version
@@ -86,17 +86,18 @@ def failures(report: Json) -> list[str]:
 
 
 def save(report: Json, path: Path) -> None:
-    """Atomically, so that a run that is cut short leaves the workloads that it finished."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    draft.write_text(json.dumps(report, indent=1) + "\n")
-    draft.replace(path)
+    """Writes the report atomically, so that a run that is cut short leaves the workloads that it finished."""
+    try:
+        replace_file(path, json.dumps(report, indent=1) + "\n")
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {path} ({error}). Name another file.") from error
 
 
 def load(path: Path) -> Json:
     remedy = "Give a file that `attnx bench --json` wrote."
     try:
-        report = json.loads(path.read_text())
-    except (OSError, ValueError) as error:
+        report = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"Cannot read {path}: {error}. {remedy}") from error
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise InvalidInputError(f"{path} is not in the format {FORMAT}. {remedy}")

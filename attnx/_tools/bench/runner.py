@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
+from attnx._tools.bench.memory import GIB, total_bytes
 from attnx._tools.bench.worker import Job, Message, work
 
-GIB = 2**30
 _GPU_BYTES_PER_WORKER = 3 * GIB  # a CUDA context, the inputs, and a step in linear memory
 _HOST_BYTES_PER_WORKER = 3 * GIB
 _SHARE_FOR_QUADRATIC = 0.25  # of the GPU's memory, for all the dense masks that are in use at once
 
 
 def _gpu_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return (total_bytes(device) or 0) if device.type == "cuda" else 0
 
 
 def default_workers(device: torch.device) -> int:
-    if device.type != "cuda" or not hasattr(os, "sysconf"):
+    host_bytes = total_bytes(torch.device("cpu"))
+    if device.type != "cuda" or host_bytes is None:
         return 1
-    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = (_gpu_bytes(device) // _GPU_BYTES_PER_WORKER, host_bytes // _HOST_BYTES_PER_WORKER)
     return max(1, min(*limits, 2 * (os.cpu_count() or 1)))
 

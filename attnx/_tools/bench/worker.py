@@ -17,6 +17,7 @@ from attnx._tools.bench import timing
 from attnx._tools.bench.contestant import CannotRun, Contestant, Passes
 from attnx._tools.bench.flash_peers import flash_contestants
 from attnx._tools.bench.inputs import make_inputs
+from attnx._tools.bench.memory import is_out_of_memory
 from attnx._tools.bench.ours import attnx_contestants
 from attnx._tools.bench.reference import Reference
 from attnx._tools.bench.selection import Lineup
@@ -49,6 +50,22 @@ class Job(NamedTuple):
 
 
 def work(job: Job, runner: Connection) -> None:
+    """The worker's whole life. It ends quietly when the runner does."""
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            _measure(job, runner)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            runner.send(
+                (Message.FACTS, {"failed": "memory ran out. Give a smaller --shape or fewer --jobs."})
+            )
+        timing.free_memory()
+        runner.send((Message.DONE, None))
+        runner.recv()  # an exit tears down a CUDA context, which would disturb the next worker's timing
+
+
+def _measure(job: Job, runner: Connection) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other workers use the other cores
     if job.device.type == "cuda":
         torch.set_num_threads(1)
@@ -58,12 +75,6 @@ def work(job: Job, runner: Connection) -> None:
     runner.send((Message.WARM, None))
     runner.recv()
     contest.time()
-    del contest
-    timing.free_memory()
-    runner.send((Message.DONE, None))
-    # An exit tears down a CUDA context, which would disturb the next worker's timing.
-    with contextlib.suppress(EOFError):
-        runner.recv()
 
 
 class _Contest:

@@ -16,17 +16,29 @@ import attnx
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
     try:
-        code = arguments.run_command(arguments)
-        sys.stdout.flush()
-        return code
-    except (attnx.InvalidInputError, attnx.UnsupportedError) as error:
-        print(f"attnx: error: {error}", file=sys.stderr)
-        return 2
+        try:
+            arguments = build_parser().parse_args(argv)
+            return arguments.run_command(arguments)
+        finally:  # also after --help, which exits
+            if sys.stdout is not None and not sys.stdout.closed:  # a script may have closed it
+                sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
         return 1
+    except (attnx.InvalidInputError, attnx.UnsupportedError, OSError) as error:
+        return _refuse(str(error))
+    except (RuntimeError, MemoryError) as error:
+        from attnx._tools.bench.memory import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        return _refuse(f"Memory ran out. Free some, or give a smaller --shape. {error}")
+
+
+def _refuse(message: str) -> int:
+    print(f"attnx: error: {message}", file=sys.stderr)
+    return 2
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,12 +1,17 @@
 """Flags that several commands share."""
 
 import argparse
+import contextlib
+import math
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+from attnx._api.explain import explain
 from attnx._core.call import Window
 from attnx._core.device import default_torch_device, find_device
 from attnx._core.errors import InvalidInputError
@@ -16,10 +21,14 @@ if TYPE_CHECKING:
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
-    **dict.fromkeys(("fp16", "float16"), torch.float16),
-    **dict.fromkeys(("fp32", "float32"), torch.float32),
-    **dict.fromkeys(("fp64", "float64"), torch.float64),
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    **dict.fromkeys(("fp64", "float64", "double"), torch.float64),
 }
+
+_LARGEST = 2**31 - 1
+_MOST_SECONDS = 10**6  # its milliseconds fit in 32 bits
+_MOST_ELEMENTS = 2**59  # torch counts a tensor's bytes in 63 bits
 
 # The flags of a call, by the field of Workload that each sets. None of them has a default of its own.
 _OPTION_FIELDS = (
@@ -29,36 +38,75 @@ _OPTION_FIELDS = (
 
 
 def integer_from(least: int) -> Callable[[str], int]:
+    """A parser of integers from `least` to the largest of 32 bits."""
+
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least {least}")
-        return int(text)
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= _LARGEST:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} to {_LARGEST}")
 
     return parse
 
 
+def checked_timeout(seconds: float) -> float:
+    """The value of --timeout, cut to what the system's timers can count."""
+    if not 0 < seconds < math.inf:
+        raise InvalidInputError(f"--timeout is {seconds}, but must be a number of seconds above 0.")
+    return min(seconds, _MOST_SECONDS)
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
+
+
+def words(text: str) -> list[str]:
+    """The names in a list with commas or spaces between them, in lower case."""
+    if found := text.lower().replace(",", " ").split():
+        return found
+    raise argparse.ArgumentTypeError(f"{text!r} names nothing")
+
+
+def file_path(text: str) -> Path:
+    """A path with ~ expanded, which a shell leaves alone in --flag=~/name."""
+    return Path(os.path.expanduser(text))
+
+
+def _dtype_name(text: str) -> str:
+    return word(text).removeprefix("torch.")
+
+
+def _items(text: str, separators: str) -> list[str]:
+    """The parts of a list that may have brackets and spaces, as when it is pasted from Python."""
+    return re.split(rf"\s*[{separators}]\s*|\s+", word(text).removeprefix("torch.size").strip("()[] "))
+
+
 def _shape(text: str) -> list[tuple[int, int]]:
-    size = r"[1-9]\d*"
-    if not re.fullmatch(rf"{size}(,{size}(/{size})?){{3}}", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not four sizes of at least 1, as in 2,16,4096,128 or 1,32/8,1/8192,128"
-        )
-    return [(int(part.split("/")[0]), int(part.split("/")[-1])) for part in text.split(",")]
+    items = [item.split("/") for item in _items(re.sub(r"\s*/\s*", "/", text), ",x*\N{MULTIPLICATION SIGN}")]
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        sizes = [[integer_from(1)(size) for size in item] for item in items]
+        if len(sizes) == 4 and len(sizes[0]) == 1 and max(map(len, sizes)) <= 2:
+            return [(item[0], item[-1]) for item in sizes]
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not four sizes from 1 to {_LARGEST}, as in 2,16,4096,128 or 1,32/8,1/8192,128"
+    )
 
 
 def _window(text: str) -> Window:
-    match = re.fullmatch(r"(\d+|none|),(\d+|none|)", text.lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not two sides of at least 0, as in 1023,0 or 256,none")
-    left, right = (int(side) if side.isdecimal() else None for side in match.groups())
+    sides = _items(text, ",")
+    if len(sides) != 2 or not all(re.fullmatch(r"\d+|none|", side) for side in sides):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not two sides of at least 0, as in 1023,0. Write none for an open side: 256,none"
+        )
+    left, right = (min(int(side), _LARGEST) if side.isdecimal() else None for side in sides)
     return left, right
 
 
 def _assumption(text: str) -> tuple[str, str | None]:
-    name, equals, version = text.partition("=")
+    name, equals, version = text.replace("==", "=").partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} has no version. Give flash.fa2=2.8.3, or flash=none")
-    return name, None if version.lower() == "none" else version
+    return word(name), None if word(version) == "none" else version.strip()
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +131,13 @@ def add_call_flags(parser: argparse.ArgumentParser, required: bool) -> argparse.
         metavar="B,H[/Hkv],L[/S],D[/Dv]",
         help="batch, heads, length and head size; after a slash, the size for keys or values",
     )
-    add("--dtype", choices=_DTYPES, help="default: bf16 on a GPU, else fp32")
+    add(
+        "--dtype",
+        type=_dtype_name,
+        choices=_DTYPES,
+        metavar="NAME",
+        help="bf16, fp16, fp32 or fp64; default: bf16 on a GPU, else fp32",
+    )
     add("--forward-only", dest="trains", action="store_false", default=None, help="nothing requires grad")
     add("--causal", dest="is_causal", action="store_true", default=None, help="hide later keys")
     add("--window", type=_window, metavar="LEFT,RIGHT", help="inclusive; 'none' leaves a side open")
@@ -112,15 +166,42 @@ def described_workload(arguments: argparse.Namespace, on_gpu: bool) -> "Workload
         return None
     options["dtype"] = _DTYPES[arguments.dtype or ("bf16" if on_gpu else "fp32")]
     (batch, _), *sizes = arguments.shape
-    return layer("custom", batch, *sizes, **options)
+    workload = layer("custom", batch, *sizes, **options)
+    _check_countable(workload, has_mask=bool(getattr(arguments, "mask", None)))
+    return workload
+
+
+def _check_countable(w: "Workload", has_mask: bool) -> None:
+    """Refuses a call with a tensor that torch could not even describe."""
+    elements = max(
+        w.batch * max(w.heads * w.q_len, w.kv_heads * w.kv_len) * max(w.head_size, w.value_size),
+        max(w.heads * w.bias, w.batch * has_mask) * w.q_len * w.kv_len,
+        w.heads * (2 * (w.radius or 0) + 1),
+    )
+    if elements > _MOST_ELEMENTS:
+        raise InvalidInputError(
+            f"The call ({w}) has a tensor of {elements:.1e} elements, but the limit is {_MOST_ELEMENTS:.1e}. "
+            "Give a smaller --shape, in the order B,H,L,D."
+        )
+
+
+def check_measurable(workload: "Workload", device: torch.device, copies: int = 1) -> None:
+    """Refuses, before any tensor is made, a call that is invalid or whose `copies` do not fit the device."""
+    from attnx._tools.bench import make_inputs, memory
+
+    if device.type == "mps" and workload.dtype == torch.float64:
+        raise InvalidInputError("mps has no float64. Give another --dtype, or --device cpu.")
+    inputs = make_inputs(workload, "meta")
+    explain(inputs.query, inputs.key, inputs.value, **inputs.dense_options())
+    memory.check_fits(inputs, device, copies)
 
 
 def present_device(name: str | None) -> torch.device:
     if name is None:
         return default_torch_device()
-    name = name.strip().lower()
+    name = word(name)
     if not find_device(name).is_gpu and (name == "cpu" or torch.backends.mps.is_available()):
         return torch.device(name)
     if not name.startswith("cuda"):
         raise InvalidInputError(f"Cannot measure on {name!r}. Give a device of this machine: cpu or cuda:N.")
-    return torch.device("cuda", torch.device(name).index or 0)
+    return torch.device("cuda", int(name.partition(":")[2] or 0))

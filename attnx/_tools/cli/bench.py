@@ -11,20 +11,25 @@ timed. The exit code is 1 if a contestant failed; the others are timed all the s
 
 import argparse
 import importlib.util
-from pathlib import Path
+import os
 from typing import Any
 
 import attnx
-from attnx._tools.cli._flags import add_call_flags, described_workload, integer_from, present_device
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+from attnx._tools.cli._flags import (
+    add_call_flags,
+    check_measurable,
+    checked_timeout,
+    described_workload,
+    file_path,
+    integer_from,
+    present_device,
+    words,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    several: dict[str, Any] = {"type": _names, "action": "extend", "default": []}
+    several: dict[str, Any] = {"type": words, "action": "extend", "default": []}
     add(
         "--only",
         **several,
@@ -47,39 +52,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--timeout",
-        type=integer_from(1),
+        type=float,
         default=180,
         metavar="S",
         help="give up a contestant after this long",
     )
-    add("--json", type=Path, metavar="FILE", help="save the results here, after each workload")
-    add("--chart", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add("--json", type=file_path, metavar="FILE", help="save the results here, after each workload")
+    add("--chart", type=file_path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
     add("--markdown", action="store_true", help="print the tables in Markdown")
     add("--brief", action="store_true", help="print the summary alone, without every contestant's figures")
-    add("--load", type=Path, metavar="FILE", help="show saved results instead of measuring")
+    add("--load", type=file_path, metavar="FILE", help="show saved results instead of measuring")
     add_call_flags(parser, required=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from attnx._tools.bench import results, tables
+    from attnx._tools.bench import results
 
     _check_outputs(arguments)
-    report = _measure(arguments) if arguments.load is None else _load(arguments)
-    if not arguments.brief:
-        print(tables.details(report, arguments.markdown), end="\n\n")
-    print(tables.summary(report, arguments.markdown), flush=True)
+    if arguments.load is None:
+        _show(report := _measure(arguments), arguments)
+        return int(bool(results.failures(report)))
+    try:
+        _show(_load(arguments), arguments)
+    except attnx.InvalidInputError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise attnx.InvalidInputError(
+            f"{arguments.load} is damaged: a field is missing or has the wrong type ({error!r}). Give a file "
+            "that `attnx bench --json` wrote."
+        ) from error
+    return 0
+
+
+def _show(report: dict[str, Any], arguments: argparse.Namespace) -> None:
+    from attnx._tools.bench import tables
+
+    details = [] if arguments.brief else [tables.details(report, arguments.markdown)]
+    print(*details, tables.summary(report, arguments.markdown), sep="\n\n", flush=True)
     if arguments.chart is not None:
         from attnx._tools.bench.chart import draw_chart
 
         draw_chart(report, arguments.chart)
-    return int(arguments.load is None and bool(results.failures(report)))
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before the minutes of measuring rather than after."""
-    for path in (arguments.json, arguments.chart):
-        if path is not None and (path.is_dir() or not path.parent.is_dir()):
-            raise attnx.InvalidInputError(f"Cannot write {path}. Name a file in a folder that exists.")
+    """Refuses a file that cannot be written, before the minutes of measuring rather than after."""
+    for path in filter(None, (arguments.json, arguments.chart)):
+        is_special = path.exists() and not path.is_file()
+        if is_special or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise attnx.InvalidInputError(
+                f"Cannot write {path}. Name a regular file in a folder that exists and that you may write to."
+            )
     if arguments.chart is None:
         return
     if arguments.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -99,13 +122,15 @@ def _load(arguments: argparse.Namespace) -> dict[str, Any]:
         )
     report = results.load(arguments.load)
     if arguments.only:
-        names = [workload.name for workload in select_workloads(arguments.only)]
+        # The workload of --shape is in the file alone.
+        patterns = [name for name in arguments.only if name not in report["workloads"]]
+        names = [*arguments.only, *(workload.name for workload in select_workloads(patterns))]
         report["workloads"] = {name: x for name, x in report["workloads"].items() if name in names}
     return report
 
 
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    from attnx._tools.bench import make_inputs, results, runner, timing
+    from attnx._tools.bench import results, runner, timing
     from attnx._tools.bench.selection import Lineup, select_workloads
     from attnx._tools.bench.worker import Job
 
@@ -118,8 +143,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         )
     workloads = select_workloads(arguments.only or ([] if custom else ["standard"]))
     if custom is not None:
-        inputs = make_inputs(custom, "meta")
-        attnx.explain(inputs.query, inputs.key, inputs.value, **inputs.dense_options())  # checks the options
+        check_measurable(custom, device)
         workloads.append(custom)
     lineup = Lineup(arguments.contestants, arguments.skip)
     lineup.check(workloads)
@@ -127,7 +151,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     report = results.new_report(device)
     jobs = [Job(workload, device, lineup, arguments.budget or timing.BUDGET_MS) for workload in workloads]
     workers = arguments.jobs or runner.default_workers(device)
-    for job, measured in runner.run_jobs(jobs, workers, arguments.timeout):
+    for job, measured in runner.run_jobs(jobs, workers, checked_timeout(arguments.timeout)):
         report["workloads"][job.workload.name] = results.completed(job.workload, measured)
         if arguments.json is not None:
             results.save(report, arguments.json)

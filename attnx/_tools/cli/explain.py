@@ -15,7 +15,7 @@ import torch
 
 import attnx
 from attnx._core.device import find_device
-from attnx._tools.cli._flags import add_call_flags, add_machine_flags, described_workload
+from attnx._tools.cli._flags import add_call_flags, add_machine_flags, described_workload, word
 
 if TYPE_CHECKING:
     from attnx._tools.bench.inputs import Inputs
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_call_flags(parser, required=True).add_argument
-    add("--mask", choices=("bool", "float"), help="an attn_mask [B, 1, L, S]")
+    add("--mask", type=word, choices=("bool", "float"), help="an attn_mask [B, 1, L, S]")
     add("--learned-slopes", action="store_true", help="alibi_slopes require grad")
     add("--frozen", action="store_true", help="bias, relative bias and sinks do not require grad")
     add("--offset-per-entry", action="store_true", help="q_offset is a tensor [B]")
@@ -66,7 +66,7 @@ def _options(inputs: "Inputs", arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.offset_per_entry:
         options["q_offset"] = inputs.key_counts
     if arguments.learned_slopes:
-        options["alibi_slopes"] = attnx.alibi_slopes(w.heads, device="meta").requires_grad_(w.trains)
+        options["alibi_slopes"] = torch.empty(w.heads, device="meta", requires_grad=w.trains)
     if arguments.frozen:
         terms = ("bias", "relative_bias", "sinks")
         options |= {name: options[name].detach() for name in terms if options[name] is not None}

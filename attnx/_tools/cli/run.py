@@ -13,6 +13,7 @@ import os
 import runpy
 import sys
 import threading
+import traceback
 from collections.abc import Mapping
 
 from attnx._core.errors import InvalidInputError
@@ -20,6 +21,8 @@ from attnx._core.text import format_table
 from attnx._routing import registry, router
 from attnx._routing.ranking import default_order
 from attnx._routing.router import Route
+
+_REMEDY = "Give a script's path, or -m and a module's name, with no `python` before it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,34 +38,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from attnx._integrations import patch
 
-    if not arguments.command:
+    # A leading "--" ends attnx's own options. Any later one is the script's.
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
         raise InvalidInputError("There is nothing to run. Name a script, as in `attnx run train.py`.")
-    script = arguments.command[0]
-    sys.argv = list(arguments.command)
+    script, sys.argv = command[0], list(command)
     sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(script))
     if not (_has_package(script) if arguments.is_module else os.path.exists(script)):
-        raise InvalidInputError(f"{script!r} was not found. Give a script's path, or -m and a module's name.")
+        raise InvalidInputError(f"{script!r} was not found. {_REMEDY}")
 
     summary = Summary(patch.left_to_torch)
     router.observers.append(summary.record)
     # The patch stays and the summary waits, since the script's threads may outlive its last line.
-    atexit.register(lambda: print(f"\n{summary}", file=sys.stderr))
+    atexit.register(summary.show)
     patch.patch(aliases=True)
     try:
         if arguments.is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(script, run_name="__main__")
-    except Exception:  # the script's own, which keeps its traceback even if attnx raised it
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+    except Exception as error:
+        if isinstance(error, ImportError | OSError) and not _has_started(error):
+            atexit.unregister(summary.show)
+            raise InvalidInputError(f"{script!r} cannot be run ({error}). {_REMEDY}") from error
+        # The script's own error keeps its traceback, even if attnx raised it.
+        sys.excepthook(type(error), error, error.__traceback__)
         return 1
     return 0
 
 
+def _has_started(error: Exception) -> bool:
+    """Whether the error came through any code but this module's and runpy's."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not modules <= {__name__, "runpy"}
+
+
 def _has_package(module: str) -> bool:
-    """Only the top level, since looking further would import it ahead of the patch."""
+    """Whether the module's top-level package exists. Looking further would import it ahead of the patch."""
     package = module.partition(".")[0]
-    return bool(package and importlib.util.find_spec(package))
+    return bool(package and (package in sys.modules or importlib.util.find_spec(package)))
 
 
 class Summary:
@@ -81,6 +95,9 @@ class Summary:
         with self._lock:
             self._counts[kind] += 1
             self._largest[kind] = max(self._largest.get(kind, route), route, key=_size)
+
+    def show(self) -> None:
+        print(f"\n{self}", file=sys.stderr)
 
     def __str__(self) -> str:
         routes = [(count, self._largest[kind]) for kind, count in self._counts.most_common()]

@@ -17,7 +17,9 @@ import torch
 
 import attnx
 from attnx._tools.cli import run as script_runner
-from attnx._tools.cli._flags import add_call_flags, described_workload, present_device
+from attnx._tools.cli._flags import add_call_flags, check_measurable, described_workload, present_device
+
+_COPIES = 2  # the trials hold the call, and its reference at no lower precision
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     # Looking for the GPU starts CUDA, after which a script could neither choose its cards nor fork.
     device = torch.device("cpu") if arguments.command else present_device(arguments.device)
     workload = described_workload(arguments, on_gpu=device.type == "cuda")
+    if workload is not None:
+        check_measurable(workload, device, _COPIES)
     with attnx.tune() as report, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         if workload is None:
             _run_script(arguments)

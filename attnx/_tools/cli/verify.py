@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import pkgutil
 import platform
 from collections import Counter
@@ -19,7 +18,7 @@ from attnx._core.spec import Feature
 from attnx._core.text import format_table
 from attnx._routing import registry
 from attnx._routing.forcing import forced_names
-from attnx._tools.cli._flags import present_device
+from attnx._tools.cli._flags import checked_timeout, present_device, words
 from attnx._tools.conformance import CASES, Case
 from attnx._tools.conformance.isolation import Findings, Outcome, examine
 
@@ -27,7 +26,11 @@ from attnx._tools.conformance.isolation import Findings, Outcome, examine
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="families or backends, separated by commas (default: all present)")
     parser.add_argument(
-        "--case", action="append", metavar="PATTERN", help="only cases with such a name, as in 'alibi*'"
+        "--case",
+        type=words,
+        action="extend",
+        metavar="PATTERN",
+        help="only cases with such a name, as in 'alibi*'",
     )
     parser.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the best of this machine)")
     parser.add_argument(
@@ -40,8 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not 0 < arguments.timeout < math.inf:
-        raise InvalidInputError(f"--timeout is {arguments.timeout}, but must be a number of seconds above 0.")
+    timeout = checked_timeout(arguments.timeout)
     for origin in arguments.plugin:
         _register(origin)
     device, cases = present_device(arguments.device), _selected_cases(arguments.case)
@@ -54,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name in dict.fromkeys(names):
         with tqdm(total=len(cases), desc=name, unit="case", leave=False, disable=None) as progress:
             backend = registry.backends()[name]
-            report[name] = examine(backend, cases, device, arguments.timeout, progress.update)
+            report[name] = examine(backend, cases, device, timeout, progress.update)
 
     # Success must not be claimed for a backend that was asked for and never ran.
     unproven = [
@@ -76,20 +78,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _register(origin: str) -> None:
     try:
-        backend = pkgutil.resolve_name(origin)
-    except (ImportError, AttributeError, ValueError) as error:
+        backend = pkgutil.resolve_name(origin.strip())
+    except Exception as error:  # importing runs the plug-in's code
         raise InvalidInputError(
-            f"--plugin {origin} cannot be loaded: {error}. Give an importable MODULE:CLASS."
+            f"--plugin {origin} cannot be loaded: {error!r}. Give an importable MODULE:CLASS."
         ) from error
     registry.register_backend(backend)
 
 
 def _selected_cases(patterns: Sequence[str] | None) -> list[Case]:
     for pattern in patterns or ():
-        if not any(fnmatchcase(case.name, pattern) for case in CASES):
+        if not any(fnmatchcase(case.name.lower(), pattern) for case in CASES):
             kinds = ", ".join(dict.fromkeys(f"{case.name.partition('-')[0]}*" for case in CASES))
             raise InvalidInputError(f"No case is named like {pattern!r}. Try one of {kinds}.")
-    return [case for case in CASES if any(fnmatchcase(case.name, pattern) for pattern in patterns or "*")]
+    return [case for case in CASES if any(fnmatchcase(case.name.lower(), x) for x in patterns or "*")]
 
 
 def _environment(device: torch.device) -> dict[str, str | None]:

@@ -11,6 +11,7 @@ from attnx._core.spec import CallSpec, Feature
 from attnx._routing import registry, tuned
 from attnx._routing.ranking import default_order
 from attnx._routing.tuning_file import Entry
+from attnx._tools.bench.memory import is_out_of_memory
 from attnx._tools.bench.reference import WrongResult
 from attnx._tools.bench.timing import samples_ms, synchronize
 from attnx._tools.tune.recording import Sample
@@ -29,7 +30,9 @@ def try_backends(sample: Sample) -> tuple[str, Entry | None]:
     try:
         with _undisturbing(sample.device):
             return contenders[0].name, _run(sample, contenders)
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         return contenders[0].name, None
 
 
@@ -78,11 +81,11 @@ def _failures(reference: Reference, contenders: list[Backend], device: torch.dev
     for backend in contenders:
         try:
             reference.check(backend)
-        except torch.OutOfMemoryError:
-            raise
         except WrongResult as error:
             failed[backend.name] = str(error)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             synchronize(device)  # raises again if the device is lost, which is no fault of the next backend
             failed[backend.name] = f"raised {type(error).__name__}: {error}".partition("\n")[0]
     return failed

@@ -12,7 +12,7 @@ import torch
 
 import attnx
 from attnx._routing import registry, tuned, tuning_file
-from tests.tools.tune.support import add, of_length, restart, route, tune
+from tests.tools.tune.support import X, add, of_length, restart, route, tune
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "tuning-v1.json"  # frozen: every release must open it
 
@@ -33,7 +33,7 @@ def only_warning():
     ("spoil", "problem"),
     [
         (lambda text: text[:-20], "is damaged"),
-        (lambda text: b"", "is damaged"),
+        (lambda text: b"\0" * len(text), "is damaged"),
         (lambda text: b"\xff" + text, "is damaged"),
         (lambda text: b"[" * 100_000, "is damaged"),
         (lambda text: b"[]", "no format version"),
@@ -56,9 +56,9 @@ def test_a_damaged_or_newer_file_warns_once_and_is_never_overwritten(file, spoil
 def test_a_stale_entry_warns_once_and_tuning_again_keeps_it(file, monkeypatch, change):
     tune(), tune(is_causal=True)
     (before,) = tuning_file.read(file)
-    owners = {"attnx": attnx, "torch": torch}
+    owners = {"attnx": (tuned, "VERSION"), "torch": (torch, "__version__")}
     if (name := change.split()[-3]) in owners:
-        monkeypatch.setattr(owners[name], "__version__", "9")
+        monkeypatch.setattr(*owners[name], "9")
     elif name == "new":
         add("new", 5.0)
     else:
@@ -91,7 +91,7 @@ def test_the_variable_pins_a_file_or_switches_tuning_off(file, tmp_path, monkeyp
 
 def test_a_version_1_file_is_followed_and_survives_a_merge(file, monkeypatch):
     monkeypatch.setattr(tuned, "device_name", lambda device: "cpu x86_64 AVX2")
-    monkeypatch.setattr(attnx, "__version__", "0.1.0")
+    monkeypatch.setattr(tuned, "VERSION", "0.1.0")
     monkeypatch.setattr(torch, "__version__", "2.11.0")
     file.parent.mkdir()
     shutil.copy(VERSION_1, file)
@@ -134,3 +134,74 @@ def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
     with pytest.raises(attnx.InvalidInputError, match="no space left"), attnx.tune():
         route(is_causal=True), monkeypatch.setattr(os, "fsync", full_disk)
     assert (file.read_bytes(), list(file.parent.glob("*.tmp"))) == (before, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_that_an_editor_saved_is_followed_and_merged_into(file, encoding):
+    tune()
+    file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    tune(is_causal=True)
+    restart()
+    assert route() == route(is_causal=True) == "quick"
+
+
+@pytest.mark.parametrize("content", [b"", b"\n", b" \t\r\n", "".encode("utf-8-sig"), "\r\n".encode("utf-16")])
+def test_a_blank_file_has_no_entries_yet(file, content):
+    file.parent.mkdir()
+    file.write_bytes(content)
+    assert route() == "usual"
+    tune()
+    restart()
+    assert route() == "quick"
+
+
+def edit(file, **fields):
+    document = json.loads(file.read_text())
+    (entry,) = document["setups"][0]["calls"].values()
+    entry.update(fields)
+    file.write_text(json.dumps(document))
+    restart()
+
+
+@pytest.mark.parametrize(
+    ("order", "failed", "first"),
+    [
+        ([" Quick", "USUAL"], [], ["quick", "usual", "kin.one", "kin.two"]),
+        (["kin", "quick"], [], ["kin.one", "kin.two", "quick", "usual"]),
+        (["KIN", "quick", "kin.one"], [], ["kin.two", "quick", "kin.one", "usual"]),
+        (["kin"], ["Kin.One", "Usual"], ["kin.two", "quick", "math", "usual"]),
+        (["kin.two"], ["kin"], ["kin.two", "usual", "quick", "math"]),
+    ],
+)
+def test_an_entry_may_name_families_in_any_letter_case(file, order, failed, first):
+    add("kin.one", 3.0), add("kin.two", 4.0)
+    tune()
+    edit(file, order=order, failed=dict.fromkeys(failed, "wrong"))
+    assert attnx.explain(X, X, X).fitting[:4] == first
+    assert route() == first[0]
+
+
+@pytest.mark.parametrize("fields", [{"order": ["quik", "quick"]}, {"failed": {"quik": "wrong"}}])
+def test_an_unknown_name_warns_once_and_the_others_hold(file, fields):
+    tune()
+    edit(file, **fields)
+    with pytest.warns(RuntimeWarning, match="unknown backend, 'quik'.*known names are math, quick") as caught:
+        assert route() == route(of_length(33)) == "quick"
+    assert len(caught) == 1
+
+
+def test_tuning_removes_the_drafts_of_killed_processes_and_nothing_else(file):
+    file.parent.mkdir()
+    others = ["tuning.json.mine.tmp", "other.json.7.tmp", "tuning.json.7.tmp.tmp"]
+    for name in ("tuning.json.7.tmp", "tuning.json.4194304.tmp", *others):
+        (file.parent / name).write_text("{")
+    tune()
+    assert {path.name for path in file.parent.glob("*.tmp")} == set(others)
+
+
+def test_tuning_never_displaces_a_special_file(file):
+    file.parent.mkdir()
+    os.mkfifo(file)
+    with pytest.raises(attnx.InvalidInputError, match="no regular file"):
+        tune()
+    assert file.is_fifo()

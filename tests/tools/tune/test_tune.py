@@ -190,10 +190,13 @@ def test_dropout_is_checked_with_a_shared_mask_or_with_a_librarys_own():
     assert list(report.to_dict()["calls"][0]["failed"]) == ["deaf", "acausal", "redraws"]
 
 
-def test_running_out_of_memory_saves_nothing_for_that_call():
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_running_out_of_memory_saves_nothing_for_that_call(on_gpu):
     def hungry(call):
-        if call.is_causal:
+        if call.is_causal and on_gpu:
             raise torch.OutOfMemoryError
+        if call.is_causal:
+            torch.empty(2**60, dtype=torch.uint8)
         return MathBackend().attend(call)
 
     add("hungry", 3.0, attend=hungry)
