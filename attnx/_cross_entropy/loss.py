@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from attnx._core.call import accumulator_dtype
 from attnx._core.errors import InvalidInputError, UnsupportedError
-from attnx._core.spec import under_transform
 from attnx._cross_entropy.ops import row_statistics
 from attnx._runtime import checks, indices
 from attnx._torch.tracing import is_tracing
@@ -82,30 +80,13 @@ def cross_entropy(
             f"target holds {int(target[is_wrong][0])}, but must lie in [0, {logits.shape[1] - 1}] or be "
             f"ignore_index, {ignore_index}. Check the size of the vocabulary and the label of padding."
         )
-    if not under_transform():
-        statistics = row_statistics(logits, labels, backend, may_overwrite)
-    elif backend == "triton":
-        raise UnsupportedError(
-            "backend is 'triton', but only torch runs cross_entropy under a torch.func transform or "
-            "forward-mode AD. Pass backend=None."
-        )
-    else:
-        statistics = _statistics_by_formula(logits, labels)
+    statistics = row_statistics(logits, labels, backend, may_overwrite)
     losses = _row_losses(torch.where(counts[:, None], statistics, 0), label_smoothing, z_loss)
     # A product, so that the gradient is spoiled too.
     losses = losses * torch.where(is_wrong, math.nan, 1.0).to(losses.dtype)
     if reduction == "none":
         return losses[0] if is_one_row else losses
     return losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
-
-
-def _statistics_by_formula(logits: Tensor, labels: Tensor) -> Tensor:
-    """What `row_statistics` gives, from a float32 copy and in operators that every transform takes."""
-    labels = labels[:, None]
-    x = torch.where(labels == _IGNORED, 0, logits).to(accumulator_dtype(logits.dtype))
-    peak, place = x.max(1, keepdim=True)
-    log_sum = -x.log_softmax(1).gather(1, place)
-    return torch.cat([peak, log_sum, x.gather(1, labels.clamp(min=0)), x.mean(1, keepdim=True)], 1)
 
 
 def _row_losses(statistics: Tensor, smoothing: float, z_loss: float) -> Tensor:

@@ -5,12 +5,16 @@ subclass, a batch of gradients, a lazily negated view or a ZeroTensor. Saved pro
 their arguments may only be added to.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnx._core.call import accumulator_dtype
 from attnx._core.errors import UnsupportedError
+from attnx._core.spec import under_transform
 from attnx._cross_entropy import passes
 from attnx._torch.tracing import is_tracing
 from attnx.backends.kernel import is_opaque, needs_formula
@@ -32,9 +36,25 @@ _gradient_op = torch.ops.attnx.cross_entropy_gradient.default
 
 def row_statistics(logits: Tensor, labels: Tensor, backend: str | None, may_overwrite: bool) -> Tensor:
     """`passes.compute_statistics`, with a backward that may write the gradient over the logits."""
+    if under_transform():
+        return _statistics_by_formula(logits, labels, backend)
     if may_overwrite and _is_safe_to_overwrite(logits):
-        return _OverwritingStatistics.apply(logits, labels, backend)
+        return _Statistics.apply(_statistics_op, logits, labels, backend, True)
     return _statistics_op(logits, labels, backend)
+
+
+def _statistics_by_formula(logits: Tensor, labels: Tensor, backend: str | None) -> Tensor:
+    """The statistics from a float32 copy, in operators that every transform takes."""
+    if backend == "triton":
+        raise UnsupportedError(
+            "backend is 'triton', but only torch runs cross_entropy under a torch.func transform or "
+            "forward-mode AD. Pass backend=None."
+        )
+    labels = labels[:, None]
+    x = torch.where(labels < 0, 0, logits).to(accumulator_dtype(logits.dtype))
+    peak, place = x.max(1, keepdim=True)
+    log_sum = -x.log_softmax(1).gather(1, place)
+    return torch.cat([peak, log_sum, x.gather(1, labels.clamp(min=0)), x.mean(1, keepdim=True)], 1)
 
 
 def _is_safe_to_overwrite(logits: Tensor) -> bool:
@@ -47,45 +67,50 @@ def _is_safe_to_overwrite(logits: Tensor) -> bool:
     return holds_its_values and logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, str | None], output: Tensor) -> None:
-    logits, labels, ctx.backend = inputs
-    ctx.save_for_backward(logits, labels, output)
+def _with_autograd(keys: torch.DispatchKeySet, logits: Tensor, labels: Tensor, backend: str | None) -> Tensor:
+    """The operator's autograd kernel. register_autograd would silently drop a tangent."""
+    if under_transform():  # of a graph that holds the operator
+        return _statistics_by_formula(logits, labels, backend)
+    compute = functools.partial(_statistics_op.redispatch, keys.remove(keys.highestPriorityTypeId()))
+    if torch.is_grad_enabled() and logits.requires_grad:
+        return _Statistics.apply(compute, logits, labels, backend, False)
+    return compute(logits, labels, backend)
 
 
-def _gradient_arguments(ctx: Any, d_statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, str | None]:
-    """What `passes.compute_gradient` takes.
-
-    The peak counts as a constant. That is exact for a loss, which any other shift would leave the same.
-    """
-    if torch.is_grad_enabled():
-        raise UnsupportedError("attnx.cross_entropy has no second derivative. Use torch's with create_graph.")
-    logits, labels, statistics = ctx.saved_tensors
-    peak, log_sum, _, _ = statistics.unbind(1)
-    _, d_log_sum, d_picked, d_mean = d_statistics.unbind(1)
-    terms = torch.stack([peak, d_log_sum / log_sum.exp(), -d_picked, d_mean / -logits.shape[1]], 1)
-    return logits, labels, terms, ctx.backend
-
-
-def _backward(ctx: Any, d_statistics: Tensor) -> tuple[Tensor, None, None]:
-    return _gradient_op(*_gradient_arguments(ctx, d_statistics)), None, None
-
-
-torch.library.register_autograd(_statistics_op, _backward, setup_context=_save, lib=_library)
-
-
-class _OverwritingStatistics(torch.autograd.Function):
+class _Statistics(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, backend: str | None) -> Tensor:
-        statistics = _statistics_op(logits, labels, backend)
-        _save(ctx, (logits, labels, backend), statistics)
+    def forward(
+        ctx: Any,
+        compute: Callable[..., Tensor],
+        logits: Tensor,
+        labels: Tensor,
+        backend: str | None,
+        overwrites: bool,
+    ) -> Tensor:
+        statistics = compute(logits, labels, backend)
+        ctx.save_for_backward(logits, labels, statistics)
+        ctx.backend, ctx.overwrites = backend, overwrites
         return statistics
 
     @staticmethod
-    def backward(ctx: Any, d_statistics: Tensor) -> tuple[Tensor, None, None]:
-        logits, labels, terms, backend = _gradient_arguments(ctx, d_statistics)
-        if is_tracing() or is_opaque(terms) or needs_formula(terms, None):  # as for a batch of gradients
-            return _gradient_op(logits, labels, terms, backend), None, None
-        gradient = logits.detach()
-        passes.compute_gradient(gradient, labels, terms, backend, out=gradient)
-        torch.autograd.graph.increment_version(logits)  # whatever else saved them now raises
-        return gradient, None, None
+    def backward(ctx: Any, d_statistics: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "attnx.cross_entropy has no second derivative. Use torch's with create_graph."
+            )
+        logits, labels, statistics = ctx.saved_tensors
+        peak, log_sum, _, _ = statistics.unbind(1)
+        # The peak counts as a constant. That is exact for a loss, which any other shift would leave the same.
+        _, d_log_sum, d_picked, d_mean = d_statistics.unbind(1)
+        terms = torch.stack([peak, d_log_sum / log_sum.exp(), -d_picked, d_mean / -logits.shape[1]], 1)
+        # A subclass or a batch of gradients has no memory that a kernel could read.
+        if ctx.overwrites and not (is_tracing() or is_opaque(terms) or needs_formula(terms, None)):
+            gradient = logits.detach()
+            passes.compute_gradient(gradient, labels, terms, ctx.backend, out=gradient)
+            torch.autograd.graph.increment_version(logits)  # whatever else saved them now raises
+        else:
+            gradient = _gradient_op(logits, labels, terms, ctx.backend)
+        return None, gradient, None, None, None
+
+
+_library.impl("cross_entropy_statistics", _with_autograd, "Autograd", with_keyset=True)

@@ -15,7 +15,7 @@ from torch.nn import functional
 import attnx
 from attnx._cross_entropy import passes
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 
 
 ours = functools.partial(attnx.cross_entropy, label_smoothing=0.1)
@@ -105,6 +105,13 @@ def test_a_trace_serves_other_sizes_and_labels(trace, sizes):
     traced, (logits, labels) = trace(batch(*sizes)), batch(6, 9)
     assert_trains_like_torch(traced, logits, labels)
     assert traced(logits, labels + 1).isnan()
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp"])
+def test_a_graph_can_be_transformed(transform):
+    logits, labels = torch.randn(2, 3, 5), torch.tensor([[1, 4, -100]])
+    graph = make_fx(Loss())(logits[0], labels[0])
+    torch.testing.assert_close(*(TRANSFORMS[transform](f, logits, labels) for f in (graph, theirs)))
 
 
 LOAD_SCRIPT = """

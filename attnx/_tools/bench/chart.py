@@ -19,7 +19,7 @@ _GROUP_HEIGHT = 0.82
 
 
 def draw_chart(report: Json, path: Path) -> None:
-    """Speeds relative to the fastest peer, since the workloads' own rates differ a hundredfold."""
+    """Draws each speed relative to the fastest peer's, since the workloads' rates differ a hundredfold."""
     from matplotlib.figure import Figure
 
     results = {name: x for name, x in report["workloads"].items() if any(fastest(x, (s,)) for s in Side)}

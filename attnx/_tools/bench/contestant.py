@@ -26,7 +26,7 @@ PACKED = Layout(lambda x: x[0].transpose(0, 1), lambda x: x.transpose(0, 1)[None
 
 
 def as_leaf(tensor: Tensor, inputs: Inputs) -> Tensor:
-    """Cut from whatever made it, so that a step pays for attention alone."""
+    """The tensor cut from whatever made it, so that a step pays for attention alone."""
     return tensor.detach().requires_grad_(inputs.workload.trains)
 
 

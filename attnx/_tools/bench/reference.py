@@ -58,7 +58,10 @@ class Reference:
         return max(errors[0])
 
     def _check_dropout(self, errors: list[float], tolerance: float) -> float:
-        """Each library draws its own mask, but on random values any mask moves the output about as far."""
+        """The output's typical error. Raises WrongResult unless it is about what dropout explains.
+
+        Each library draws its own mask, but on random values any mask moves the output about as far.
+        """
         p = self._workload.dropout_p
         rows = sum(math.prod(sample.expected[0].shape[:3]) for sample in self._samples)
         expected, slack = math.sqrt(p / (1 - p)), 1.25 + 1.5 / math.sqrt(rows * p * (1 - p))

@@ -26,7 +26,7 @@ def _check_known(kind: str, pattern: str, names: Sequence[str]) -> None:
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern may fit the last word alone, so that "fa2" means "attnx/flash.fa2" too."""
+    """Whether a pattern fits the name or its last word, so that "fa2" means "attnx/flash.fa2" too."""
     last_word = name.replace("/", ".").rpartition(".")[2]
     return any(fnmatchcase(name, pattern) or last_word == pattern for pattern in patterns)
 

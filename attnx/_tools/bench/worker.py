@@ -50,7 +50,7 @@ class Job(NamedTuple):
 
 
 def work(job: Job, runner: Connection) -> None:
-    """The worker's whole life. It ends quietly when the runner does."""
+    """Measures the job and reports to the runner. Ends quietly when the runner does."""
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         try:
             _measure(job, runner)
@@ -96,7 +96,7 @@ class _Contest:
 
     @contextlib.contextmanager
     def turn_of(self, contestant: Contestant, failure_field: str = "failed") -> Iterator[None]:
-        """Whatever goes wrong inside is recorded, and takes the contestant out."""
+        """Runs the block as the contestant's. Whatever goes wrong is recorded, and takes it out."""
         self.runner.send((Message.BUSY, contestant.name))
         try:
             with contestant.context():

@@ -77,7 +77,7 @@ class Workload:
         return total * self.heads
 
     def flops(self) -> tuple[int, int]:
-        """Of the forward's two matrix products, and of a step, whose backward has five."""
+        """The operations of the forward's two matrix products, and of a step, whose backward has five."""
         twice_visible = 2 * self.visible_entries()
         forward = twice_visible * (self.head_size + self.value_size)
         backward = twice_visible * (3 * self.head_size + 2 * self.value_size)

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_script(arguments: argparse.Namespace) -> None:
-    """A script that fails ends the command with its own status, and nothing is timed."""
+    """Runs the script. One that fails ends the command with its own status, and nothing is timed."""
     try:
         if status := script_runner.run(arguments):
             sys.exit(status)

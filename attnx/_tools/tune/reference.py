@@ -61,7 +61,10 @@ class Reference:
         self._plain_errors = self._errors_of_float32() if call.query.dtype == torch.float32 else {}
 
     def _errors_of_float32(self) -> dict[str, float]:
-        """Large scores, such as ALiBi's for distant keys, cost every float32 backend some digits."""
+        """How far `chunked` is off in float32, for each result.
+
+        Large scores, such as ALiBi's for distant keys, cost every float32 backend some digits.
+        """
         plain = Step(CHUNKED, self._keyed, self._wanted, self._seeds)()
         return {name: _worst_error(x, self._expected[name]) for name, x in plain.items() if name != "lse"}
 

@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Report:
-    """Filled in when the block ends. Prints as a table for each kind of call."""
+    """What a tuning found, filled in when its block ends. Prints as a table for each kind of call."""
 
     path: str
     outcomes: list[Outcome] = field(default_factory=list)
