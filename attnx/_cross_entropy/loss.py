@@ -73,7 +73,7 @@ def cross_entropy(
     is_one_row = input.dim() == 1
     logits, target = (input[None], target[None].long()) if is_one_row else (input, target.long())
     counts = target != ignore_index
-    labels = torch.where(counts, target.clamp(min=0).clamp(max=logits.shape[1] - 1), _IGNORED)
+    labels = torch.where(counts, target.clamp(0, logits.shape[1] - 1), _IGNORED)
     is_wrong = counts & (labels != target)
     if not is_tracing() and not torch.jit.is_tracing() and indices.may_read(target) and is_wrong.any():
         raise InvalidInputError(

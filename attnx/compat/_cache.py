@@ -21,8 +21,11 @@ class Validity:
 
     def within(self, what: str, indices: Tensor, highest: int | Tensor, remedy: str) -> Tensor:
         """`indices`, [B] or [B, n], forced into [0, highest]."""
-        clamped = indices.clamp(max=highest).clamp(min=0)  # type: ignore[arg-type]
-        is_sound = (indices >= 0) & (indices <= highest)
+        if isinstance(highest, Tensor) and highest.dim():
+            clamped = indices.clamp(min=0).minimum(highest)
+        else:  # beside a number, a size of torch.jit.trace counts as one, and so need not be on the GPU
+            clamped = indices.clamp(0, highest)  # type: ignore[arg-type]
+        is_sound = clamped == indices
         if is_tracing() or torch.jit.is_tracing() or not index_checks.may_read(indices):
             is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
             self.mask = is_sound if self.mask is None else self.mask & is_sound

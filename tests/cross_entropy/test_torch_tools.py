@@ -101,8 +101,8 @@ def by_make_fx(example):
 @pytest.mark.parametrize(
     ("trace", "sizes"), [(by_jit, (1, 1)), (by_jit, (3, 3)), (by_export, (3, 3)), (by_make_fx, (2, 3))]
 )
-def test_a_trace_serves_other_sizes_and_labels(trace, sizes):
-    traced, (logits, labels) = trace(batch(*sizes)), batch(6, 9)
+def test_a_trace_serves_other_sizes_and_labels(trace, sizes, device):
+    traced, (logits, labels) = trace(batch(*sizes, device)), batch(6, 9, device)
     assert_trains_like_torch(traced, logits, labels)
     assert traced(logits, labels + 1).isnan()
 

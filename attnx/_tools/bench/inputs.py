@@ -52,9 +52,12 @@ class Inputs:
 
 def make_inputs(workload: Workload, device: torch.device | str) -> Inputs:
     w, device = workload, torch.device(device)
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    has_data = device.type != "meta"
+    generator = torch.Generator(device).manual_seed(0) if has_data else None
 
     def normal(*shape: int) -> Tensor:
+        if not has_data:  # randn would take seconds to import torch's compiler
+            return torch.empty(shape, dtype=w.dtype, device=device)
         return torch.randn(shape, dtype=w.dtype, device=device, generator=generator)
 
     def by_heads(batch: int, heads: int, length: int, size: int) -> Tensor:
@@ -64,7 +67,6 @@ def make_inputs(workload: Workload, device: torch.device | str) -> Inputs:
         return tensor.requires_grad_(w.trains)
 
     # Without data, nothing may take a Python step for each sequence or head: there can be billions.
-    has_data = device.type != "meta"
     if has_data or w.documents is not None:
         counts = w.key_counts()
         key_counts = torch.tensor(counts, dtype=torch.int32, device=device)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from attnx._api.explain import explain
 from attnx._core.call import Window
 from attnx._core.device import default_torch_device, find_device
 from attnx._core.errors import InvalidInputError
@@ -186,14 +185,12 @@ def _check_countable(w: "Workload", has_mask: bool) -> None:
 
 
 def check_measurable(workload: "Workload", device: torch.device, copies: int = 1) -> None:
-    """Refuses, before any tensor is made, a call that is invalid or whose `copies` do not fit the device."""
+    """Refuses, before any tensor is made, a call that the device cannot hold so many `copies` of."""
     from attnx._tools.bench import make_inputs, memory
 
     if device.type == "mps" and workload.dtype == torch.float64:
         raise InvalidInputError("mps has no float64. Give another --dtype, or --device cpu.")
-    inputs = make_inputs(workload, "meta")
-    explain(inputs.query, inputs.key, inputs.value, **inputs.dense_options())
-    memory.check_fits(inputs, device, copies)
+    memory.check_fits(make_inputs(workload, "meta"), device, copies)
 
 
 def present_device(name: str | None) -> torch.device:

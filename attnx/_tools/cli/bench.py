@@ -130,7 +130,7 @@ def _load(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    from attnx._tools.bench import results, runner, timing
+    from attnx._tools.bench import make_inputs, results, runner, timing
     from attnx._tools.bench.selection import Lineup, select_workloads
     from attnx._tools.bench.worker import Job
 
@@ -144,6 +144,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     workloads = select_workloads(arguments.only or ([] if custom else ["standard"]))
     if custom is not None:
         check_measurable(custom, device)
+        inputs = make_inputs(custom, "meta")
+        attnx.explain(inputs.query, inputs.key, inputs.value, **inputs.dense_options())  # checks the options
         workloads.append(custom)
     lineup = Lineup(arguments.contestants, arguments.skip)
     lineup.check(workloads)
