@@ -114,23 +114,21 @@ def test_a_graph_can_be_transformed(transform):
     torch.testing.assert_close(*(TRANSFORMS[transform](f, logits, labels) for f in (graph, theirs)))
 
 
-LOAD_SCRIPT = """
-import sys, torch, attnx
-logits, labels, expected = torch.load(sys.argv[1])
-torch.testing.assert_close(torch.export.load(sys.argv[2]).module()(logits, labels), expected)
+def test_a_saved_program_trains():
+    example = batch(4, 6)
+    torch.export.save(torch.export.export(Loss(), example), saved := io.BytesIO())
+    assert_trains_like_torch(torch.export.load(io.BytesIO(saved.getvalue())).module(), *example)
+
+
+SCHEMAS_SCRIPT = """
+import torch, attnx
+print(torch.ops.attnx.cross_entropy_statistics.default._schema)
+print(torch.ops.attnx.cross_entropy_gradient.default._schema)
 """
 
 
-def test_an_exported_program_loads_after_a_bare_import(tmp_path):
-    example = batch(4, 6)
-    torch.save((*example, theirs(*example)), tensors := tmp_path / "tensors.pt")
-    torch.export.save(torch.export.export(Loss(), example), program := tmp_path / "loss.pt2")
-    subprocess.run([sys.executable, "-c", LOAD_SCRIPT, tensors, program], check=True)
-
-
-def test_the_schemas_are_those_that_saved_programs_name():
-    operators = (torch.ops.attnx.cross_entropy_statistics, torch.ops.attnx.cross_entropy_gradient)
-    assert [str(operator.default._schema) for operator in operators] == [
+def test_a_bare_import_defines_the_operators_that_saved_programs_name():
+    assert subprocess.check_output([sys.executable, "-c", SCHEMAS_SCRIPT], text=True).splitlines() == [
         "attnx::cross_entropy_statistics(Tensor logits, Tensor labels, str? backend) -> Tensor",
         "attnx::cross_entropy_gradient(Tensor logits, Tensor labels, Tensor terms, str? backend) -> Tensor",
     ]
