@@ -1,7 +1,8 @@
 """The formula as written, in differentiable PyTorch. Every other backend is tested against it."""
 
+import collections
 import contextlib
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from attnx._core.backend import Backend
 from attnx._core.call import Call, accumulator_dtype
 from attnx._core.capabilities import Capabilities
 from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
-from attnx._core.spec import Feature
+from attnx._core.spec import Feature, under_transform
+from attnx._torch.tracing import is_tracing
+from attnx.backends.packing import is_capturing, longest_lengths, scatter, sequence_lengths, unpack
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -27,37 +30,36 @@ class MathBackend(Backend):
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Keeps autocast from lowering the precision of matrix products that were upcast on purpose."""
+    """A block with autocast off, which would lower the precision of products that were upcast on purpose."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
-
-
-class _Geometry(NamedTuple):
-    """Where each query stands among the keys. All broadcast to [B, H, L, S]."""
-
-    distance: Tensor  # key position minus query position
-    sequence: Tensor | None = None  # [L], in a packed call
-    same_sequence: Tensor | None = None
 
 
 def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The output and the lse, with both matrix products in `product_dtype` and the rest in at least fp32.
 
     `keep` is a bool [B, H, L, S] dropout mask to use in place of the one that `call.dropout_keys` fix.
+    No branch here or below depends on a size, since torch.jit.trace would keep the example's for good.
     """
+    if call.cu_seqlens_q is not None:
+        return _packed_formula(call, product_dtype, keep)
     if call.cache_seqlens is not None:
         call = _cache_as_dense(call, call.cache_seqlens)
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        call = _without_spare_rows(call, call.cu_seqlens_q[-1], call.cu_seqlens_k[-1])
-    dtype = accumulator_dtype(product_dtype)
-    key, value = (_per_query_head(call, x).to(product_dtype) for x in (call.key, call.value))
-    geometry = _geometry(call)
+    dtype, distance = accumulator_dtype(product_dtype), _distance(call)
+    key, value = (_repeated(x, 1, call.query.shape[1]).to(product_dtype) for x in (call.key, call.value))
+    visible = _visible(call, distance)
+    if visible is not None:
+        # What no query sees may hold anything, and a zero weight would not cancel a NaN.
+        is_seen = visible.any(-2).unsqueeze(-1)
+        key, value = torch.where(is_seen, key, 0), torch.where(is_seen, value, 0)
 
     scores = (call.query.to(product_dtype) @ key.transpose(2, 3)).to(dtype) * call.scale
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
-    scores = _hide(call, _add_biases(call, scores, geometry), geometry)
+    scores = _add_biases(call, scores, distance)
+    if visible is not None:
+        scores = torch.where(visible, scores, -torch.inf)
     weights, lse = _softmax(scores, call.sinks)
     if keep is None:
         keep = dropout_mask(call)
@@ -75,6 +77,7 @@ def dropout_mask(call: Call) -> Tensor | None:
 
 
 def _cache_as_dense(call: Call, lengths: Tensor) -> Call:
+    """A cached call as a dense one: pages in order, and padding past each sequence's length."""
     key, value = call.key, call.value
     if call.block_table is not None:
         pages = call.block_table.long().clamp(0, key.shape[0] - 1)
@@ -87,78 +90,83 @@ def _cache_as_dense(call: Call, lengths: Tensor) -> Call:
     )
 
 
-def _without_spare_rows(call: Call, queries: Tensor, keys: Tensor) -> Call:
-    """Rows past a packed call's last offset may hold anything, and a zero weight would not cancel a NaN."""
-    query, key, value = (
-        torch.where(torch.arange(x.shape[2], device=x.device)[:, None] < count, x, 0)
-        for x, count in ((call.query, queries), (call.key, keys), (call.value, keys))
-    )
-    return call._replace(query=query, key=key, value=value)
+def _packed_formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The formula on each sequence by itself. Rows that belong to none keep the result of seeing no key."""
+    out = call.query.new_zeros((*call.query.shape[:3], call.value.shape[3]))
+    _, lse = _softmax(out[..., :0].to(accumulator_dtype(product_dtype)), call.sinks)
+    for sequences, q_len, kv_len in _batches(call):
+        dense, rows, keys = unpack(call, sequences, q_len, kv_len)
+        own_keep = None if keep is None else keep[0, :, rows[:, :, None], keys[:, None, :]].transpose(0, 1)
+        own_out, own_lse = formula(dense, product_dtype, own_keep)
+        out, lse = scatter(out, rows, own_out), scatter(lse, rows, own_lse)
+    return out.contiguous(), lse.contiguous()
 
 
-def _per_batch_entry(call: Call, term: Tensor) -> Tensor:
-    batch = call.query.shape[0]
-    return term.repeat_interleave(batch // term.shape[0], dim=0) if 1 < term.shape[0] < batch else term
+def _batches(call: Call) -> list[tuple[Tensor, Any, Any]]:
+    """Which packed sequences run together, and to how many queries and keys they are filled up.
+
+    Where the host can read the lengths, equal ones run together. Elsewhere all do, at the longest length.
+    """
+    q_lengths, k_lengths = sequence_lengths(call)
+    device = call.query.device
+    if torch.jit.is_tracing():  # a size may be a tensor there, whereas max_seqlen would stay the example's
+        return [(torch.arange(call.sequences, device=device), q_lengths.max(), k_lengths.max())]
+    if is_tracing() or under_transform() or q_lengths.is_meta or is_capturing(q_lengths):
+        return [(torch.arange(call.sequences, device=device), *longest_lengths(call))]
+    by_lengths = collections.defaultdict(list)
+    for sequence, lengths in enumerate(zip(q_lengths.tolist(), k_lengths.tolist(), strict=True)):
+        by_lengths[lengths].append(sequence)
+    return [(torch.tensor(sequences, device=device), *lengths) for lengths, sequences in by_lengths.items()]
 
 
-def _per_query_head(call: Call, keys: Tensor) -> Tensor:
-    if call.attn_mask is not None and call.has_key_padding:
-        # Padding may hold anything, and a zero weight would not cancel a NaN.
-        keys = torch.where(_per_batch_entry(call, call.attn_mask).transpose(2, 3), keys, 0)
-    heads = call.query.shape[1]
-    return keys if keys.shape[1] == heads else keys.repeat_interleave(heads // keys.shape[1], dim=1)
+def _repeated(x: Tensor, dim: int, size: int) -> Tensor:
+    """`x` with each entry along `dim` repeated in place until there are `size`. A view, where one will do."""
+    sizes = [-1] * (x.dim() + 1)
+    sizes[dim + 1] = size // max(x.shape[dim], 1)
+    return x.unsqueeze(dim + 1).expand(sizes).flatten(dim, dim + 1)
 
 
-def _geometry(call: Call) -> _Geometry:
+def _distance(call: Call) -> Tensor:
+    """Each key's position minus each query's: [L, S], or [B, 1, L, S] with an offset per batch entry."""
     rows = torch.arange(call.query.shape[2], device=call.query.device)
     columns = torch.arange(call.key.shape[2], device=call.query.device)
     offset = call.q_offset
-    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
-        if offset is None:
-            offset = call.key.shape[2] - call.query.shape[2]
-        elif isinstance(offset, Tensor):
-            offset = offset[:, None, None, None]
-        return _Geometry(columns - rows[:, None] - offset)
-
-    cu_q, cu_k = call.cu_seqlens_q.long(), call.cu_seqlens_k.long()
-    sequence = (rows[:, None] >= cu_q[1:]).sum(1)
-    key_sequence = (columns[:, None] >= cu_k[1:]).sum(1)
-    same_sequence = (sequence[:, None] == key_sequence) & (key_sequence < call.sequences)
-    sequence = sequence.clamp(max=call.sequences - 1)
-    shift = (cu_k - cu_q)[sequence + 1] if offset is None else (cu_k - cu_q)[sequence] + offset
-    return _Geometry(columns - (rows + shift)[:, None], sequence, same_sequence)
+    if offset is None:
+        offset = call.key.shape[2] - call.query.shape[2]
+    elif isinstance(offset, Tensor):
+        offset = offset[:, None, None, None]
+    return columns - rows[:, None] - offset
 
 
-def _add_biases(call: Call, scores: Tensor, geometry: _Geometry) -> Tensor:
+def _visible(call: Call, distance: Tensor) -> Tensor | None:
+    """Which keys each query sees, as a bool that broadcasts to [B, H, L, S]. None if it sees all."""
+    left, right = call.reach
+    conditions = []
+    if left is not None:
+        conditions.append(distance >= -left)
+    if right is not None:
+        conditions.append(distance <= right)
+    if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
+        conditions.append(_repeated(call.attn_mask, 0, call.query.shape[0]))
+    visible = None
+    for condition in conditions:
+        visible = condition if visible is None else visible & condition
+    return visible
+
+
+def _add_biases(call: Call, scores: Tensor, distance: Tensor) -> Tensor:
+    batch = call.query.shape[0]
     if call.bias is not None:
-        scores = scores + _per_batch_entry(call, call.bias.to(scores.dtype))
+        scores = scores + _repeated(call.bias.to(scores.dtype), 0, batch)
     if call.relative_bias is not None:
         heads, width = call.relative_bias.shape
         head = torch.arange(heads, device=scores.device)[:, None, None]
-        entry = geometry.distance.clamp(-(width // 2), width // 2) + width // 2
+        entry = (distance + width // 2).clamp(0, width - 1)
         scores = scores + call.relative_bias.to(scores.dtype)[head, entry]
     if call.alibi_slopes is not None:
-        slopes = call.alibi_slopes.to(scores.dtype)
-        by_row = geometry.sequence is not None and slopes.dim() == 2
-        slopes = slopes[geometry.sequence].T[..., None] if by_row else slopes[..., None, None]
-        scores = scores - slopes * geometry.distance.abs()
+        scores = scores - call.alibi_slopes.to(scores.dtype)[..., None, None] * distance.abs()
     if call.attn_mask is not None and call.attn_mask.is_floating_point():
-        scores = scores + _per_batch_entry(call, call.attn_mask.to(scores.dtype))
-    return scores
-
-
-def _hide(call: Call, scores: Tensor, geometry: _Geometry) -> Tensor:
-    left, right = call.reach
-    conditions = [
-        geometry.same_sequence,
-        None if left is None else geometry.distance >= -left,
-        None if right is None else geometry.distance <= right,
-    ]
-    if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
-        conditions.append(_per_batch_entry(call, call.attn_mask))
-    for visible in conditions:
-        if visible is not None:
-            scores = torch.where(visible, scores, -torch.inf)
+        scores = scores + _repeated(call.attn_mask.to(scores.dtype), 0, batch)
     return scores
 
 

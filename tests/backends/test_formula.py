@@ -1,13 +1,17 @@
 """The math backend against the formula spelled out entry by entry, and the dropout mask's statistics."""
 
+import functools
 import itertools
 import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnx
+from attnx._core.call import Call
 from attnx._core.dropout import draw_seeds, kept
+from attnx.backends.math import formula
 
 B, H, HKV, L, S, D, DV = 2, 4, 2, 3, 5, 4, 3
 
@@ -200,6 +204,97 @@ def test_empty_rows_and_padding_pass_back_zeros():
     d_query, d_key, d_value = torch.autograd.grad(results, leaves, [torch.ones_like(x) for x in results])
     assert d_query[1].isfinite().all()
     assert not any(x.any() for x in (d_query[0], d_key[0], d_key[1, :, 2:], d_value[0], d_value[1, :, 2:]))
+
+
+def packed(query, key, value, offsets):
+    return attnx.varlen_attention(query, key, value, offsets, offsets, 4, 4, is_causal=True, backend="math")
+
+
+def test_packed_sequences_have_second_and_forward_derivatives():
+    inputs = [normal(7, 1, 2).requires_grad_() for _ in range(3)]
+    attend = functools.partial(packed, offsets=torch.tensor([0, 2, 2, 6]))
+    assert torch.autograd.gradcheck(
+        attend, inputs, fast_mode=True, check_forward_ad=True, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(attend, inputs, fast_mode=True)
+
+
+def test_packed_sequences_stay_apart_where_the_offsets_cannot_be_read():
+    tokens, offsets = normal(7, H, D), torch.tensor([[0, 2, 2, 6], [0, 1, 4, 7]])
+    tokens[0] = torch.nan
+
+    def step(own_offsets):
+        out, pull_back = torch.func.vjp(lambda x: packed(x, x, x, own_offsets), tokens)
+        return torch.stack([out, *pull_back(out)])[:, 2:]
+
+    expected = []
+    for own_offsets in offsets:
+        leaf = tokens.clone().requires_grad_()
+        out = packed(leaf, leaf, leaf, own_offsets)
+        expected.append(torch.stack([out, *torch.autograd.grad(out, leaf, out)])[:, 2:])
+    torch.testing.assert_close(torch.vmap(step)(offsets), torch.stack(expected))
+    graph = make_fx(packed)(tokens, tokens, tokens, offsets[0])
+    torch.testing.assert_close(graph(tokens, tokens, tokens, offsets[1])[2:], expected[1][0])
+
+
+def dense_tensors(batch, heads, kv_heads, queries, keys, term_batch):
+    return {
+        "query": normal(batch, heads, queries, D),
+        "key": normal(batch, kv_heads, keys, D),
+        "value": normal(batch, kv_heads, keys, DV),
+        "attn_mask": normal(term_batch, 1, queries, keys) > -0.5,
+        "bias": normal(term_batch, heads, queries, keys),
+        "relative_bias": normal(heads, 2 * queries - 1),
+        "alibi_slopes": normal(batch, heads),
+        "sinks": normal(heads),
+        "dropout_keys": draw_seeds((batch, heads, queries + keys), torch.device("cpu")),
+    }
+
+
+def packed_tensors(heads, kv_heads, cu_q, cu_k):
+    tensors = dense_tensors(1, heads, kv_heads, cu_q[-1], cu_k[-1], 1)
+    del tensors["attn_mask"], tensors["bias"]
+    offsets = {"cu_seqlens_q": torch.tensor(cu_q), "cu_seqlens_k": torch.tensor(cu_k)}
+    return tensors | offsets | {"alibi_slopes": normal(len(cu_q) - 1, heads)}
+
+
+def paged_tensors(heads, queries, page_size, lengths, table):
+    tensors = dense_tensors(1 + max(map(max, table)), heads, 1, queries, page_size, 1)
+    indices = {"cache_seqlens": torch.tensor(lengths), "block_table": torch.tensor(table)}
+    caches = {name: tensors[name] for name in ("key", "value")}
+    return {"query": normal(len(lengths), heads, queries, D), **caches, **indices}
+
+
+TRACED = {
+    "dense": (
+        dense_tensors,
+        (1, 1, 1, 1, 1, 1),
+        (4, H, HKV, L, S, 2),
+        (B, H, H, S, S, B),
+        (B, H, 1, 1, S, 1),
+    ),
+    "packed": (packed_tensors, (1, 1, [0, 1], [0, 1]), (H, HKV, [0, 2, 2, 7], [0, 5, 6, 9])),
+    "paged": (paged_tensors, (1, 1, 1, [1], [[0]]), (H, L, 3, [5, 2], [[2, 0], [1, -7]])),
+}
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("layout", TRACED)
+def test_a_trace_keeps_none_of_the_examples_sizes(layout):
+    make, *sizes = TRACED[layout]
+    examples = [make(*own) for own in sizes]
+
+    def attend(*tensors):
+        options = {"is_causal": True, "window": (2, 0), "q_offset": None, "dropout_p": 0.2}
+        fields = dict(zip(examples[0], tensors, strict=True))
+        return formula(Call(scale=0.4, max_seqlen_q=1, max_seqlen_k=1, **options, **fields), torch.float64)
+
+    for example in examples:
+        traced = torch.jit.trace(attend, tuple(example.values()), check_trace=False)
+        with torch.jit.optimized_execution(False):
+            for other in examples:
+                torch.testing.assert_close(traced(*other.values()), attend(*other.values()))
 
 
 def test_dropout_scales_the_kept_weights_and_leaves_the_lse():

@@ -1,0 +1,96 @@
+"""Moves packed sequences into a dense batch, and the results back, without reading an offset on the host.
+
+No product then joins two sequences. Hiding the scores between them would not do: 0 times NaN is NaN.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnx._core.call import Call
+
+
+class Unpacked(NamedTuple):
+    """Some sequences of a packed call, filled up with zeros to one length. Filler is token -1."""
+
+    call: Call  # dense, with a batch entry for each sequence
+    rows: Tensor  # [sequences, L], the packed token in each place
+    keys: Tensor  # [sequences, S]
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on `x` goes into a CUDA graph, in which case the host may not read its values."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def longest_lengths(call: Call) -> tuple[int, int]:
+    """Upper bounds on a sequence's queries and keys, known without its offsets."""
+    return (
+        torch.sym_min(call.max_seqlen_q, call.query.shape[2]),
+        torch.sym_min(call.max_seqlen_k, call.key.shape[2]),
+    )
+
+
+def sequence_lengths(call: Call) -> tuple[Tensor, Tensor]:
+    """The number of queries and of keys in each sequence: within the tokens, whatever the offsets hold."""
+    assert call.cu_seqlens_q is not None
+    assert call.cu_seqlens_k is not None
+    q_lengths, k_lengths = (
+        offsets.long().clamp(0, x.shape[2]).diff().clamp(min=0)
+        for offsets, x in ((call.cu_seqlens_q, call.query), (call.cu_seqlens_k, call.key))
+    )
+    return q_lengths, k_lengths
+
+
+def unpack(call: Call, sequences: Tensor, q_len: int, kv_len: int) -> Unpacked:
+    """The sequences with these numbers as a dense call of `q_len` queries and `kv_len` keys."""
+    assert call.cu_seqlens_q is not None
+    assert call.cu_seqlens_k is not None
+    q_lengths, k_lengths = (lengths[sequences] for lengths in sequence_lengths(call))
+    rows = _tokens(call.cu_seqlens_q[sequences], q_lengths, q_len)
+    keys = _tokens(call.cu_seqlens_k[sequences], k_lengths, kv_len)
+    offsets = k_lengths - q_lengths if call.q_offset is None else torch.zeros_like(q_lengths) + call.q_offset
+
+    # Filler queries follow the real ones, and must not see a key that those cannot.
+    in_use = (keys >= 0) & (q_lengths[:, None] > 0)
+    if (right := call.reach[1]) is not None:
+        in_use = in_use & (torch.arange(kv_len, device=keys.device) < (offsets + q_lengths + right)[:, None])
+
+    slopes, seeds = call.alibi_slopes, call.dropout_keys
+    if seeds is not None:
+        seeds = gather(seeds, torch.cat([rows, keys + call.query.shape[2]], dim=1))
+    dense = call._replace(
+        query=gather(call.query, rows),
+        key=gather(call.key, keys),
+        value=gather(call.value, keys),
+        attn_mask=in_use[:, None, None, :],
+        alibi_slopes=slopes[sequences] if slopes is not None and slopes.dim() == 2 else slopes,
+        q_offset=offsets,
+        dropout_keys=seeds,
+        cu_seqlens_q=None,
+        cu_seqlens_k=None,
+    )
+    return Unpacked(dense, rows, keys)
+
+
+def _tokens(starts: Tensor, lengths: Tensor, size: int) -> Tensor:
+    places = torch.arange(size, device=starts.device)
+    return torch.where(places < lengths[:, None], starts.long().clamp(min=0)[:, None] + places, -1)
+
+
+def gather(packed: Tensor, tokens: Tensor) -> Tensor:
+    """The `tokens` [sequences, n] of a tensor [1, H, all tokens, ...], as [sequences, H, n, ...]."""
+    found = _after_filler(packed).index_select(2, tokens.flatten() + 1)
+    return found.squeeze(0).unflatten(1, tokens.shape).transpose(0, 1)
+
+
+def scatter(packed: Tensor, tokens: Tensor, batch: Tensor) -> Tensor:
+    """The reverse of `gather`: a copy of `packed` whose `tokens` are taken from `batch`."""
+    rows = batch.transpose(0, 1).flatten(1, 2).unsqueeze(0)
+    return _after_filler(packed).index_copy(2, tokens.flatten() + 1, rows)[:, :, 1:]
+
+
+def _after_filler(packed: Tensor) -> Tensor:
+    """The tensor with one token of zeros in front, which all filler reads and writes."""
+    return torch.cat([packed.new_zeros((*packed.shape[:2], 1, *packed.shape[3:])), packed], dim=2)
