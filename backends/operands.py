@@ -1,6 +1,6 @@
 """Puts tensors into the form that outside kernels require, copying only those that lack it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +28,35 @@ def padded(x: Tensor, multiple: int = 8) -> Tensor:
     """An aligned `x` whose head size is brought to a multiple by zeros, which change no product."""
     size = x.shape[-1]
     return resized_copy(x, size + -size % multiple) if size % multiple else aligned(x)
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    """An operand [B, H, length, size] or a copy, its rows dense and apart. Entries and heads may share."""
+    (batch, head, row, last), size = x.stride(), x.shape[3]
+    if last == 1 and row >= size and (head >= size or not head) and (batch >= size or not batch):
+        return x
+    return keeping_shared(x, lambda part: resized_copy(part, size))
+
+
+def with_vector_rows(x: Tensor, multiple: int = 8) -> Tensor:
+    """Like `padded`, for kernels that take a batch or head stride of 0: what is shared stays so."""
+    (batch, head, row, last), size = x.stride(), x.shape[3]
+    is_dense = last == 1 and row >= size and (head >= size or not head) and (batch >= size or not batch)
+    if (
+        is_dense
+        and not size % multiple
+        and not ((batch | head | row) * x.itemsize | x.data_ptr()) % VECTOR_BYTES
+    ):
+        return x
+    return keeping_shared(x, lambda part: resized_copy(part, size + -size % multiple))
+
+
+def keeping_shared(x: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """`convert(x)` for a [B, H, length, size], done only once for what batch entries or heads share."""
+    batch, head = x.stride()[:2]
+    if batch and head:
+        return convert(x)
+    return convert(x[: None if batch else 1, : None if head else 1]).expand(*x.shape[:2], -1, -1)
 
 
 def unpadded(x: Tensor, size: int) -> Tensor:
@@ -73,4 +102,5 @@ def without_broadcast(term: Tensor) -> Tensor:
 
 def without_padding(keys: Tensor, key_padding: Tensor) -> Tensor:
     """Keys or values [B, H, S, D], zero where a mask [B, 1, 1, S] hides them: no weight cancels a NaN."""
-    return torch.where(key_padding.transpose(2, 3), keys, 0)
+    is_key = without_broadcast(key_padding).transpose(2, 3)
+    return keeping_shared(keys, lambda part: torch.where(is_key, part, 0))

@@ -5,26 +5,66 @@ from torch import Tensor
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities
 from attnx._core.spec import Feature
-from attnx.backends.chunked import _passes
+from attnx.backends.chunked import _captured, _passes
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.math import FLOAT_DTYPES, without_autocast
+from attnx.backends.packing import is_capturing
 
 
 class ChunkedBackend(KernelBackend):
     name = "chunked"
     capabilities = Capabilities(
-        devices=("*",), dtypes=FLOAT_DTYPES, features=frozenset(Feature) - {Feature.TRANSFORMS}, fused=False
+        devices=("*",),
+        dtypes=FLOAT_DTYPES,
+        features={
+            Feature.BACKWARD,
+            Feature.CAUSAL,
+            Feature.WINDOW,
+            Feature.TOP_LEFT,
+            Feature.BOTTOM_RIGHT,
+            Feature.Q_OFFSET,
+            Feature.GQA,
+            Feature.VALUE_HEAD_SIZE,
+            Feature.DROPOUT,
+            Feature.DROPOUT_KEYS,
+            Feature.SOFTCAP,
+            Feature.ALIBI,
+            Feature.ALIBI_GRAD,
+            Feature.SINKS,
+            Feature.SINKS_GRAD,
+            Feature.KEY_PADDING,
+            Feature.BOOL_MASK,
+            Feature.BIAS,
+            Feature.BIAS_GRAD,
+            Feature.GROUPED_BIAS,
+            Feature.RELATIVE_BIAS,
+            Feature.RELATIVE_BIAS_GRAD,
+            Feature.LSE,
+            Feature.LSE_GRAD,
+            Feature.DETERMINISTIC,
+            Feature.PACKED,
+            Feature.KV_CACHE,
+            Feature.PAGED,
+        },
+        fused=False,
     )
 
     def forward(self, call: Call, trains: bool) -> Forward:
+        run = _captured.forward if _hides_offsets(call) else _passes.forward
         with without_autocast(call.query.device):
-            return _passes.forward(call, trains or call.return_lse)
+            return run(call, trains or call.return_lse)
 
     def backward(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> Gradients:
+        run = _captured.backward if _hides_offsets(call) else _passes.backward
         with without_autocast(call.query.device):
-            return _passes.backward(call, forward, d_out, d_lse, wanted)
+            return run(call, forward, d_out, d_lse, wanted)
+
+
+def _hides_offsets(call: Call) -> bool:
+    """Whether the call is packed, and the host may not read where its sequences start."""
+    return call.cu_seqlens_q is not None and is_capturing(call.cu_seqlens_q)
 
 
 CHUNKED = ChunkedBackend()

@@ -22,7 +22,7 @@ _NEGLIGIBLE = {torch.float32: -80.0, torch.float64: -900.0}
 
 
 class _Softmax(NamedTuple):
-    """All but `weights` are by head."""
+    """A tile's softmax before its division. All but `weights` are viewed by head."""
 
     weights: Tensor  # exp(score - peak)
     peak: Tensor  # -inf for a row that sees nothing
@@ -53,8 +53,8 @@ def _add_terms(call: Call, tile: SlabTile, scores: Tensor) -> None:
     if call.attn_mask is not None and call.attn_mask.is_floating_point():
         scores.add_(term_part(call, call.attn_mask, tile).to(scores.dtype))
     _positions.hide_out_of_reach(call, tile, scores)
-    for visible in tile.masks:
-        _positions.hide(scores, visible)
+    if tile.mask is not None:
+        _positions.hide(scores, tile.mask)
 
 
 def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, keeps_tanh: bool = False) -> _Softmax:
@@ -94,8 +94,8 @@ def forward(call: Call, needs_lse: bool) -> Forward:
     lse = out.new_empty(out.shape[:3], dtype=accumulator_dtype(out.dtype)) if needs_lse else None
     for slab in slabs(call):
         key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
-        if _fused.takes(call, slab):
-            out[slab.row_index], slab_lse = _fused.forward(call, slab, key, value)
+        if _fused.takes(call, slab) and (fused := _fused.forward(call, slab, key, value)) is not None:
+            out[slab.row_index], slab_lse = fused
             if lse is not None:
                 lse[slab.row_index] = slab_lse
         else:

@@ -42,7 +42,7 @@ def _crossing(tile: SlabTile, nearest: int, farthest: int) -> slice:
 
 
 def hide_out_of_reach(call: Call, tile: SlabTile, scores: Tensor) -> None:
-    """Tiles end where their rows' reach does, so only the columns at either edge need a mask."""
+    """Hide what causality and the window do. Tiles end where their reach does, so only edges need it."""
     left, right = call.reach
     if left is not None and length(edge := _crossing(tile, -left, -left - 1)):
         hide(scores[..., edge], _distances(call, tile, edge) >= -left)
@@ -70,7 +70,7 @@ def add_relative_bias(call: Call, tile: SlabTile, scores: Tensor, table: Tensor)
 
 
 def add_relative_bias_gradient(call: Call, tile: SlabTile, d_scores: Tensor, d_table: Tensor) -> None:
-    """By gathers and sums, since a scatter adds in no fixed order on a GPU."""
+    """Add a tile's share to `d_table`, by gathers and sums: a scatter adds in no fixed order on a GPU."""
     radius = d_table.shape[1] // 2
     d_table = d_table[tile.slab.heads]
     if radius == 0:
@@ -108,18 +108,11 @@ def _spans(call: Call, tile: SlabTile, dtype: torch.dtype) -> Tensor:
 
 
 def add_alibi(call: Call, tile: SlabTile, scores: Tensor, slopes: Tensor) -> None:
-    slopes = _slopes_part(tile, slopes).to(scores.dtype)
-    if tile.slab.packing is None:
-        slopes = slopes[:, :, None, None]
-    else:
-        slopes = slopes[tile.slab.packing.row_sequence[tile.rows].clamp(max=len(slopes) - 1)].T[:, :, None]
+    slopes = _slopes_part(tile, slopes).to(scores.dtype)[:, :, None, None]
     scores.addcmul_(slopes, _spans(call, tile, scores.dtype), value=-1)
 
 
 def add_alibi_gradient(call: Call, tile: SlabTile, d_scores: Tensor, d_slopes: Tensor) -> None:
-    by_row = (d_scores * _spans(call, tile, d_scores.dtype)).sum(3)
+    by_head = (d_scores * _spans(call, tile, d_scores.dtype)).sum(3).sum(2)
     part = _slopes_part(tile, d_slopes)
-    if tile.slab.packing is not None and len(part) > 1:
-        sequences = torch.arange(len(part), device=part.device)[:, None, None]
-        by_row = by_row * (tile.slab.packing.row_sequence[tile.rows] == sequences)
-    part.sub_(by_row.sum(2).sum_to_size(part.shape))
+    part.sub_(by_head.sum_to_size(part.shape))

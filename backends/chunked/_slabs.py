@@ -3,7 +3,9 @@
 A tile spans every key that its rows can see, so its softmax is complete and needs no running sums.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import Call, accumulator_dtype
-from attnx.backends.operands import without_broadcast, without_padding
+from attnx.backends.operands import keeping_shared, without_broadcast, without_padding
 
 # Scores in a tile: what a core's cache holds, or enough to hide a GPU's launches.
 CPU_TILE_SIZE = 2**19
@@ -24,43 +26,40 @@ GPU_TILE_ROWS = (64, 1024)
 SMALL_TILE_SIZE = 2**14
 
 
-class Packing(NamedTuple):
-    """Packed sequences whose offsets the host may not read."""
-
-    row_sequence: Tensor  # [L]
-    key_sequence: Tensor  # [S]; past the last offset, a number that no row has
-
-
 class Slab(NamedTuple):
-    """All slices have both ends, and index the call's own tensors, or a paged sequence's keys."""
+    """A few heads of a few sequences.
+
+    All slices have both ends, and index the call's own tensors, or a paged sequence's keys.
+    """
 
     batch: slice
     rows: slice
     keys: slice
-    # Row i stands at key i + offset. A tensor broadcasts to the call's [B, 1, L, 1].
+    # Row i stands at key i + offset. A tensor is [B, 1, 1, 1].
     offset: int | Tensor
     sequences: slice  # of 2-D alibi_slopes
     padding: Tensor | None = None  # bool [B or 1, 1, 1, S]
-    packing: Packing | None = None
     heads: slice = slice(0, 0)
     kv_heads: slice = slice(0, 0)
     tile_rows: int = 0
 
     @property
     def row_index(self) -> tuple[slice, slice, slice]:
-        """Of its rows in a [B, H, L, ...] tensor."""
+        """The index of its rows in a [B, H, L, ...] tensor."""
         return self.batch, self.heads, self.rows
 
 
 class SlabTile(NamedTuple):
+    """Some rows of a slab, with the keys that they can see."""
+
     slab: Slab
     rows: slice
     keys: slice  # may be empty
-    masks: tuple[Tensor, ...]  # bool, True where visible; each broadcasts to the tile's scores
+    mask: Tensor | None = None  # bool, True where visible; it broadcasts to the tile's scores
 
     @property
     def row_index(self) -> tuple[slice, slice, slice]:
-        """Of its rows in a [B, H, L, ...] tensor."""
+        """The index of its rows in a [B, H, L, ...] tensor."""
         return self.slab.batch, self.slab.heads, self.rows
 
     @property
@@ -119,7 +118,7 @@ def _tile_shape(call: Call, slab: Slab, group: int) -> tuple[int, int]:
 
 
 def _batch_step(call: Call, wanted: int) -> int:
-    """Keeps a slab within the batch entries that share one entry of a grouped mask or bias."""
+    """How many batch entries a slab takes: at most `wanted`, which share one entry of a grouped term."""
     batch = call.query.shape[0]
     for term in (call.attn_mask, call.bias):
         if term is not None and 1 < term.shape[0] < batch:
@@ -135,9 +134,7 @@ def _sequences(call: Call) -> Iterator[Slab]:
     whole = Slab(slice(0, batch), slice(0, rows), slice(0, keys), 0, slice(0, batch), padding)
     if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
         # Waiting for the offsets costs a GPU less than the scores between sequences would.
-        is_capturing = call.query.is_cuda and torch.cuda.is_current_stream_capturing()
-        split = _packed_on_device if is_capturing else _packed_on_host
-        yield from split(whole, call.cu_seqlens_q, call.cu_seqlens_k, offset)
+        yield from _packed_on_host(whole, call.cu_seqlens_q, call.cu_seqlens_k, offset)
     elif lengths is not None:
         split_cache = _cached_on_host if reads_freely(lengths) else _cached_on_device
         yield from split_cache(whole, lengths.clamp(0, keys))
@@ -151,6 +148,7 @@ def _sequences(call: Call) -> Iterator[Slab]:
 
 
 def reads_freely(x: Tensor) -> bool:
+    """Whether the host can read the tensor's values without waiting for a device."""
     return x.is_cpu
 
 
@@ -180,23 +178,6 @@ def _packed_on_host(whole: Slab, cu_q: Tensor, cu_k: Tensor, offset: int | Tenso
     yield Slab(whole.batch, slice(row_ends[-1], whole.rows.stop), slice(0, 0), 0, slice(0, 1))
 
 
-def _packed_on_device(whole: Slab, cu_q: Tensor, cu_k: Tensor, offset: int | Tensor | None) -> Iterator[Slab]:
-    count = cu_q.shape[0] - 1
-    row_sequence, key_sequence = (
-        torch.searchsorted(cu[1:].long(), torch.arange(span.stop, device=cu.device), right=True)
-        for cu, span in ((cu_q, whole.rows), (cu_k, whole.keys))
-    )
-    shifts = cu_k.long() - cu_q
-    offsets = (shifts[1:] if offset is None else shifts[:-1] + offset)[row_sequence.clamp(max=count - 1)]
-    in_use = key_sequence < count
-    yield whole._replace(
-        offset=offsets[None, None, :, None],
-        sequences=slice(0, count),
-        padding=in_use[None, None, None],
-        packing=Packing(row_sequence, torch.where(in_use, key_sequence, -1)),
-    )
-
-
 def _keys_in_reach(call: Call, slab: Slab, rows: slice) -> slice:
     if not isinstance(slab.offset, int):
         return slab.keys
@@ -210,26 +191,22 @@ def tiles(call: Call, slab: Slab) -> Iterator[SlabTile]:
     mask = slab.padding if call.attn_mask is None else call.attn_mask
     mask = without_broadcast(mask) if mask is not None and mask.dtype == torch.bool else None
     for rows in _pieces(slab.rows, slab.tile_rows):
-        tile = SlabTile(slab, rows, _keys_in_reach(call, slab, rows), ())
-        if slab.packing is not None:
-            tile = tile._replace(masks=(slab.packing.row_sequence[rows, None] == slab.packing.key_sequence,))
-        elif mask is not None:
-            tile = _masked(tile, term_part(call, mask, tile))
-        yield tile
+        tile = SlabTile(slab, rows, _keys_in_reach(call, slab, rows))
+        yield tile if mask is None else _masked(tile, term_part(call, mask, tile))
 
 
 def _masked(tile: SlabTile, mask: Tensor) -> SlabTile:
     """The tile under `mask`, less the keys at either end that it hides from every row."""
     scores = math.prod(map(length, (*tile.row_index, tile.keys)))
     if scores < SMALL_TILE_SIZE or mask.shape[3] == 1 or not reads_freely(mask):
-        return tile._replace(masks=(mask,))
+        return tile._replace(mask=mask)
     seen = mask.view(torch.uint8).amax((0, 1, 2)).nonzero()
     if seen.numel() == 0:
         return tile._replace(keys=slice(tile.keys.start, tile.keys.start))
     span = slice(int(seen[0]), int(seen[-1]) + 1)
     mask = mask[..., span]
     hides_nothing = bool(mask.view(torch.uint8).amin())
-    return tile._replace(keys=shifted(span, tile.keys.start), masks=() if hides_nothing else (mask,))
+    return tile._replace(keys=shifted(span, tile.keys.start), mask=None if hides_nothing else mask)
 
 
 def term_part(call: Call, term: Tensor, tile: SlabTile) -> Tensor:
@@ -251,6 +228,23 @@ def load_keys(call: Call, slab: Slab, keys: Tensor) -> Tensor:
         pages = call.block_table[slab.batch, first:stop].long().clamp(0, keys.shape[0] - 1)
         part = keys[:, slab.kv_heads][pages].transpose(1, 2).flatten(2, 3)
         part = part[:, :, shifted(slab.keys, -first * page_size)]
-    if slab.padding is not None:
-        part = without_padding(part, term_part(call, slab.padding, SlabTile(slab, slab.rows, slab.keys, ())))
-    return part.to(accumulator_dtype(keys.dtype)).flatten(0, 1)
+    if (is_seen := _seen_keys(call, slab)) is not None:
+        part = without_padding(part, is_seen)
+    return keeping_shared(part, lambda x: x.to(accumulator_dtype(x.dtype))).flatten(0, 1)
+
+
+def _seen_keys(call: Call, slab: Slab) -> Tensor | None:
+    """Which of the slab's keys some row of their sequence sees: bool [entries or 1, 1, 1, keys], or None."""
+    whole = SlabTile(slab, slab.rows, slab.keys)
+    is_seen = None if slab.padding is None else term_part(call, slab.padding, whole)
+    left, right = call.reach
+    if isinstance(slab.offset, int) or (left is None and right is None):
+        return is_seen  # with an int offset the slab's keys end where its reach does
+    keys = torch.arange(slab.keys.start, slab.keys.stop, device=slab.offset.device)
+    keys = keys - term_part(call, slab.offset, whole)  # counted like the rows
+    bounds = [] if is_seen is None else [is_seen]
+    if left is not None:
+        bounds.append(keys >= slab.rows.start - left)
+    if right is not None:
+        bounds.append(keys < slab.rows.stop + right)
+    return functools.reduce(operator.and_, bounds)

@@ -1,5 +1,6 @@
 """cuDNN's attention, through torch."""
 
+import math
 import os
 
 import torch
@@ -10,7 +11,7 @@ from attnx._core.capabilities import Capabilities, Limit, Reason
 from attnx._core.device import Device
 from attnx._core.spec import CallSpec, Feature
 from attnx.backends.kernel import Forward
-from attnx.backends.operands import stored_in_order
+from attnx.backends.operands import resized_copy, stored_in_order
 from attnx.backends.sdpa._base import AMPERE_ONWARD, HALF_DTYPES, GpuKernel, unused_random_state
 from attnx.backends.sdpa.faults import CUDNN_FAULTS, has_huge_operand
 
@@ -25,6 +26,14 @@ _NO_DROPOUT = -0.0
 def _has_large_heads(spec: CallSpec) -> bool:
     sizes = (spec.head_size, spec.value_size)
     return max(sizes) > 128 and not (sizes == (192, 128) and spec.device.matches(("sm_90", "sm_10[03]")))
+
+
+def _query(call: Call) -> Tensor:
+    """The query, copied if it is expanded and the output's shape differs: see CUDNN_FAULTS."""
+    query = call.query
+    if 0 in query.stride() and call.value.shape[3] != query.shape[3]:
+        return resized_copy(query, query.shape[3])
+    return query
 
 
 class CudnnBackend(GpuKernel):
@@ -76,15 +85,15 @@ class CudnnBackend(GpuKernel):
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         results = torch._scaled_dot_product_cudnn_attention(
-            call.query, call.key, call.value, None, needs_lse, _NO_DROPOUT, call.is_causal, scale=call.scale
+            _query(call), call.key, call.value, None, needs_lse, _NO_DROPOUT, call.is_causal, scale=call.scale
         )
         return Forward(results[0], results[1].squeeze(3) if needs_lse else None)
 
     def run_backward(
         self, call: Call, out: Tensor, lse: Tensor, d_out: Tensor, random_state: tuple[Tensor | None, ...]
     ) -> tuple[Tensor, ...]:
-        query, key, value = call[:3]
-        order = (*sorted(range(3), key=query.stride, reverse=True), 3)
+        query, key, value = _query(call), call.key, call.value
+        order = (*sorted(range(3), key=lambda dim: query.stride(dim) or math.inf, reverse=True), 3)
         out, d_out = stored_in_order(out, order), stored_in_order(d_out, order)
         lse = stored_in_order(lse.unsqueeze(3), range(4))
         return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(

@@ -8,7 +8,14 @@ from attnx._core.capabilities import Capabilities, Limit, Reason
 from attnx._core.device import Device
 from attnx._core.spec import Feature
 from attnx.backends.kernel import Forward
-from attnx.backends.operands import aligned, resized_copy, stored_in_order, without_broadcast, without_padding
+from attnx.backends.operands import (
+    keeping_shared,
+    resized_copy,
+    stored_in_order,
+    with_vector_rows,
+    without_broadcast,
+    without_padding,
+)
 from attnx.backends.sdpa._base import (
     AMPERE_ONWARD,
     AOTRITON_CARDS,
@@ -75,14 +82,13 @@ class EfficientBackend(GpuKernel):
         return rocm_problem(device, torch.backends.cuda.can_use_efficient_attention)
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
+        query, key, value = _operands(call)
+        # Asking for the lse keeps the kernel off its faulty shortcut for keys that all heads share.
+        computes_lse = needs_lse or not key.stride(1)
         out, lse, seed, offset = torch._scaled_dot_product_efficient_attention(
-            *_operands(call),
-            _additive_mask(call),
-            needs_lse,
-            call.dropout_p,
-            call.is_causal,
+            query, key, value, _additive_mask(call), computes_lse, call.dropout_p, call.is_causal,
             scale=call.scale,
-        )
+        )  # fmt: skip
         rows_lse = lse[:, :, : out.shape[2]] if needs_lse else None
         return Forward(out, rows_lse, None, (seed, offset) if call.dropout_p else ())
 
@@ -108,19 +114,28 @@ class EfficientBackend(GpuKernel):
 
 
 def _operands(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Query, key and value as the operators need them: padding zeroed, and a key head for each query head."""
     query, key, value = call[:3]
     if call.attn_mask is not None and call.has_key_padding:
-        key, value = (aligned(without_padding(x, call.attn_mask)) for x in (key, value))
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = (x.repeat_interleave(group, dim=1) for x in (key, value))
+        key, value = (with_vector_rows(without_padding(x, call.attn_mask)) for x in (key, value))
+    if key.shape[1] != (heads := query.shape[1]):
+        key, value = _with_heads(key, heads), _with_heads(value, heads)
     return _within_int32(query), _within_int32(key), _within_int32(value)
 
 
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values with each head repeated for its group. What was shared is not copied again."""
+    if x.shape[1] == 1 or not x.stride(1):
+        return x[:, :1].expand(-1, heads, -1, -1)
+    entries = x if x.stride(0) else x[:1]
+    return entries.repeat_interleave(heads // x.shape[1], dim=1).expand(x.shape[0], -1, -1, -1)
+
+
 def _within_int32(x: Tensor) -> Tensor:
-    """Routing sees sizes alone, and a small slice of a large tensor can still span too much."""
+    """`x`, or a copy if it spans 2^31 elements, as a slice of a large tensor can. Routing sees only sizes."""
     (batch, heads, rows, size), (batch_stride, head_stride, row_stride, _) = x.shape, x.stride()
     span = batch * batch_stride + heads * head_stride + rows * row_stride
-    return x if span < INT32_RANGE else resized_copy(x, size)
+    return x if span < INT32_RANGE else keeping_shared(x, lambda part: resized_copy(part, size))
 
 
 def _additive_mask(call: Call) -> Tensor | None:

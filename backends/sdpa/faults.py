@@ -57,6 +57,12 @@ def _nan_in_padding(cure: str) -> Fault:
     )
 
 
+_NAN_AFTER_LAST_QUERY = Fault(
+    "with is_causal, NaN in keys or values that follow the last query can reach the result",
+    features={Feature.CAUSAL, Feature.TOP_LEFT},
+    source="reproduced in the CPU kernel of torch 2.13; the others multiply whole tiles too",
+    cure="those keys are cut off",
+)
 _GRID = Fault(
     f"a batch or a head count over {_MAX_GRID} fails to launch",
     when=lambda spec: max(spec.batch, spec.heads) > _MAX_GRID,
@@ -70,6 +76,13 @@ CUDNN_FAULTS = (
     _GRID,
     _LOWEST_ROW,
     _causal_scale(_ON_H100),
+    _NAN_AFTER_LAST_QUERY,
+    Fault(
+        "an expanded query with another head size for value gets an output whose layout cuDNN rejects",
+        features={Feature.VALUE_HEAD_SIZE},
+        source=f"{_TORCH}/pull/175764",
+        cure="such a query is copied",
+    ),
     *_for_bool_masks("a row that sees no key is not zero", _ON_H100),
     Fault(
         "a float32 mask is misread beside 16-bit inputs",
@@ -126,11 +139,15 @@ FLASH_FAULTS = (
 )
 
 _EFFICIENT_KERNEL = f"{_KERNELS}/transformers/cuda/mem_eff_attention/kernel_forward.h"
+_CK_ADAPTER = f"{_KERNELS}/transformers/hip/flash_attn/ck"
+# On these cards a program can switch torch from AOTriton to CK at any time, whereas routes are kept.
+_CK_CARDS = ("gfx90a", "gfx942", "gfx950")
 
 EFFICIENT_FAULTS = (
     _GRID,
     _LOWEST_ROW,
     _nan_in_padding("they are zeroed first"),
+    _NAN_AFTER_LAST_QUERY,
     *_for_bool_masks("the lse of a row that sees no key is 0", _EFFICIENT_KERNEL, Feature.LSE),
     Fault("a float32 mask beside 16-bit inputs raises", features={Feature.BIAS}, source=_ON_H100),
     Fault(
@@ -144,7 +161,26 @@ EFFICIENT_FAULTS = (
     Fault(
         "keys and values expanded over heads give a wrong output when the length is 1 over a multiple of 32",
         source=f"{_TORCH}/issues/191937",
-        cure="expanded tensors are copied",
+        cure="the lse is asked for, which rules out the kernel's shortcut for such keys",
+    ),
+    Fault(
+        "float32 raises whenever torch is set to prefer CK",
+        dtypes=(torch.float32,),
+        devices=_CK_CARDS,
+        source=f"{_CK_ADAPTER}/mha_fwd_ck.hip",
+    ),
+    Fault(
+        "is_causal counts from the bottom right whenever torch is set to prefer CK",
+        features={Feature.CAUSAL},
+        devices=_CK_CARDS,
+        when=lambda spec: spec.q_len > spec.kv_len,  # with fewer queries, the keys are cut to as many
+        source=f"{_CK_ADAPTER}/me_fwd_ck.hip",
+    ),
+    Fault(
+        "the backward does not get the forward's dropout seed whenever torch is set to prefer CK",
+        features={Feature.DROPOUT, Feature.BACKWARD},
+        devices=_CK_CARDS,
+        source=f"{_KERNELS}/transformers/cuda/attention.cu",
     ),
     Fault(
         "a mask whose rows are not a multiple of 8 apart raises",
@@ -161,6 +197,7 @@ EFFICIENT_FAULTS = (
 
 CPU_FAULTS = (
     _causal_scale(_ON_CPU),
+    _NAN_AFTER_LAST_QUERY,
     _nan_in_padding("they are zeroed for the backward, and for a forward whose output shows NaN"),
     Fault(
         "a float32 mask is misread beside float64 inputs",
@@ -188,8 +225,8 @@ CPU_FAULTS = (
         cure="a long backward runs in float32",
     ),
     Fault(
-        "a row of NaN scores can give zeros",
+        "a row of NaN scores, or in 16 bits a score of +inf, can give zeros",
         source=_ON_CPU,
-        cure="chunked runs the call when the lse shows such a row",
+        cure="the rows that the lse shows to be such are taken from chunked",
     ),
 )

@@ -8,7 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnx
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.dropout import with_dropout_seeds
-from attnx.backends.chunked import CHUNKED, _positions, _slabs
+from attnx._tools.conformance import CASES, check
+from attnx.backends import chunked
+from attnx.backends.chunked import CHUNKED, _fused, _positions, _slabs
 from attnx.backends.math import MathBackend
 
 B, H, L, S = 4, 4, 13, 18
@@ -23,7 +25,7 @@ def tiling(request, monkeypatch):
         monkeypatch.setattr(_positions, "SMALL_TILE_SIZE", 1)
     if request.param == "values unread":  # the path of a GPU that is capturing a graph
         monkeypatch.setattr(_slabs, "reads_freely", lambda x: False)
-        monkeypatch.setattr(_slabs, "_packed_on_host", _slabs._packed_on_device)
+        monkeypatch.setattr(chunked, "is_capturing", lambda x: True)
 
 
 def rand(*shape):
@@ -105,6 +107,7 @@ def test_nan_in_padding_has_no_effect(tiling):
 @pytest.mark.parametrize("options", [{}, {"is_causal": True, "dropout_p": 0.2}, {"window": (2, 1)}])
 def test_packed(tiling, options):
     offsets = {"cu_seqlens_q": ints(0, 0, 2, 3, 10, 11), "cu_seqlens_k": ints(0, 2, 2, 9, 13, 16)}
+    offsets |= {"max_seqlen_q": 7, "max_seqlen_k": 8}
     assert_matches_formula(make_call(1, q_offset=None, **offsets, **options, **position_terms(5)))
 
 
@@ -116,6 +119,41 @@ def test_packed_sequences_on_the_fused_kernel(monkeypatch, is_causal, scale, ret
     offsets = {"cu_seqlens_q": ints(0, 3, 23, 40), "cu_seqlens_k": ints(0, 5, 25, 50)}
     call = make_call(1, 41, 52, q_offset=None, is_causal=is_causal, **offsets)
     assert_matches_formula(call._replace(value=rand(1, 2, 52, 6), scale=scale, return_lse=return_lse))
+
+
+@pytest.mark.parametrize("q_offset", [None, 0])
+def test_packed_sequences_keep_their_nan_to_themselves(tiling, q_offset):
+    offsets = {"cu_seqlens_q": ints(0, 3, 3, 9, 11), "cu_seqlens_k": ints(0, 7, 9, 14, 17)}
+    options = {"is_causal": True, "window": (1, 0), "alibi_slopes": rand(4, H)}
+    call = make_call(1, q_offset=q_offset, max_seqlen_q=6, max_seqlen_k=7, **offsets, **options)
+    out, lse, d_query, d_key, d_value, d_slopes = results(MathBackend(), call)
+    call.query[:, :, 3:9] = call.query[:, :, 11:] = torch.nan
+    for x in (call.key, call.value):
+        x[:, :, 7:14] = x[:, :, 17:] = torch.nan
+        x[:, :, slice(3) if q_offset is None else slice(3, 7)] = torch.nan  # out of the first one's reach
+    rows, keys = [0, 1, 2, 9, 10, 11, 12], [*range(9), *range(14, S)]
+    for backend in (CHUNKED, MathBackend()):
+        *found, slopes = results(backend, call)
+        for x, expected, kept in zip(
+            found, (out, lse, d_query, d_key, d_value), (rows, rows, rows, keys, keys), strict=True
+        ):
+            torch.testing.assert_close(x[:, :, kept], expected[:, :, kept])
+        torch.testing.assert_close(slopes[[0, 1, 3]], d_slopes[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("name", [x.name for x in CASES if x.out_of_reach and x.head_size == 64])
+def test_keys_out_of_reach_when_no_value_is_read(name, monkeypatch):
+    monkeypatch.setattr(_slabs, "reads_freely", lambda x: False)
+    monkeypatch.setattr(chunked, "is_capturing", lambda x: True)
+    check(next(case for case in CASES if case.name == name), "chunked", torch.device("cpu"))
+
+
+def test_the_fused_kernel_takes_no_option_that_it_does_not_name():
+    call = Call(*torch.randn(3, 1, 1, 16, 8), 0.3)
+    (slab,) = _slabs.slabs(call)
+    taken = {name for name in Call._field_defaults if _fused.takes(call._replace(**{name: 1}), slab)}
+    layouts = {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "cache_seqlens", "block_table"}
+    assert taken - {"forced"} == {"is_causal", "q_offset", "return_lse", "deterministic", *layouts}
 
 
 def paged_call(lengths, table, **options):
@@ -134,6 +172,7 @@ def test_paged(tiling, window):
 def test_wild_indices_stay_in_bounds(tiling):
     wild = ints(5, -3, 2**31 - 1, -(2**31))
     packed = make_call(1, q_offset=None, cu_seqlens_q=wild, cu_seqlens_k=wild.flip(0), **position_terms(3))
+    packed = packed._replace(max_seqlen_q=L, max_seqlen_k=S)
     paged = paged_call(wild, wild.repeat(B, 1), **position_terms(B))
     for call in (packed, paged, make_call(q_offset=wild, **position_terms(B))):
         assert all(x.isfinite().all() for x in results(CHUNKED, call))
@@ -196,3 +235,24 @@ def test_a_captured_graph_reads_the_current_offsets():
     offsets.copy_(ints(0, 25, 33))
     graph.replay()
     torch.testing.assert_close(out, attend("math"), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_captured_backward_keeps_sequences_apart():
+    leaves = [torch.randn(40, H, 16, device="cuda") for _ in range(3)]
+    for x in leaves:
+        x[:10] = torch.nan
+        x.requires_grad_()
+    offsets = ints(0, 10, 25, 40).cuda()
+
+    def step(backend):
+        out = attnx.varlen_attention(*leaves, offsets, offsets, 15, 15, is_causal=True, backend=backend)
+        return [x[10:] for x in (out.detach(), *torch.autograd.grad(out, leaves, out.detach()))]
+
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step("chunked")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        found = step("chunked")
+    graph.replay()
+    torch.testing.assert_close(found, step("math"), rtol=1e-4, atol=1e-4)

@@ -1,14 +1,21 @@
 """The adapters of torch's kernels. Without a GPU, stand-ins hold them to the operators' demands."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnx
 from attnx._core.call import Call
 from attnx._core.device import find_device
 from attnx._routing import registry
+from attnx._tools.conformance import Case, build
+from attnx.backends.chunked import CHUNKED
 from attnx.backends.math import MathBackend
+from attnx.backends.sdpa import _base
+from tests.conformance.support import assert_right_or_refused
 
 GPU_KERNELS = ["sdpa.cudnn", "sdpa.flash", "sdpa.efficient"]
 SEED, OFFSET = torch.tensor(11), torch.tensor(12)
@@ -19,7 +26,8 @@ def formula(query, key, value, scale, is_causal, mask=None, q_offset=0):
     for x in (query, key, value):
         assert x.stride(3) == 1
         assert x.shape[3] % 8 == x.data_ptr() % 16 == 0
-        assert all(stride > 0 and stride * x.itemsize % 16 == 0 for stride in x.stride()[:3])
+        assert x.stride(2) > 0
+        assert all(stride * x.itemsize % 16 == 0 for stride in x.stride()[:3])
     if mask is not None:
         assert (mask.shape, mask.dtype) == ((*query.shape[:3], key.shape[2]), query.dtype)
         assert [stride % 8 for stride in mask.stride()] == [0, 0, 0, 1]
@@ -28,6 +36,9 @@ def formula(query, key, value, scale, is_causal, mask=None, q_offset=0):
 
 def stored_like(query, out):
     """cuDNN and torch's flash kernel order the output's axes in memory like the query's."""
+    if out.shape != query.shape:
+        assert 0 not in query.stride()  # torch 2.11 would make that axis the innermost
+        return out
     return torch.empty_like(query).copy_(out)
 
 
@@ -85,6 +96,7 @@ class StandIns(TorchDispatchMode):
 
     def _efficient_attention(self, query, key, value, attn_bias, scale, is_causal, compute_log_sumexp, **_):
         assert key.shape[1] == value.shape[1] == query.shape[1]
+        assert compute_log_sumexp or key.stride(1) or value.stride(1)  # or it takes its faulty shortcut
         out, lse = formula(query, key, value, scale, is_causal, attn_bias)
         lse = torch.nn.functional.pad(lse.nan_to_num(neginf=0), (0, -lse.shape[2] % 32), value=torch.inf)
         return out, lse if compute_log_sumexp else lse[..., :0], SEED, OFFSET
@@ -143,6 +155,111 @@ def test_transposed_views_are_not_copied(name, rows):
         passed = [arguments[field].data_ptr() for field in ("query", "key", "value")]
         assert passed == [x.data_ptr() for x in (query, key, value)]
     assert arguments.get("grad_out", arguments.get("grad_out_")).data_ptr() == d_out.data_ptr()
+
+
+SHARED = {"heads": (3, 1), "batch": (1, 4), "both": (1, 1)}
+
+
+def expanded(shared, length, size=8, **like):
+    return torch.randn(*SHARED[shared], length, size, **like).expand(3, 4, length, size)
+
+
+def stored_elements(x):
+    return x.untyped_storage().nbytes() // x.itemsize
+
+
+@pytest.mark.parametrize("name", GPU_KERNELS)
+@pytest.mark.parametrize("shared", SHARED)
+@pytest.mark.parametrize(("heads", "size"), [(4, 8), (8, 8), (4, 5)])
+def test_what_is_shared_reaches_the_operators_shared(name, shared, heads, size):
+    query = expanded(shared, 5, size) if heads == 4 else torch.randn(3, heads, 5, size)
+    call = Call(query, expanded(shared, 9, size), expanded(shared, 9, size), 0.3)
+    assert_matches_formula(name, call)
+    with StandIns() as kernels:
+        step(name, call)
+        registry.backends()[name].attend(call)
+    repeats = heads // 4 if (name, shared) == ("sdpa.efficient", "batch") else 1  # it has no GQA
+    for arguments in kernels.calls:
+        for field, x in zip(("query", "key", "value"), call, strict=False):
+            assert stored_elements(arguments[field]) <= stored_elements(x) // size * 8 * repeats
+
+
+def test_cudnn_takes_an_expanded_query_beside_another_value_size():
+    with StandIns():
+        call = Call(expanded("both", 5, 16), expanded("both", 9, 16), expanded("both", 9), 0.3)
+        found = registry.backends()["sdpa.cudnn"].attend(call)[0]
+    torch.testing.assert_close(found, MathBackend().attend(call)[0])
+
+
+@pytest.mark.parametrize("name", ["sdpa.cpu", "chunked"])
+@pytest.mark.parametrize("shared", SHARED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_shared_keys_are_not_copied_out_on_a_cpu(name, shared, dtype):
+    key = expanded(shared, 2048, 64, dtype=dtype)
+    with LargestStorage() as largest:
+        attnx.scaled_dot_product_attention(expanded(shared, 1, 64, dtype=dtype), key, key, backend=name)
+    assert largest.size <= key.numel() // 3
+
+
+class LargestStorage(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, stored_elements(result))
+        return result
+
+
+EXPANDED_CALLS = [
+    Case("training", heads=4, q_len=19, is_causal=True),
+    Case("gqa", heads=4, kv_heads=2, q_len=19),
+    Case("decoding", heads=6, q_len=1, kv_len=33, gradients=()),
+    Case("value-size", q_len=19, value_size=32),
+]
+
+
+@pytest.mark.parametrize("name", [*(pytest.param(x, marks=pytest.mark.gpu) for x in GPU_KERNELS), "sdpa.cpu"])
+@pytest.mark.parametrize("shared", [(0,), (1,), (0, 1)], ids=["batch", "heads", "both"])
+@pytest.mark.parametrize("case", EXPANDED_CALLS, ids=lambda case: case.name)
+def test_the_real_kernels_are_right_on_expanded_operands(name, shared, case):
+    problem = build(case, torch.device("cpu" if name == "sdpa.cpu" else "cuda"))
+    first = tuple(slice(1 if dim in shared else None) for dim in range(2))
+    for fields in (("key", "value"), ("query",), ("query", "key", "value")):
+        views = {x: problem.arguments[x][first].expand(problem.arguments[x].shape) for x in fields}
+        assert_right_or_refused(problem.changed(**views), name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GPU_KERNELS)
+@pytest.mark.parametrize("shared", SHARED)
+def test_shared_keys_are_not_copied_out_on_a_gpu(name, shared):
+    like = {"dtype": torch.bfloat16, "device": "cuda"}
+    query, key = torch.randn(3, 4, 2, 128, **like), expanded(shared, 2**16, 128, **like)
+    if name not in attnx.explain(query, key, key).fitting:
+        pytest.skip(f"{name} does not run here")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attnx.scaled_dot_product_attention(query, key, key, backend=name)
+    assert torch.cuda.max_memory_allocated() - before < key.numel() * key.itemsize / 4
+
+
+@pytest.mark.parametrize("name", ["sdpa.cudnn", "sdpa.efficient", "sdpa.cpu"])
+@pytest.mark.parametrize("size", [8, 5])
+def test_keys_after_the_last_causal_query_never_reach_the_kernel(name, size):
+    call = Call(torch.randn(2, 4, 5, size), *torch.randn(2, 2, 2, 9, size), 0.3, is_causal=True)
+    call.key[:, :, 5:] = call.value[:, :, 5:] = torch.nan
+    assert_matches_formula(name, call)
+    with StandIns() if name in GPU_KERNELS else torch.no_grad():
+        out = registry.backends()[name].forward(call, False).out  # as a compiled graph calls it
+    torch.testing.assert_close(out, MathBackend().attend(call)[0])
+
+
+def test_torchs_own_derivative_serves_no_call_with_another_option():
+    call = Call(*(torch.randn(2, 3, 9, 8, requires_grad=True) for _ in range(3)), 0.3, softcap=5.0)
+    with StandIns():
+        out, _ = registry.backends()["sdpa.cudnn"].attend(call)
+    assert not out.grad_fn.name().startswith("ScaledDotProduct")
 
 
 def weighted_sum(out, leaves):
@@ -263,10 +380,34 @@ def test_cpu_does_not_hide_a_nan_query(keys):
     assert out.isnan().all(3).flatten().tolist() == [True, False]
 
 
-def fitting(device, shape, keys, trains=False, value_size=None, **options):
+@pytest.mark.parametrize("name", ["sdpa.cpu", "chunked"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cpu_does_not_hide_a_nan_score_among_scores_of_minus_infinity(name, dtype):
+    query, key = torch.ones(1, 1, 16, 8, dtype=dtype), -torch.ones(1, 1, 35, 8, dtype=dtype)
+    query[0, 0, 2, 0], key[0, 0, 34, 0] = torch.inf, 0
+    out = attnx.scaled_dot_product_attention(query, key, key, backend=name)
+    assert out.isnan().all(3).flatten().tolist() == [row == 2 for row in range(16)]
+
+
+def test_cpu_keeps_its_kernel_for_an_lse_that_is_truly_zero(monkeypatch):
+    monkeypatch.setattr(CHUNKED, "forward", None)
+    query, value = torch.zeros(1, 4, 20, 8), torch.randn(1, 2, 20, 8)
+    _, lse = registry.backends()["sdpa.cpu"].attend(Call(query, value, value, 0.3, is_causal=True))
+    assert not lse[:, :, 0].any()
+
+
+def test_cpu_overflow_behind_a_bool_mask_has_no_effect():
+    call = Call(*torch.rand(3, 1, 2, 20, 8), 0.3, torch.ones(1, 1, 20, 20, dtype=torch.bool).tril())
+    call.key[:, :, 10, 0] = torch.inf
+    out, _ = registry.backends()["sdpa.cpu"].attend(call)
+    assert out[:, :, :10].isfinite().all()
+    torch.testing.assert_close(out, MathBackend().attend(call)[0], equal_nan=True)
+
+
+def fitting(device, shape, keys, trains=False, value_size=None, dtype=torch.bfloat16, **options):
     batch, heads, _, size = shape
     shapes = shape, (batch, heads, keys, size), (batch, heads, keys, value_size or size)
-    operands = (torch.empty(s, dtype=torch.bfloat16, device="meta", requires_grad=trains) for s in shapes)
+    operands = (torch.empty(s, dtype=dtype, device="meta", requires_grad=trains) for s in shapes)
     names = attnx.explain(*operands, device=device, **options).fitting
     return {name.removeprefix("sdpa.") for name in names if name.startswith("sdpa.")}
 
@@ -294,10 +435,28 @@ def meta_mask(dtype):
         ("sm_75", (2, 4, 256, 64), 256, {}, set()),
         ("gfx942", (2, 4, 256, 64), 256, {}, {"flash", "efficient"}),
         ("gfx942", (2, 4, 256, 64), 256, {"return_lse": True}, set()),
+        ("gfx942", (2, 4, 256, 64), 256, {"dtype": torch.float32}, set()),
+        ("gfx1100", (2, 4, 256, 64), 256, {"dtype": torch.float32}, {"efficient"}),
+        ("gfx942", (2, 4, 256, 64), 128, {"is_causal": True}, set()),
+        ("gfx942", (2, 4, 256, 64), 512, {"is_causal": True}, {"efficient"}),
+        ("gfx942", (2, 4, 256, 64), 256, {"trains": True, "dropout_p": 0.1}, {"flash"}),
     ],
 )
 def test_routing_avoids_the_faults(device, shape, keys, options, expected):
     assert fitting(device, shape, keys, **options) == expected
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_the_rocm_probe_ignores_torchs_switches_and_leaves_them(is_served, monkeypatch):
+    card, switches = find_device("gfx942"), torch.backends.cuda
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch, "empty", lambda *shape, dtype, device: torch.zeros(shape, dtype=dtype))
+    monkeypatch.setattr(_base, "probe", lambda _: card)
+    for is_on in (switches.flash_sdp_enabled, switches.mem_efficient_sdp_enabled):
+        with sdpa_kernel(SDPBackend.MATH):
+            problem = _base.rocm_problem(card, lambda _, is_on=is_on: is_on() and is_served)
+            assert (problem is None, is_on()) == (is_served, False)
 
 
 def test_a_missing_operator_is_reported(monkeypatch):
