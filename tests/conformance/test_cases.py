@@ -30,7 +30,9 @@ def test_unforced(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [case for case in CASES if "everything" in case.name], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "everything" in case.name or case.out_of_reach], ids=lambda c: c.name
+)
 def test_chunked_on_a_gpu(case):
     check(case, "chunked", DEVICE)
 

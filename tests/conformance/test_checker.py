@@ -22,6 +22,12 @@ def with_gradient_times(tensor, factor):
     return tensor.detach() + (tensor - tensor.detach()) * factor
 
 
+def with_gradient_plus(tensor, error):
+    tensor = tensor.clone()
+    tensor.register_hook(lambda gradient: gradient + error)
+    return tensor
+
+
 def changing(**changes):
     return lambda call: attend(call._replace(**{name: change(call) for name, change in changes.items()}))
 
@@ -51,6 +57,11 @@ FAULTS = {
     "lse-in-base-2": ("lse", "lse", altering(lse=lambda x: x * 1.4427)),
     "lse-plus-infinity": ("lse-empty-rows", "lse", altering(lse=lambda x: x.nan_to_num(neginf=torch.inf))),
     "lse-detached": ("lse", "d_query", altering(lse=torch.Tensor.detach)),
+    "unseen-key-learns": (
+        "unseen-top-left",
+        "d_key",
+        changing(key=lambda c: with_gradient_plus(c.key, 1e-6)),
+    ),
     "other-mask": ("dropout-64", "differ from math's mask", keeping(0.75)),
     "other-rate": ("dropout-64", "a rate of", keeping(0.6)),
     **{
@@ -122,6 +133,22 @@ def test_the_backend_gets_the_layouts_of_the_case():
     with registered(type("Spy", (MathBackend,), {"name": "spy", "attend": staticmethod(spy)})):
         check(BY_NAME["layout-misaligned"], "spy", CPU)
     assert seen == [2, 2]
+
+
+def test_a_case_needs_only_the_name_of_an_option_for_each_head():
+    """alibi_slopes stands for a new one, since it can be [H] too."""
+    case = replace(BY_NAME["dropout-64"], per_head=("alibi_slopes",))
+    case = replace(case, gradients=case.term_names)
+    assert case.variant != replace(case, per_head=()).variant
+    assert [x.tensor for x in check(case, "chunked", CPU)] == ["out", "d_alibi_slopes"]
+
+
+def test_the_freed_pages_are_those_wholly_behind_the_window():
+    arguments = build(BY_NAME["unseen-wild-pages"], CPU).arguments
+    (table,), key = arguments["block_table"], arguments["key"]
+    assert [0 <= page < len(key) for page in table.tolist()] == [False] * 5 + [True] * 3
+    is_finite = key[table[5:].long(), 0, :, 0].flatten().isfinite()
+    assert (80 + is_finite.nonzero()).flatten().tolist() == list(range(88, 120))
 
 
 def test_a_partial_build_refuses_what_it_lacks():

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnx._tools.conformance import Case, build, check_problem
+from attnx._tools.conformance import CASES, Case, build, check_problem
 from attnx._tools.conformance.case import QKV
 from tests.conformance.support import BACKENDS, DEVICE
 
@@ -22,6 +22,7 @@ SEED = int(os.environ.get("ATTNX_TEST_SEED", 0))
 LONGEST = 700 if ON_GPU else 40
 TILE = 64 if ON_GPU else 16
 
+PER_HEAD = sorted({name for case in CASES for name in case.per_head})
 TERM_SHAPES = ("LS", "1HLS", "B1LS", "BHLS", "BH1S", "B1L1")
 ALIGNED_LAYOUTS = ("contiguous", "swapped", "sliced")
 AWKWARD_LAYOUTS = ("odd", "misaligned", "columns")
@@ -50,6 +51,7 @@ def draw_mix(rng):
         dropout_p=maybe(0.1, call != "cached", 0.0),
         alibi=maybe(rng.choice(["H", "BH"])),
         sinks=maybe(True, otherwise=False),
+        per_head=tuple(name for name in PER_HEAD if maybe(True)),
         relative_reach=maybe(1),
         mask=maybe("B11S" if is_padding else rng.choice(TERM_SHAPES), call == "dense"),
         mask_kind=mask_kind,
@@ -58,14 +60,7 @@ def draw_mix(rng):
         return_lse=maybe(True, otherwise=False),
         stretches=False,
     )
-    terms = {
-        "attn_mask": case.mask and mask_kind == "float",
-        "bias": case.bias,
-        "relative_bias": case.relative_reach,
-        "alibi_slopes": case.alibi,
-        "sinks": case.sinks,
-    }
-    return replace(case, gradients=(*QKV, *(name for name, on in terms.items() if on and rng.random() < 0.7)))
+    return replace(case, gradients=(*QKV, *(name for name in case.term_names if rng.random() < 0.7)))
 
 
 def draw_length(rng, shortest=1):
@@ -129,6 +124,8 @@ def draw_call(rng, mix):
         relative_reach=mix.relative_reach and draw_length(rng, 0),
         deterministic=rng.random() < 0.2,
         seed=rng.getrandbits(31),
+        out_of_reach=rng.choice([None, "nan", "inf"]),
+        wild_pages=rng.random() < 0.5,
     )
 
 

@@ -100,6 +100,8 @@ TRIGGERS = {
     # pytorch/pytorch#191937
     "shared-keys-33": (exactly(BOOL_MASK, q_len=33, kv_layout="shared"),),
     "shared-keys-33-head-512": (exactly(BOOL_MASK, q_len=33, kv_layout="shared", head_size=512),),
+    "shared-keys-33-inference": (exactly(BOOL_MASK, q_len=33, kv_layout="shared", gradients=()),),
+    "shared-keys-65-inference": (exactly(BOOL_MASK, q_len=65, kv_layout="shared", gradients=()),),
     # facebookresearch/xformers#813
     "unaligned-bias-rows": (exactly(FLOAT_MASK, batch=2, q_len=1, kv_len=43, mask="BH1S"),),
     # Dao-AILab/flash-attention#355, ROCm/flash-attention#41

@@ -63,12 +63,15 @@ class Case:
     dropout_p: float = 0.0
     alibi: Literal["H", "BH"] | None = None
     sinks: bool = False
+    per_head: tuple[str, ...] = ()  # the names of further options [H], each drawn like sinks
     relative_reach: int | None = None  # R of a relative_bias
     mask: str | None = None
     mask_kind: MaskKind = "random"
     nan_padding: bool = False  # NaN in what a [B, 1, 1, S] mask hides, and in a packed call's spare rows
+    out_of_reach: Literal["nan", "inf"] | None = None  # in the keys and values that no query's position sees
+    wild_pages: bool = False  # the pages wholly behind the window have numbers that do not exist
     bias: str | None = None
-    term_dtype: torch.dtype | None = None  # of bias, a float mask, relative_bias and sinks; None is `dtype`
+    term_dtype: torch.dtype | None = None  # of the float options but alibi_slopes; None is `dtype`
     return_lse: bool = False
     deterministic: bool = False
     gradients: tuple[str, ...] = QKV
@@ -93,7 +96,7 @@ class Case:
 
     @property
     def variant(self) -> str:
-        """Cases that agree in this can share compiled kernels."""
+        """A name for the kernels that the case needs. Cases with the same one can share their compilation."""
         flags = {
             self.call: True,
             "paged": self.page_size is not None,
@@ -101,7 +104,7 @@ class Case:
             "softcap": self.softcap is not None,
             "dropout": self.dropout_p > 0,
             "alibi": self.alibi is not None,
-            "sinks": self.sinks,
+            **dict.fromkeys(self.per_head_names, True),
             "relative": self.relative_reach is not None,
             "padding": self.has_key_padding,
             "mask": self.mask is not None and self.mask_kind != "float" and not self.has_key_padding,
@@ -115,6 +118,22 @@ class Case:
         return "-".join(
             [dtype_name(self.dtype), sizes, *(name for name, on in flags.items() if on), *learned]
         )
+
+    @property
+    def per_head_names(self) -> tuple[str, ...]:
+        """All the options [H] that the case passes."""
+        return ("sinks", *self.per_head) if self.sinks else self.per_head
+
+    @property
+    def term_names(self) -> tuple[str, ...]:
+        """The float tensors that the case passes besides query, key and value. Each may have a gradient."""
+        is_passed = {
+            "attn_mask": self.mask is not None and self.mask_kind == "float",
+            "bias": self.bias is not None,
+            "relative_bias": self.relative_reach is not None,
+            "alibi_slopes": self.alibi is not None,
+        }
+        return (*(name for name, on in is_passed.items() if on), *self.per_head_names)
 
     @property
     def has_key_padding(self) -> bool:

@@ -143,7 +143,7 @@ def _biases() -> Iterator[Case]:
 
 
 def _aligned_biases() -> Iterator[Case]:
-    """Rows that hold whole vectors are read in another way, and on Hopper by other kernels."""
+    """Biases whose rows hold whole vectors, which are read in another way, and on Hopper by other kernels."""
     base = Case("", batch=4, heads=1, q_len=19, kv_len=24, bias="1HLS", gradients=_learning("bias"))
     yield replace(base, name="aligned-1HLS", heads=2)
     yield replace(base, name="aligned-B1LS", bias="B1LS", batch=2, heads=4, kv_heads=2)
@@ -244,6 +244,40 @@ def _cached() -> Iterator[Case]:
     yield replace(prefill, name="paged-prefill", page_size=16)
 
 
+def _out_of_reach() -> Iterator[Case]:
+    """Keys and values that no query's position lets it see hold NaN or inf, and must have no effect."""
+    dense = Case("", batch=1, heads=1, q_len=13, kv_len=43, is_causal=True, out_of_reach="nan")
+    yield replace(dense, name="unseen-top-left")
+    yield replace(
+        dense, name="unseen-top-left-inf-128", out_of_reach="inf", head_size=128, heads=2, kv_heads=1
+    )
+    yield replace(
+        dense, name="unseen-top-left-padding", batch=2, mask="B11S", mask_kind="left", nan_padding=True
+    )
+    yield replace(dense, name="unseen-offset", q_offset=13, window=(10, 0))
+    yield replace(dense, name="unseen-offset-tensor", batch=3, q_offset=(-17, 13, 37), window=(10, 0))
+    yield replace(dense, name="unseen-window-right", is_causal=False, window=(None, 3), out_of_reach="inf")
+    at_end = replace(dense, q_offset="bottom_right", window=(14, 0))
+    yield replace(at_end, name="unseen-window")
+    yield replace(at_end, name="unseen-window-128", head_size=128)
+    yield replace(at_end, name="unseen-window-decode", q_len=1, heads=4, kv_heads=1, gradients=())
+    packed = Case("", "packed", heads=1, q_lengths=(19, 0, 1), kv_lengths=(45, 5, 23), out_of_reach="nan")
+    yield replace(packed, name="unseen-packed", is_causal=True, window=(11, 0))
+    cached = Case(
+        "", "cached", kv_heads=1, kv_lengths=(70, 33), is_causal=True, window=(13, 0), out_of_reach="nan"
+    )
+    for tokens in (1, 19):
+        yield replace(cached, name=f"unseen-cache-{tokens}", q_len=tokens)
+    yield replace(cached, name="unseen-paged-19", q_len=19, page_size=16, out_of_reach="inf")
+    # As a server leaves a cache whose early pages it has freed.
+    freed = replace(cached, q_len=1, kv_lengths=(120,), window=(31, 0), page_size=16, stretches=False)
+    yield replace(freed, name="unseen-freed-pages")
+    yield replace(freed, name="unseen-wild-pages", wild_pages=True)
+    yield replace(
+        freed, name="unseen-wild-pages-256", wild_pages=True, page_size=256, q_len=4, kv_lengths=(330,)
+    )
+
+
 _GROUPS = (
     _sizes,
     _strides,
@@ -256,5 +290,6 @@ _GROUPS = (
     _mixes,
     _packed,
     _cached,
+    _out_of_reach,
 )
 CASES: tuple[Case, ...] = tuple(case for group in _GROUPS for case in group())

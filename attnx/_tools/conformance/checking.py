@@ -65,7 +65,8 @@ def check_problem(problem: CaseProblem, backend: str | None) -> list[Comparison]
 
 
 def _for_reference(problem: CaseProblem) -> CaseProblem:
-    """Contiguous, so that the reference rests on no library's handling of strides. MPS has no float64."""
+    """The problem on contiguous copies, so that the reference rests on no library's handling of strides."""
+    # MPS has no float64.
     device = torch.device("cpu") if problem.device.type == "mps" else problem.device
     tensors = {name: x for name, x in problem.arguments.items() if isinstance(x, Tensor)}
     return problem.changed(**{name: x.to(device).contiguous() for name, x in tensors.items()})
@@ -108,6 +109,8 @@ def _compare_gradients(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Co
     noise = _rounding_noise(exact, d_out, d_lse, generator)
     for name in expected:
         allowed = allowance(expected[name], baseline[name], noise[name])
+        if name in ("key", "value"):  # where a case has put NaN or inf, no query looks: zero exactly
+            allowed = allowed * exact.problem.arguments[name].isfinite()
         yield _compare(f"d_{name}", found[name], expected[name], baseline[name], allowed)
 
 

@@ -40,8 +40,11 @@ def checked_mask(problem: CaseProblem, backend: str | None, seed: int) -> Tensor
 
 
 def _with_even_weights(problem: CaseProblem) -> CaseProblem:
-    """The call with every finite score 0, so that no weight underflows and passes for a dropped one."""
-    terms = ("query", "attn_mask", "bias", "relative_bias", "alibi_slopes", "sinks")
+    """The call with every finite score 0, so that no weight underflows and passes for a dropped one.
+
+    Options [H] such as sinks stay. They are drawn near 2, and a 0 might make one that multiplies hide all.
+    """
+    terms = ("query", "attn_mask", "bias", "relative_bias", "alibi_slopes")
     return problem.changed(**{
         name: torch.where(x.isneginf(), x, 0)
         for name, x in problem.arguments.items()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from attnx._api.positions import alibi_slopes
-from attnx._tools.conformance.case import QKV, Case, Layout
+from attnx._core.call import DIFFERENTIABLE_FIELDS
+from attnx._tools.conformance.case import Case, Layout
 from attnx._tools.conformance.problem import CaseProblem
 
 _GARBAGE_PAGES = (-1, 2**31 - 1, -(2**31), 123456)
@@ -41,7 +42,7 @@ def build(case: Case, device: torch.device) -> CaseProblem:
     arguments.update(maker.shared_options())
     kv_layout = case.kv_layout or case.layout
     layouts = {"query": case.layout, "key": kv_layout, "value": kv_layout}
-    for name in (*QKV, "attn_mask", "bias", "relative_bias", "alibi_slopes", "sinks"):
+    for name in DIFFERENTIABLE_FIELDS:
         if name in arguments:
             arguments[name] = maker.place(arguments[name], layouts.get(name, case.term_layout))
     gradients = () if case.call == "cached" else case.gradients
@@ -57,7 +58,7 @@ class _Maker:
         self.batch = (len(case.q_lengths or case.kv_lengths) or case.batch, *filter(None, [case.rows]))
 
     def own_layout(self, layout: Layout) -> Layout:
-        """Packed tensors are [tokens, H, D] already, so "swapped" and "contiguous" trade meanings."""
+        """The layout for this call. Packed tensors are [tokens, H, D] already, so two names trade places."""
         traded: dict[Layout, Layout] = {"swapped": "contiguous", "contiguous": "swapped"}
         return traded.get(layout, layout) if self.case.call == "packed" else layout
 
@@ -81,6 +82,22 @@ class _Maker:
             "value": self.normal((*kv_rows, case.value_size or case.head_size), case.dtype),
         }
 
+    def reach(self, queries: int, offset: int, keys: int) -> tuple[Tensor, Tensor]:
+        """Which of a sequence's keys lie behind the window of every query, and which ahead of all."""
+        left, right = self.case.window or (None, None)
+        right = 0 if self.case.is_causal else right
+        positions = torch.arange(keys)
+        is_behind = positions < (0 if left is None else offset - left)
+        is_ahead = positions >= (keys if right is None else offset + queries + right)
+        return is_behind, is_ahead | (queries == 0)
+
+    def spoil_out_of_reach(self, keys: tuple[Tensor, Tensor], queries: int, offset: int) -> None:
+        """Write the case's NaN or inf into one sequence's keys and values, each [..., length, size]."""
+        if self.case.out_of_reach is not None:
+            is_behind, is_ahead = self.reach(queries, offset, keys[0].shape[-2])
+            for x in keys:
+                x[..., is_behind | is_ahead, :] = float(self.case.out_of_reach)
+
     def shared_options(self) -> dict[str, Any]:
         case = self.case
         plain = ("scale", "is_causal", "window", "softcap", "return_lse", "deterministic")
@@ -91,8 +108,8 @@ class _Maker:
             # Steeper than the standard slopes, which hardly show with two heads and short sequences.
             shape = (*self.batch, case.heads) if case.alibi == "BH" else (case.heads,)
             options["alibi_slopes"] = alibi_slopes(case.heads).sqrt() * (0.5 + self.uniform(shape))
-        if case.sinks:
-            options["sinks"] = self.normal((case.heads,), self.term_dtype) + 2
+        for name in case.per_head_names:
+            options[name] = self.normal((case.heads,), self.term_dtype) + 2
         if case.relative_reach is not None:
             options["relative_bias"] = self.normal((case.heads, 2 * case.relative_reach + 1), self.term_dtype)
         return options
@@ -106,6 +123,8 @@ class _Maker:
             arguments["q_offset"] = self.integers(case.q_offset)
         else:
             arguments["q_offset"] = keys - case.q_len if case.q_offset == "bottom_right" else case.q_offset
+        for entry, offset in enumerate(torch.as_tensor(arguments["q_offset"]).expand(case.batch).tolist()):
+            self.spoil_out_of_reach((arguments["key"][entry], arguments["value"][entry]), case.q_len, offset)
         if case.bias:
             arguments["bias"] = self.normal(tuple(sizes[letter] for letter in case.bias), self.term_dtype)
         if case.mask:
@@ -139,6 +158,11 @@ class _Maker:
         operands = self.operands((q_rows, case.heads), (kv_rows, self.kv_heads))
         for rows in operands.values() if case.nan_padding else ():
             rows[len(rows) - case.spare :] = torch.nan
+        keys, values = (
+            operands[x].transpose(0, 1).split([*kv_lengths, case.spare], 1) for x in ("key", "value")
+        )
+        for queries, key, value in zip(q_lengths, keys, values, strict=False):
+            self.spoil_out_of_reach((key, value), queries, key.shape[1] - queries)
         return {
             **operands,
             "cu_seqlens_q": self.integers([0, *itertools.accumulate(q_lengths)]),
@@ -155,12 +179,19 @@ class _Maker:
         is_unused = torch.arange(capacity) >= torch.tensor(case.kv_lengths)[:, None]
         for name in ("key", "value"):
             arguments[name].masked_fill_(is_unused[:, None, :, None], torch.nan)
+        offsets = [length - case.q_len for length in case.kv_lengths]
+        for entry, offset in enumerate(offsets):
+            self.spoil_out_of_reach((arguments["key"][entry], arguments["value"][entry]), case.q_len, offset)
         if case.page_size:
+            is_free = is_unused[:, ::page_size]
+            if case.wild_pages:
+                is_behind = torch.stack([self.reach(case.q_len, offset, capacity)[0] for offset in offsets])
+                is_free = is_free | is_behind[:, page_size - 1 :: page_size]
             table = torch.randperm(batch * capacity // page_size, generator=self.generator)
             for name in ("key", "value"):
                 pages = arguments[name].unflatten(2, (-1, page_size)).transpose(1, 2).flatten(0, 1)
                 arguments[name] = pages[table.argsort()]
             garbage = torch.tensor(_GARBAGE_PAGES)[table % len(_GARBAGE_PAGES)]
-            table = torch.where(is_unused[:, ::page_size].flatten(), garbage, table)
+            table = torch.where(is_free.flatten(), garbage, table)
             arguments["block_table"] = self.integers(table.view(batch, -1))
         return {**arguments, "cache_seqlens": self.integers(case.kv_lengths)}
