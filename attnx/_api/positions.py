@@ -8,8 +8,7 @@ from torch import Tensor
 
 from attnx._core.call import accumulator_dtype
 from attnx._core.errors import InvalidInputError
-from attnx._core.scalars import check_flag
-from attnx._core.scalars import is_integer
+from attnx._core.scalars import check_flag, is_integer
 
 
 def is_traced_size(size: object) -> bool:

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from attnx._core.call import accumulator_dtype
 from attnx._core.errors import UnsupportedError
-from attnx._core.spec import under_transform
 from attnx._cross_entropy import passes
-from attnx._torch.tracing import is_tracing
-from attnx.backends.kernel import is_opaque, needs_formula
+from attnx._torch import private
+from attnx._torch.tensors import is_opaque
+from attnx._torch.tracing import is_tracing, is_under_transform
+from attnx.backends.derivatives import needs_transforms
 
 # torch.library.custom_op would add more to the import, and imports the compiler at its first call.
 _library = torch.library.Library("attnx", "FRAGMENT")
@@ -36,7 +37,7 @@ _gradient_op = torch.ops.attnx.cross_entropy_gradient.default
 
 def row_statistics(logits: Tensor, labels: Tensor, backend: str | None, may_overwrite: bool) -> Tensor:
     """`passes.compute_statistics`, with a backward that may write the gradient over the logits."""
-    if under_transform():
+    if is_under_transform((logits,)):
         return _statistics_by_formula(logits, labels, backend)
     if may_overwrite and _is_safe_to_overwrite(logits):
         return _Statistics.apply(_statistics_op, logits, labels, backend, True)
@@ -61,7 +62,7 @@ def _is_safe_to_overwrite(logits: Tensor) -> bool:
     if is_tracing() or torch.jit.is_tracing() or is_opaque(logits):
         return False
     # Under saved-tensor hooks, as in checkpointing, autograd would not notice that another node needs them.
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
+    if private.has_saved_tensor_hooks():
         return False
     holds_its_values = logits.data_ptr() != 0 and not logits.is_neg()
     return holds_its_values and logits.stride(1) == 1 and logits.stride(0) >= logits.shape[1]
@@ -69,7 +70,7 @@ def _is_safe_to_overwrite(logits: Tensor) -> bool:
 
 def _with_autograd(keys: torch.DispatchKeySet, logits: Tensor, labels: Tensor, backend: str | None) -> Tensor:
     """The operator's autograd kernel. register_autograd would silently drop a tangent."""
-    if under_transform():  # of a graph that holds the operator
+    if is_under_transform((logits,)):  # of a graph that holds the operator
         return _statistics_by_formula(logits, labels, backend)
     compute = functools.partial(_statistics_op.redispatch, keys.remove(keys.highestPriorityTypeId()))
     if torch.is_grad_enabled() and logits.requires_grad:
@@ -104,7 +105,7 @@ class _Statistics(torch.autograd.Function):
         _, d_log_sum, d_picked, d_mean = d_statistics.unbind(1)
         terms = torch.stack([peak, d_log_sum / log_sum.exp(), -d_picked, d_mean / -logits.shape[1]], 1)
         # A subclass or a batch of gradients has no memory that a kernel could read.
-        if ctx.overwrites and not (is_tracing() or is_opaque(terms) or needs_formula(terms, None)):
+        if ctx.overwrites and not (is_tracing() or is_opaque(terms) or needs_transforms(terms, None)):
             gradient = logits.detach()
             passes.compute_gradient(gradient, labels, terms, ctx.backend, out=gradient)
             torch.autograd.graph.increment_version(logits)  # whatever else saved them now raises

@@ -13,9 +13,9 @@ from attnx._api.kvcache import kvcache_attention
 from attnx._api.positions import is_traced_size
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
-from attnx._core.scalars import MAX_LENGTH
-from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core import scalars
+from attnx._core.errors import InvalidInputError, UnsupportedError
+from attnx._core.scalars import MAX_LENGTH
 from attnx._runtime import checks
 from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES

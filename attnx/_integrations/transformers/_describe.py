@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnx._core.scalars import Window
 from attnx._core.errors import InvalidInputError
+from attnx._core.scalars import Window
 from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents, packing_from_starts
 from attnx._integrations.transformers._forward import running_forward
 from attnx._integrations.transformers._mask import Mask
