@@ -88,8 +88,14 @@ class _OperatorPair:
     def teach_flop_counters(self) -> None:
         """Give each active counter our formulas. Registering them at the import would import Triton."""
         for formulas in private.flop_formulas():
-            formulas.setdefault(self.forward, lambda *x, **_: flops.forward_flops(self._unpack(x)))
-            formulas.setdefault(self.backward, lambda *x, **_: flops.backward_flops(self._unpack(x[5:])))
+            formulas.setdefault(self.forward.overloadpacket, self._count_forward)
+            formulas.setdefault(self.backward.overloadpacket, self._count_backward)
+
+    def _count_forward(self, *arguments: Any, **_: Any) -> int:
+        return flops.forward_flops(self._unpack(arguments))
+
+    def _count_backward(self, *arguments: Any, **_: Any) -> int:
+        return flops.backward_flops(self._unpack(arguments[5:]))
 
 
 class _Tracked(torch.autograd.Function):

@@ -90,7 +90,7 @@ def pack_listed(call: Call, gradients: int) -> tuple[Any, ...]:
             tensors.append(x)
         elif isinstance(x, bool | torch.SymBool):
             words.append(f"{name}:bool")
-            integers.append(torch.sym_ite(x, 1, 0))
+            integers.append(int(x) if isinstance(x, bool) else torch.sym_ite(x, 1, 0))
         elif isinstance(x, int | torch.SymInt):
             words.append(f"{name}:int")
             integers.append(x)

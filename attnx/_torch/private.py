@@ -194,6 +194,10 @@ current_stream: Callable[[Any], int] = getattr(
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
+# Takes a class, a function and nested containers, and gives them with the function applied to each instance.
+map_instances: Callable[..., Any] = _require("utils._pytree.tree_map_only", "models that compute with a mask")
+
+
 class JaggedFacts(NamedTuple):
     ragged_axis: int
     shortest: int | None  # None where only the device knows

@@ -4,10 +4,13 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 
 from transformers import PreTrainedModel
+
+# functools.cache itself, under a type that lets mypy see a class as hashable.
+_once_per_class: Callable[[Callable[..., bool]], Callable[..., bool]] = functools.cache
 
 
 def _methods(module_class: type) -> Iterator[FunctionType]:
@@ -22,27 +25,27 @@ def _interface_callers(module_class: type) -> list[CodeType]:
     return [code for code in codes if "ALL_ATTENTION_FUNCTIONS" in code.co_names]
 
 
-@functools.cache
+@_once_per_class
 def uses_interface(module_class: type) -> bool:
     """Whether it looks up its attention function in transformers' attention interface."""
     return bool(_interface_callers(module_class))
 
 
-@functools.cache
+@_once_per_class
 def passes_keyword(module_class: type, keyword: str) -> bool:
     """Whether a method that calls the attention function names this keyword argument."""
     constants = (constant for code in _interface_callers(module_class) for constant in code.co_consts)
     return any(keyword in (x if isinstance(x, tuple) else (x,)) for x in constants)
 
 
-@functools.cache
+@_once_per_class
 def calls_post_init(model_class: type) -> bool:
     """Whether its constructor announces that the layers are built, as transformers asks of every model."""
     constructors = (method for method in _methods(model_class) if method.__name__ == "__init__")
     return any("post_init" in method.__code__.co_names for method in constructors)
 
 
-@functools.cache
+@_once_per_class
 def tests_mask_for_tensor(module_class: type) -> bool:
     """Whether a method, or a function that it names, asks if an attention mask is a torch.Tensor."""
     methods = list(_methods(module_class))

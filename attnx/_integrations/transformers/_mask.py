@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from attnx._core.scalars import Window
+from attnx._torch.private import map_instances
 
 
 class Packing(NamedTuple):
@@ -125,7 +125,7 @@ class Mask:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Mask, Mask.as_tensor, (args, kwargs or {}))
+        args, kwargs = map_instances(Mask, Mask.as_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
