@@ -104,7 +104,7 @@ def over_lengths(calls: list[Function], forget: bool) -> Function:
     def next_call() -> None:
         index, call = next(upcoming)
         if index == 0 and forget:  # the call that starts a burst is not timed
-            prepared.by_signature.clear()
+            prepared.by_sizes.clear()
         elif index == 0:
             for other in calls:
                 other()

@@ -13,9 +13,10 @@ from attnx._core.backend import Backend
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call, Forced
 from attnx._core.capabilities import Reason
+from attnx._core.device import Device
 from attnx._core.environment import is_switched_on
 from attnx._core.errors import SlowPathWarning, UnsupportedError
-from attnx._core.spec import CallSpec, needed_gradients, reads_sizes, without_sizes
+from attnx._core.spec import CallSpec, describe_with, needed_gradients, reads_sizes, without_sizes
 from attnx._core.text import format_table
 from attnx._routing import ranking, registry, tuned
 from attnx._routing.forcing import forced_names
@@ -38,7 +39,7 @@ class Route(NamedTuple):
     """A choice, fit for caching."""
 
     backend: Backend
-    spec: CallSpec
+    spec: CallSpec  # of the call, or of another of its kind if no size bears on the choice
     why: str
     slowness: str | None = None  # what an unforced fallback on an accelerator costs
 
@@ -91,7 +92,7 @@ def _candidates(
         order = [member for name in names for member in order if member in registry.members(name)]
         why = f"forced to {', '.join(names)}"
     candidates = [backends[name] for name in dict.fromkeys(order)]
-    if not names and not _has_builds_left(spec):
+    if not names and not _has_builds_left(spec) and _may_build(spec.device):
         # A stable sort: a backend that is out of builds still beats the unfused ones.
         candidates.sort(key=lambda b: 2 if not b.capabilities.fused else _needs_build(b, spec))
     if not names and (measured := tuned.find(spec, assume)) is not None:
@@ -112,6 +113,12 @@ def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> 
     return sorted(candidates, key=rank)
 
 
+def _may_build(device: Device) -> bool:
+    """Whether a backend that builds for each shape runs on this device."""
+    declared = (backend.capabilities for backend in registry.backends().values())
+    return any(x.builds_per_shape and not x.device_refusal(device) for x in declared)
+
+
 def _has_builds_left(spec: CallSpec) -> bool:
     return len(_built_shapes[spec.q_len == 1]) < MAX_SHAPE_BUILDS
 
@@ -130,26 +137,43 @@ class Shortlist:
     """
 
     def __init__(self, example: CallSpec, forced: Forced) -> None:
-        self.device, self.features = example.device, example.features
+        self._device, self._features = example.device, example.features
         self._forced, self._is_forced = forced, bool(forced_names(forced))
-        self._conditions = [x for x in ranking.conditions(example.device) if reads_sizes(x, example)]
+        has_choice = len(_candidates(example, forced)[0]) > 1
+        self._conditions = [
+            x for x in ranking.conditions(example.device) if has_choice and reads_sizes(x, example)
+        ]
+        self._has_fixed_order = not self._conditions and (
+            self._is_forced or not (_may_build(example.device) or tuned.size_classes(example))
+        )
+        self._fixed_route: Route | None = None  # once one has been found without a look at any size
         self._entries: BoundedCache[Hashable, tuned.Tuned | None] = BoundedCache(256)
         self._orders: BoundedCache[Hashable, tuple[list[Backend], str]] = BoundedCache(256)
         self._limits: dict[Backend, list[Condition] | None] = {}
 
+    def find_for(self, call: Call) -> Route | None:
+        """`find` for a call, which is described only if its sizes matter or are to be logged."""
+        if self._fixed_route is not None and not logger.isEnabledFor(logging.INFO):
+            return self._fixed_route
+        return self.find(describe_with(call, self._device, self._features))
+
     def find(self, spec: CallSpec) -> Route | None:
         """The best allowed backend that takes the call, if there is one."""
-        candidates, why = self._order(spec)
+        (candidates, why), is_fixed = self._order(spec), self._has_fixed_order
         for backend in candidates:
             if backend not in self._limits:
                 self._limits[backend] = _limits_on_sizes(backend, spec)
             if (limits := self._limits[backend]) is None:
                 continue
             for applies in limits:
+                is_fixed = False
                 if applies(spec):
                     break
             else:
-                return self._route(backend, spec, why)
+                route = self._route(backend, spec, why)
+                if is_fixed:
+                    self._fixed_route = route
+                return route
         return None
 
     def _order(self, spec: CallSpec) -> tuple[list[Backend], str]:
@@ -221,8 +245,8 @@ def _slowness(backend: Backend, spec: CallSpec) -> str | None:
     return None
 
 
-def _slow_path_message(route: Route) -> str:
-    backend, spec = route.backend, route.spec
+def _slow_path_message(route: Route, call: Call) -> str:
+    backend, spec = route.backend, _spec_of(call, route)
     candidates = _candidates(spec, None)[0]
     better = [
         b for b in candidates[: candidates.index(backend)] if not b.capabilities.device_refusal(spec.device)
@@ -244,13 +268,18 @@ def announce(route: Route, call: Call, wanted: frozenset[str] | None = None) -> 
     """
     if route.slowness is not None:
         if is_switched_on("ATTNX_STRICT"):
-            raise UnsupportedError(f"ATTNX_STRICT is set. {_slow_path_message(route)}")
+            raise UnsupportedError(f"ATTNX_STRICT is set. {_slow_path_message(route, call)}")
         kind = (route.backend.name, route.spec.dtype, route.spec.features, route.spec.head_size)
         if kind not in _warned:
             _warned.add(kind)
-            warnings.warn(_slow_path_message(route), SlowPathWarning, stacklevel=_frames_to_caller())
+            warnings.warn(_slow_path_message(route, call), SlowPathWarning, stacklevel=_frames_to_caller())
     for observer in observers:
-        observer(RoutedCall(*route[:3], call, needed_gradients(call) if wanted is None else wanted))
+        gradients = needed_gradients(call) if wanted is None else wanted
+        observer(RoutedCall(route.backend, _spec_of(call, route), route.why, call, gradients))
+
+
+def _spec_of(call: Call, route: Route) -> CallSpec:
+    return describe_with(call, route.spec.device, route.spec.features)
 
 
 def _frames_to_caller() -> int:

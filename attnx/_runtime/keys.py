@@ -1,105 +1,121 @@
-"""The two keys under which a prepared call is kept. Both are derived from every field of the call.
+"""The keys under which a prepared call is kept. They are derived from every field of the call.
 
-The *signature* holds all that is known of a call but its tensors' values and strides. The *kind* also leaves
-out the lengths, and keeps only those relations among them that a check or a feature depends on.
+A call's *form* is all that is known of it but its sizes, strides and values. Its *kind* adds the sizes that
+are no lengths, and those relations among the lengths that a check or a feature depends on.
 """
 
-import functools
 import operator
 from collections.abc import Hashable
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call
+from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.options import OPTIONS
 from attnx._core.scalars import MAX_LENGTH, MAX_OFFSET
-from attnx._core.structure import Picker, Structure, picker, structure_of
+from attnx._core.structure import Picker, picker, structure_of
 
 Key = tuple[Any, ...]
 
 # The numbers that change with the lengths. A prepared call takes them as they come.
 LENGTH_FIELDS = ("q_offset", "max_seqlen_q", "max_seqlen_k")
 
-_facts = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_facts, _shape = operator.attrgetter("dtype", "device", "requires_grad", "ndim"), operator.attrgetter("shape")
 _address, _is_negated = Tensor.data_ptr, Tensor.is_neg
 
 
-class _KindReader(NamedTuple):
-    """What the kind of a call with one Structure is made of."""
+class _Pickers(NamedTuple):
+    """Where the parts of a call lie, given its fields' types."""
 
+    tensors: Picker
     constants: Picker
-    length_axes: tuple[tuple[tuple[int, str], ...], ...]  # for each tensor: their places and their letters
+    lengths: Picker
 
 
-def signature_of(raw: Call, context: Hashable) -> Key | None:
-    """None if a tensor's values do not lie in plain memory. The result may hold what cannot be hashed."""
-    structure, window = structure_of(raw), raw.window
-    if _kind_reader(structure) is None:
+_pickers: dict[tuple[type, ...], _Pickers | None] = {}
+
+
+def form_and_sizes(raw: Call, context: Hashable) -> tuple[Key, Key] | None:
+    """None for a call that is never prepared. The form may hold what cannot be hashed."""
+    types, window = tuple(map(type, raw)), raw.window
+    pick = _pickers.get(types) or _pickers.setdefault(types, _pickers_for(raw))
+    if pick is None:
         return None
-    tensors = structure.tensors(raw)
-    # The structure holds the other types, without which True would equal 1.
+    tensors = pick.tensors(raw)
+    # `pick` stands for the other types, without which True would equal 1.
     sides = tuple(map(type, window)) if type(window) is tuple else None
     try:
         if not all(map(_address, tensors)) or any(map(_is_negated, tensors)):
-            return None
-        return structure, context, sides, structure.others(raw), *map(_facts, tensors)
+            return None  # its values do not lie in plain memory
+        form = id(pick), context, sides, pick.constants(raw), *map(_facts, tensors)
+        return form, (*map(_shape, tensors), pick.lengths(raw))
     except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
         return None
 
 
-def kind_of(raw: Call, signature: Key) -> Key | None:
-    """None if a length is past its limit, or a tensor has too few dimensions to show one."""
-    structure, context, sides, _, *tensors = signature
-    reader = _kind_reader(structure)
-    assert reader is not None
-    try:
-        rows, keys = tensors[0][0][-2], tensors[1][0][-2]
-        sizes = {"L": rows, "S": keys, "T": rows + keys}
-        if raw.cu_seqlens_q is not None:
-            sizes["N"] = raw.cu_seqlens_q.shape[0]
-            sizes["B"] = sizes["N"] - 1
-        elif raw.cache_seqlens is not None:
-            sizes["B"] = tensors[0][0][0]
-        if raw.block_table is not None:
-            sizes["P"] = raw.block_table.shape[1]
-    except (IndexError, AttributeError):
-        return None
-    offset, longest_q, longest_k = raw.q_offset, raw.max_seqlen_q, raw.max_seqlen_k
-    if (
-        min(longest_q, longest_k) < 0
-        or max(rows, keys * sizes.get("P", 1), longest_q, longest_k) > MAX_LENGTH
+def _pickers_for(raw: Call) -> _Pickers | None:
+    """None if the call has a tensor subclass, or a tensor where a number belongs."""
+    structure = structure_of(raw)
+    names = structure.tensor_names
+    if not all(
+        OPTIONS[name].axes and type(getattr(raw, name)) in (Tensor, torch.nn.Parameter) for name in names
     ):
         return None
-    kind = [structure, context, sides, reader.constants(raw), rows == keys]
-    if type(offset) is int:
-        kind += offset == 0, offset == keys - rows, offset >= keys - 1, abs(offset) <= MAX_OFFSET
-    for (shape, dtype, device, requires_grad), axes in zip(tensors, reader.length_axes, strict=True):
-        dimensions = list(shape)
-        for axis, letter in axes:
-            # A size of 1 broadcasts, so it stays as it is.
-            if -axis <= len(shape) and shape[axis] == sizes.get(letter) != 1:
-                dimensions[axis] = letter
-        kind += dimensions
-        kind += dtype, device, requires_grad
-    return tuple(kind)
+    if names[:3] != OPERAND_FIELDS or type(raw.q_offset) not in (int, Tensor, type(None)):
+        return None
+    if not type(raw.max_seqlen_q) is type(raw.max_seqlen_k) is int:
+        return None
+    others = [name for name in Call._fields if name not in names]
+    constants = picker([Call._fields.index(name) for name in others if name not in LENGTH_FIELDS])
+    lengths = picker([Call._fields.index(name) for name in others if name in LENGTH_FIELDS])
+    return _Pickers(structure.tensors, constants, lengths)
 
 
-@functools.cache
-def _kind_reader(structure: Structure) -> _KindReader | None:
-    """None for a call that is never prepared, as it has a tensor subclass or a tensor for a number."""
-    types = dict(zip(Call._fields, structure.types, strict=True))
-    names = structure.tensor_names
-    if not all(OPTIONS[name].axes and types[name] in (Tensor, torch.nn.Parameter) for name in names):
-        return None
-    if names[:3] != Call._fields[:3] or types["q_offset"] not in (int, Tensor, type(None)):
-        return None
-    if not types["max_seqlen_q"] is types["max_seqlen_k"] is int:
-        return None
-    letters = "LSTBNP" if {"cu_seqlens_q", "cache_seqlens"} & {*names} else "LST"
-    constants = [place for place, name in enumerate(Call._fields) if name not in (*names, *LENGTH_FIELDS)]
-    axes = (
-        tuple((axis, x) for x in letters if (axis := OPTIONS[name].axis(x)) is not None) for name in names
-    )
-    return _KindReader(picker(constants), tuple(axes))
+class KindFinder:
+    """Finds the kinds of the calls of one form, which has been through the checks."""
+
+    def __init__(self, example: Call) -> None:
+        structure = structure_of(example)
+        ranks = [x.dim() for x in structure.tensors(example)]
+        is_ragged = example.cu_seqlens_q is not None or example.cache_seqlens is not None
+        # Where each length stands among the sizes of all tensors in turn.
+        places = {
+            (name, letter): end + axis
+            for name, rank, end in zip(structure.tensor_names, ranks, accumulate(ranks), strict=True)
+            for letter in ("LSTBNP" if is_ragged else "LST")
+            if (axis := OPTIONS[name].axis(letter)) is not None and -axis <= rank
+        }
+        self._places = [(place, letter) for (_, letter), place in places.items()]
+        self._rows, self._keys = places["query", "L"], places["key", "S"]
+        self._batch = places.get(("query", "B"))
+        self._offsets, self._pages = places.get(("cu_seqlens_q", "N")), places.get(("block_table", "P"))
+
+    def kind_of(self, raw: Call, sizes: Key) -> Key | None:
+        """None if a length is past its limit."""
+        kind = [*chain(*sizes[:-1])]
+        rows = kind[self._rows]
+        keys = capacity = kind[self._keys]
+        lengths = {"L": rows, "S": keys, "T": rows + keys}
+        if self._offsets is not None:
+            if not (0 <= raw.max_seqlen_q <= MAX_LENGTH and 0 <= raw.max_seqlen_k <= MAX_LENGTH):
+                return None
+            lengths["N"], lengths["B"] = kind[self._offsets], kind[self._offsets] - 1
+        elif self._batch is not None:
+            lengths["B"] = kind[self._batch]
+        if self._pages is not None:
+            lengths["P"], capacity = kind[self._pages], keys * kind[self._pages]
+        if rows > MAX_LENGTH or capacity > MAX_LENGTH:
+            return None
+        for place, letter in self._places:
+            if kind[place] == lengths.get(letter) != 1:  # a size of 1 broadcasts, so it stays as it is
+                kind[place] = letter
+        if type(offset := raw.q_offset) is int:
+            kind += (
+                offset == 0,
+                offset == keys - rows,
+                offset >= keys - 1,
+                -MAX_OFFSET <= offset <= MAX_OFFSET,
+            )
+        return self, rows == keys, *kind

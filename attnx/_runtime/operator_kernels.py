@@ -1,5 +1,6 @@
 """What the operators of a graph do when they run, and the layouts that they promise while it is traced."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -56,14 +57,20 @@ def in_order(names: frozenset[str]) -> list[str]:
     return [name for name in DIFFERENTIABLE_FIELDS if name in names]
 
 
+def _output_promise(call: Call) -> _Promise:
+    query = call.query
+    batch, heads, rows, _ = query.shape
+    return (batch, heads, rows, call.value.shape[3]), query.dtype, query
+
+
 def _forward_promises(call: Call, wanted: frozenset[str]) -> tuple[_Promise, ...]:
     """The output, the lse and the stats. The last two have no elements where nothing will read them."""
-    query = call.query
-    (batch, heads, rows, _), dtype = query.shape, accumulator_dtype(query.dtype)
+    out = _output_promise(call)
+    rows, dtype = out[0][:3], accumulator_dtype(out[1])
     return (
-        ((batch, heads, rows, call.value.shape[3]), query.dtype, query),
-        ((batch, heads, rows) if wanted or call.return_lse else (0,), dtype, None),
-        ((2, batch, heads, rows) if wanted else (0,), dtype, None),
+        out,
+        (rows if wanted or call.return_lse else (0,), dtype, None),
+        ((2, *rows) if wanted else (0,), dtype, None),
     )
 
 
@@ -114,18 +121,28 @@ def _route(raw: Call, wanted: frozenset[str]) -> tuple[Call, router.Route | None
     return call, find_route(call, wanted)
 
 
+@functools.cache
+def _placeholders(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """An lse and stats of no elements. All calls share them, since even those take microseconds to make."""
+    with torch.inference_mode(False):
+        lse = torch.empty(0, dtype=accumulator_dtype(dtype), device=device)
+        return lse, torch.empty_like(lse)
+
+
 def run_forward(raw: Call, wanted: frozenset[str]) -> tuple[Tensor, ...]:
     forcing.carry_into_checkpoints()
     call, route = _route(raw, wanted)
-    backend = _MATH if route is None else route.backend
+    backend, query = _MATH if route is None else route.backend, call.query
     if route is not None and (router.observers or route.slowness):
         router.announce(route, call, wanted)
     shared: tuple[object, ...]
     if isinstance(backend, KernelBackend):
         found, shared = backend.forward(call, bool(wanted))[:3], ()
+        if not (wanted or call.return_lse) and _is_kept(_output_promise(call), found[0]):
+            return found[0], *_placeholders(query.device, query.dtype)
     else:
         found, shared = (*backend.attend(call), None), raw
-    out, lse, stats = _as_promised(found, _forward_promises(call, wanted), call.query, shared)
+    out, lse, stats = _as_promised(found, _forward_promises(call, wanted), query, shared)
     if wanted:
         _authors[stats.untyped_storage()] = backend
     return out, lse, stats

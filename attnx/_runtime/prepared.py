@@ -1,7 +1,7 @@
 """Prepared calls: what checking and routing found, kept so that later calls can skip both.
 
-A call with a known signature has its route at once. One with new lengths, of a known kind, tests only those
-conditions of routing that read a length. Eager calls and a graph's operators share both caches.
+A call whose form and sizes are known has its route at once. One with new lengths, of a known kind, tests only
+those conditions of routing that read a length. Eager calls and a graph's operators share the caches.
 """
 
 from collections.abc import Hashable
@@ -13,12 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call
 from attnx._core.options import PER_HEAD_OPTIONS
-from attnx._core.spec import describe_with, has_nothing_to_compute
+from attnx._core.spec import has_nothing_to_compute
 from attnx._core.structure import picker
 from attnx._routing import registry, router
 from attnx._routing.router import Route
 from attnx._runtime.indices import with_checked_indices
-from attnx._runtime.keys import LENGTH_FIELDS, Key, kind_of, signature_of
+from attnx._runtime.keys import LENGTH_FIELDS, Key, KindFinder, form_and_sizes
 from attnx._runtime.routes import candidate_specs, find_route
 from attnx._runtime.shapes import Shapes, fold, fold_head_terms, unfold
 from attnx._torch import private
@@ -57,15 +57,15 @@ class PreparedCall:
     def find_route(self, call: Call) -> Route | None:
         """None if no allowed backend takes these lengths."""
         for shortlist in self._shortlists:
-            route = shortlist.find(describe_with(call, shortlist.device, shortlist.features))
-            if route is not None:
+            if (route := shortlist.find_for(call)) is not None:
                 return route
         return None
 
 
-by_signature: BoundedCache[Key | None, tuple[PreparedCall, Route]] = BoundedCache(1024)
+by_form: BoundedCache[Key, KindFinder] = BoundedCache(256)
 by_kind: BoundedCache[Key | None, PreparedCall] = BoundedCache(256)
-registry.change_listeners += [by_signature.clear, by_kind.clear]
+by_sizes: BoundedCache[tuple[KindFinder | None, Key], tuple[PreparedCall, Route]] = BoundedCache(1024)
+registry.change_listeners += [by_sizes.clear, by_kind.clear, by_form.clear]
 
 
 def eager_context(raw: Call, enable_gqa: object = None) -> Hashable | None:
@@ -77,6 +77,7 @@ def eager_context(raw: Call, enable_gqa: object = None) -> Hashable | None:
         is_dynamo_compiling()
         or private.count_dispatch_modes()
         or private.is_transforming()
+        or private.is_jit_tracing()
         or has_tangent(raw)
     ):
         return None
@@ -87,21 +88,23 @@ def eager_context(raw: Call, enable_gqa: object = None) -> Hashable | None:
 
 def look_up(raw: Call, context: Hashable) -> tuple[Call, Route, Shapes | None] | None:
     """The checked call, its route and the shapes that unfold its results, if its kind has been prepared."""
-    signature = signature_of(raw, context)
+    if (keys := form_and_sizes(raw, context)) is None:
+        return None
+    form, sizes = keys
     try:
-        found = by_signature.get(signature)
+        finder = by_form.get(form)
     except TypeError:  # such as a list for a window
         return None
-    if found is not None:
-        return found[0].checked_call(raw), found[1], found[0].shapes
-    if signature is None or torch.jit.is_tracing():
+    if finder is None:
         return None
-    if (prepared := by_kind.get(kind_of(raw, signature))) is None:
+    if (found := by_sizes.get((finder, sizes))) is not None:
+        return found[0].checked_call(raw), found[1], found[0].shapes
+    if (prepared := by_kind.get(finder.kind_of(raw, sizes))) is None:
         return None
     call = prepared.checked_call(raw)
     if (route := prepared.find_route(call)) is None:
         return None
-    by_signature.keep(signature, (prepared, route))
+    by_sizes.keep((finder, sizes), (prepared, route))
     return call, route, prepared.shapes
 
 
@@ -130,12 +133,17 @@ def prepare(
     `checked` is its four-dimensional form, `shapes` what a dense call was folded by if it had to be, and
     `wanted` the gradients of a graph's operator.
     """
-    if context is None or torch.jit.is_tracing() or has_nothing_to_compute(checked):
+    if context is None or has_nothing_to_compute(checked):
         return
-    signature = signature_of(raw, context)
-    if signature is not None and _is_hashable(signature) and (kind := kind_of(raw, signature)) is not None:
+    if (keys := form_and_sizes(raw, context)) is None or not _is_hashable(keys):
+        return
+    form, sizes = keys
+    finder = by_form.get(form) or by_form.keep(form, KindFinder(raw))
+    if (kind := finder.kind_of(raw, sizes)) is not None:
         route = find_route(checked, wanted)
-        by_signature.keep(signature, (by_kind.keep(kind, PreparedCall(raw, checked, shapes, wanted)), route))
+        by_sizes.keep(
+            (finder, sizes), (by_kind.keep(kind, PreparedCall(raw, checked, shapes, wanted)), route)
+        )
 
 
 def _is_hashable(key: Key) -> bool:

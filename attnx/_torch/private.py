@@ -50,6 +50,10 @@ _TRACERS = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE",
 _CAN_SEE_MODES = all(found.values())
 
 
+# torch.jit.is_tracing is the same behind two Python calls.
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
+
+
 def has_tracing_mode() -> bool:
     """Whether a tracer's dispatch mode is on. If torch cannot say, every call goes through the operators."""
     if not _CAN_SEE_MODES:

@@ -80,7 +80,7 @@ def test_a_known_kind_changes_no_check_and_no_route(monkeypatch):
     found = [outcome(*call) for call in calls]
     assert len(new_lengths) > 300
 
-    monkeypatch.setattr(prepared, "signature_of", lambda *_: None)
+    monkeypatch.setattr(prepared, "form_and_sizes", lambda *_: None)
     monkeypatch.setattr(router, "shortlist", router.Shortlist)
     registry.forget_choices()
     assert [outcome(*call) for call in calls] == found
@@ -109,7 +109,7 @@ def test_a_condition_that_reads_no_size_is_tested_once():
 
 
 def test_a_cached_route_survives_the_eviction_of_others(monkeypatch):
-    monkeypatch.setattr(prepared.by_signature, "limit", 4)
+    monkeypatch.setattr(prepared.by_sizes, "limit", 4)
     for length in range(2, 9):
         route(torch.ones(1, 1, length, 2))
-    assert [signature[4][0][2] for signature in prepared.by_signature] == [5, 6, 7, 8]
+    assert [sizes[0][2] for _, sizes in prepared.by_sizes] == [5, 6, 7, 8]

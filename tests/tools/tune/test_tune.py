@@ -43,7 +43,7 @@ def test_this_process_and_later_ones_follow_the_winner(file):
     assert (found["default"], found["winner"]) == ("usual", "quick")
     assert found["milliseconds"] == {"quick": 1, "usual": 2}, "math's memory rules it out"
     assert route() == "quick"
-    assert prepared.by_signature, "the cached path is open again"
+    assert prepared.by_sizes, "the cached path is open again"
     restart()
     assert route() == "quick"
     assert f"-> quick: tuned on this device ({file})" in str(attnx.explain(X, X, X))
