@@ -1,6 +1,5 @@
 """The description of a call that routing reads: hashable, and free of tensor values."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -14,7 +13,7 @@ from attnx._core.scalars import Window
 from attnx._torch.tracing import is_known, is_under_transform
 
 MOST_DECODE_QUERIES = 16
-_differentiable = operator.attrgetter(*DIFFERENTIABLE_FIELDS)
+_DIFFERENTIABLE_PLACES = tuple((name, Call._fields.index(name)) for name in DIFFERENTIABLE_FIELDS)
 
 
 class TermSpec(NamedTuple):
@@ -100,8 +99,9 @@ def needed_gradients(call: Call) -> frozenset[str]:
     """The fields of the call that autograd will ask a gradient for."""
     if not torch.is_grad_enabled():
         return frozenset()
-    tensors = zip(DIFFERENTIABLE_FIELDS, _differentiable(call), strict=True)
-    return frozenset([name for name, tensor in tensors if tensor is not None and tensor.requires_grad])
+    return frozenset(
+        [name for name, i in _DIFFERENTIABLE_PLACES if (x := call[i]) is not None and x.requires_grad]
+    )
 
 
 def describe(call: Call, device: Device, gradients: frozenset[str]) -> CallSpec:
