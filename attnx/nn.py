@@ -204,6 +204,9 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 @functools.cache
 def _slopes(heads: int, device: torch.device) -> Tensor:
-    """The standard slopes, made once. No buffer, which .bfloat16() would round and .to_empty() erase."""
+    """The standard ALiBi slopes, made once.
+
+    They are not a buffer, which .bfloat16() would round and .to_empty() erase.
+    """
     with torch.inference_mode(False):  # a later call may train
         return positions.alibi_slopes(heads, device=device)

@@ -146,7 +146,7 @@ def time_t5(run: Run, sizes: Sizes, length: int, steps: int) -> Result:
 
 
 def t5(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
-    """Each stock setting at the longest input it fits, then attnx at the full length and at each of those."""
+    """Time T5 in each stock setting at the longest input that fits, then attnx at those and full length."""
     lengths = {sizes.t5_length}
     for attention in STOCK:
         run = t5_run(sizes, attention, device)
@@ -164,7 +164,7 @@ def t5(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
 
 
 def long(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
-    """A single step, since it takes seconds. A short one compiles the kernels first."""
+    """Time one checkpointed T5 step on a very long input, after a short one that compiles the kernels."""
     run = t5_run(sizes, "attnx", device)
     run.model.gradient_checkpointing_enable()
     run.step_ms(t5_inputs(run, sizes, sizes.t5_length))
@@ -173,7 +173,7 @@ def long(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
 
 
 def llama(sizes: Sizes, device: torch.device, steps: int) -> Iterator[Result]:
-    """The two settings take turns on one model, so that a drifting clock favours neither."""
+    """Time Llama with "sdpa" and attnx. They take turns, so that a drifting clock favours neither."""
     free_memory()
     run = Run(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**sizes.llama), "sdpa", device)
     tokens = run.tokens(*sizes.llama_batch)
@@ -195,7 +195,7 @@ WORKLOADS = {"t5": t5, "long": long, "llama": llama}
 
 
 def table(results: list[Result]) -> str:
-    """Each stock row ends with how attnx compares at the same length."""
+    """The results as a table. Each stock row ends with how attnx compares at the same length."""
     ours = {(result.workload, result.tokens): result for result in results if result.attention == "attnx"}
     rows = []
     for result in results:

@@ -46,7 +46,7 @@ def _has_ragged_length(x: Any, query: Tensor) -> bool:
 
 
 def has_ragged_heads(raw: Call) -> bool:
-    """Whether all three are [B, ragged, ..., L, D] with the same ragged sizes, and no option is a tensor."""
+    """Whether query, key and value are [B, ragged, ..., L, D], ragged alike, and no option is a tensor."""
     operands: Any = raw[:3]
     if not all(_is_jagged_tensor(x) and x.dim() > 3 for x in operands):
         return False
@@ -56,7 +56,7 @@ def has_ragged_heads(raw: Call) -> bool:
 
 
 def without_nesting(raw: Call) -> tuple[Call, Tensor]:
-    """A call that `has_ragged_heads` as a dense one over all their heads, and its query without holes."""
+    """Turn a call that `has_ragged_heads` into a dense one. Also returns its jagged query, without holes."""
     query, key, value = map(_without_holes, raw[:3])
     return raw._replace(query=query.values(), key=key.values(), value=value.values()), query
 
@@ -120,7 +120,7 @@ def _check_jagged(raw: Call) -> None:
 
 
 def _nest(packed: Tensor, like: Any) -> Tensor:
-    """[1, H, tokens, ...] with the offsets of `like`, in the layout of the query."""
+    """A packed result [1, H, tokens, ...] as a jagged tensor with the offsets and layout of `like`."""
     has_heads = like.dim() == 4
     rows = packed[0].transpose(0, 1) if has_heads else packed[0, 0]
     nested = _with_offsets_of(like, rows)

@@ -26,7 +26,7 @@ class Backend(abc.ABC):
     ranks_before: str | None = None  # for a plug-in: the backend it precedes; None puts it first
 
     def probe(self, device: Device) -> Installation:
-        """Look for the library, importing it if need be. Asked once for each device that it runs on."""
+        """Look for the library, importing it if need be. Called once for each device that it runs on."""
         return Installation(torch.__version__)
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class BoundedCache(collections.OrderedDict[Key, Value]):
-    """Drops its oldest entry to make room. Unlike functools.lru_cache, it lets the caller fill it."""
+    """A dictionary that drops its oldest entry when full. Unlike lru_cache, it lets the caller fill it."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

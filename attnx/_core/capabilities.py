@@ -43,7 +43,7 @@ class Limit:
     when: Callable[[CallSpec], bool] | None = None
 
     def concerns(self, device: Device, version: Version | None) -> bool:
-        """Whether some call on this device and library version could meet it."""
+        """Whether the limit could apply to some call on this device and library version."""
         if self.devices and not device.matches(self.devices):
             return False
         return version is None or SpecifierSet(self.versions).contains(version, prereleases=True)

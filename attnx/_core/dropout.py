@@ -17,7 +17,7 @@ _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 
 
 def with_dropout_seeds(call: Call) -> Call:
-    """The call with its mask drawn, if it has dropout and no mask yet."""
+    """The call with its dropout seeds drawn, if it has dropout and no seeds yet."""
     if call.dropout_p == 0 or call.dropout_keys is not None:
         return call
     batch, heads, length, _ = call.query.shape

@@ -8,13 +8,13 @@ from pathlib import Path
 
 
 def check_replaceable(path: str | Path) -> None:
-    """Raises OSError for a folder, a pipe or a device such as /dev/null, which a new file would displace."""
+    """Raise OSError if the path is no regular file but a folder, a pipe or a device such as /dev/null."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError("it is no regular file")
 
 
 def replace_file(path: str | Path, text: str) -> None:
-    """Writes a draft and renames it, so that a reader finds the old file or the new one, whole.
+    """Replace a file atomically, so that a reader finds the old file or the new one, whole.
 
     It also removes the drafts that killed processes left, so writers of one file must take turns.
     """

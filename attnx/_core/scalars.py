@@ -23,7 +23,7 @@ _SMALLEST_SOFTCAP, _LARGEST_SOFTCAP = 1e-30, 1e30
 
 
 def check_flag(name: str, flag: Any) -> bool:
-    """Refuse anything but a bool. A symbolic one such as `L > 1` stays so, for a graph to follow."""
+    """Check that `flag` is a bool. A symbolic one, such as `L > 1` in a trace, is returned unevaluated."""
     if not isinstance(flag, bool | torch.SymBool):
         raise TypeError(f"{name} must be a bool, not {flag!r}.")
     return flag  # type: ignore[return-value]
@@ -76,7 +76,7 @@ def is_integer(number: Any) -> bool:
 
 
 def as_integer(number: Any) -> int:
-    """NumPy's integers as Python's. A symbolic one stays so."""
+    """The number as a Python int, if it is NumPy's for example. A symbolic integer is returned as it is."""
     return number if isinstance(number, int | torch.SymInt) else int(number)  # type: ignore[return-value]
 
 

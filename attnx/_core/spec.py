@@ -63,7 +63,7 @@ _SIZE_FIELDS = ("batch", "q_len", "kv_len", "q_rows", "kv_rows", "page_size", "a
 
 
 def without_sizes(spec: CallSpec) -> tuple[object, ...]:
-    """What the descriptions of all calls of one kind have in common."""
+    """The spec's fields without its sizes: the part that all calls of one kind share."""
     return tuple(x is None if name in _SIZE_FIELDS else x for name, x in zip(spec._fields, spec, strict=True))
 
 

@@ -42,7 +42,7 @@ def write_gradient(logits: Tensor, labels: Tensor, terms: Tensor, gradient: Tens
 
 
 def _scaled_exp_(x: Tensor, factor: Tensor) -> Tensor:
-    """factor * exp(x) in place, with 0 where the exponential or the product would be all but subnormal."""
+    """Compute factor * exp(x) in place, with 0 where exp(x) or the product would be nearly subnormal."""
     tiny = torch.finfo(x.dtype).tiny
     # The part of the factor that shrinks comes first, so that one threshold fits every row.
     shrinking = factor.abs().clamp(math.sqrt(tiny), 1)

@@ -96,7 +96,7 @@ def _is_aligned(row_stride: int, itemsize: int, misalignment: int) -> bool:
 
 
 def _write_plan(plan: LaunchPlan, _device: Device) -> None:
-    """The statistics' kernel for three inputs, and the gradient's for four."""
+    """Plan one launch: of the statistics kernel given three inputs, or of the gradient kernel given four."""
     logits, labels, by_row, *gradient = plan.inputs
     (classes,), rows = plan.fix(logits.shape[1]), logits.shape[0]
     block = min(triton.next_power_of_2(classes), _LARGEST_BLOCK)

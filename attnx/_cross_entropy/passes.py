@@ -14,7 +14,7 @@ from attnx._routing import registry
 
 
 def _triton_refusal(logits: Tensor) -> Reason | None:
-    """Why the kernels cannot run, if so. They need of a machine what the portable attention kernels do."""
+    """Why the Triton kernels cannot run, or None. They have the requirements of `triton.portable`."""
     backend, device = registry.backends()["triton.portable"], probe(logits.device)
     if logits.dtype not in backend.capabilities.dtypes:
         return Reason(f"does not take {dtype_name(logits.dtype)}", "pass backend='torch'")
@@ -43,9 +43,10 @@ def empty_statistics(logits: Tensor, *_: object) -> Tensor:
 
 
 def compute_statistics(logits: Tensor, labels: Tensor, backend: str | None) -> Tensor:
-    """[N, 4]: each row's peak, the log of its sum of exp(logit - peak), its label's logit and its mean.
+    """Four statistics for each row of the logits, as [N, 4].
 
-    A label is a class, or negative for an ignored row, whose statistics may then be anything.
+    They are the row's peak, the log of its sum of exp(logit - peak), its label's logit and its mean. A label
+    is a class, or negative for an ignored row, whose statistics may then be anything.
     """
     statistics = empty_statistics(logits)
     _implementation(logits, backend).write_statistics(logits, labels.contiguous(), statistics)
@@ -59,9 +60,10 @@ def empty_gradient(logits: Tensor, *_: object) -> Tensor:
 def compute_gradient(
     logits: Tensor, labels: Tensor, terms: Tensor, backend: str | None, out: Tensor | None = None
 ) -> Tensor:
-    """With a row of `terms` as (peak, a, b, c): a * exp(logit - peak) - b * [is the label] - c.
+    """The logits' gradient: a * exp(logit - peak) - b * [is the label] - c.
 
-    An ignored row gets zeros. `out` may be the logits themselves.
+    Each row of `terms` holds that row's (peak, a, b, c). An ignored row gets zeros. `out` may be the logits
+    themselves.
     """
     gradient = empty_gradient(logits) if out is None else out
     _implementation(logits, backend).write_gradient(logits, labels.contiguous(), terms.contiguous(), gradient)

@@ -92,7 +92,7 @@ def _leave_to_torch(reason: str) -> bool:
 
 
 class _Patch:
-    """The patch stays until the last holder has left its block, or until unpatch()."""
+    """The context manager that patch() returns. When the last one exits, the patch is undone."""
 
     def __enter__(self) -> None:
         return None
@@ -150,7 +150,7 @@ def _replace(owner: object, name: str, replacement: object) -> None:
 
 
 def _mend_causal_bias() -> None:
-    """Have CausalBias act for torch's own function too, which would otherwise read its unset data."""
+    """Make CausalBias recognise torch's original function too, which would otherwise read its unset data."""
     original = vars(CausalBias)["__torch_function__"].__func__
 
     def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,7 +17,10 @@ _FLASH = SDPBackend.FLASH_ATTENTION.value
 
 
 def as_torch_returns(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) -> Tensor:
-    """`out` or a copy of it. `arguments` are the six that torch's function takes by position."""
+    """`out`, or a copy of it, with the strides that torch's own function would have returned.
+
+    `arguments` are the six that torch's function takes by position.
+    """
     query = arguments[0]
     if out.is_nested:
         return out
@@ -35,7 +38,7 @@ def as_torch_returns(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) 
 
 
 def _storage_order(x: Tensor) -> list[int]:
-    """The four dimensions from the outermost in. One that is broadcast keeps its place."""
+    """The four dimensions in memory order, outermost first. One that is broadcast keeps its place."""
     order = [0, 1, 2, 3]
     for i, j in ((0, 1), (1, 2), (0, 1), (0, 2)):
         if 0 < x.stride(order[i]) < x.stride(order[j]):

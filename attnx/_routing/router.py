@@ -36,7 +36,7 @@ _warned: set[tuple[object, ...]] = set()
 
 
 class Route(NamedTuple):
-    """A choice, fit for caching."""
+    """The backend chosen for a call, and why. It holds no tensors, so it can be cached."""
 
     backend: Backend
     spec: CallSpec  # of the call, or of another of its kind if no size bears on the choice
@@ -101,7 +101,7 @@ def _candidates(
 
 
 def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> list[Backend]:
-    """Those that were timed lead, and those that failed come last."""
+    """The candidates in the tuned order: those that were timed first, and those that failed last."""
     # The very shape that was timed is worth its build. The nearby ones that share its entry are countless.
     may_build = entry["shape"] == tuned.shape_of(spec) or _has_builds_left(spec)
 
@@ -177,7 +177,7 @@ class Shortlist:
         return None
 
     def _order(self, spec: CallSpec) -> tuple[list[Backend], str]:
-        """`_candidates`, kept under everything that it reads of the sizes."""
+        """The result of `_candidates`, cached under all that it reads of the call's sizes."""
         key: list[Hashable] = [condition(spec) for condition in self._conditions]
         if not self._is_forced:
             built = _built_shapes[spec.q_len == 1]

@@ -26,7 +26,10 @@ class Tuned(NamedTuple):
 
 
 class _Table:
-    """The file as this process first saw it. A route that changed unasked could split a checkpoint's runs."""
+    """The tuning file as this process first read it.
+
+    It is not read again: a route that changed unasked could differ between a checkpoint's two runs.
+    """
 
     def __init__(self) -> None:
         self.path: str | None = None
@@ -183,7 +186,7 @@ def _warn_once(subject: str, message: str) -> None:
 
 
 def follow(path: str, additions: Sequence[Setup]) -> None:
-    """Route this process by entries that it has just measured."""
+    """Add entries that this process has just measured to those that it routes by."""
     with _lock:
         _table.setups = [*_setups(), *additions]
         _table.path = path

@@ -75,7 +75,10 @@ def check_tensor(name: str, tensor: Any, query: Tensor, dtypes: Sequence[torch.d
 
 
 def _dtype_remedy(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> str:
-    """A plain cast between a mask of ones and an added one would silently hide the wrong keys, or none."""
+    """The advice to give for a tensor of the wrong dtype.
+
+    A plain cast between a mask of ones and an additive one would silently hide the wrong keys, or none.
+    """
     if name not in ("attn_mask", "bias"):
         return "Cast it with .to()."
     if not tensor.is_floating_point():

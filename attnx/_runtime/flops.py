@@ -8,7 +8,10 @@ from attnx._torch.tracing import is_tracing
 
 
 def _pairs(call: Call) -> int:
-    """Of a query and a key, over all heads. Without values to read, each sequence counts as the longest."""
+    """The number of query-key pairs, over all heads.
+
+    Where a packed call's offsets cannot be read, each sequence counts as the longest.
+    """
     batch, heads, rows, _ = call.query.shape
     if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
         return batch * heads * rows * call.key_capacity
@@ -22,5 +25,5 @@ def forward_flops(call: Call) -> int:
 
 
 def backward_flops(call: Call) -> int:
-    """The scores are computed again, and four more products follow."""
+    """The backward's operations: it computes the scores again, and then four more matrix products."""
     return 2 * _pairs(call) * (3 * call.query.shape[3] + 2 * call.value.shape[3])

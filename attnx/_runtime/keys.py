@@ -38,7 +38,10 @@ _pickers: dict[tuple[type, ...], _Pickers | None] = {}
 
 
 def form_and_sizes(raw: Call, context: Hashable) -> tuple[Key, Key] | None:
-    """None for a call that is never prepared. The form may hold what cannot be hashed."""
+    """The call's form and its sizes, as two cache keys. None for a call that is never prepared.
+
+    The form may hold something that cannot be hashed.
+    """
     types, window = tuple(map(type, raw)), raw.window
     pick = _pickers.get(types) or _pickers.setdefault(types, _pickers_for(raw))
     if pick is None:
@@ -56,7 +59,10 @@ def form_and_sizes(raw: Call, context: Hashable) -> tuple[Key, Key] | None:
 
 
 def _pickers_for(raw: Call) -> _Pickers | None:
-    """None if the call has a tensor subclass, or a tensor where a number belongs."""
+    """The functions that pick out the call's tensors, constants and lengths.
+
+    None if the call has a tensor subclass, or a tensor where a number belongs.
+    """
     structure = structure_of(raw)
     names = structure.tensor_names
     if not all(
@@ -93,7 +99,7 @@ class KindFinder:
         self._offsets, self._pages = places.get(("cu_seqlens_q", "N")), places.get(("block_table", "P"))
 
     def kind_of(self, raw: Call, sizes: Key) -> Key | None:
-        """None if a length is past its limit."""
+        """The key of the call's kind, or None if a length is past its limit."""
         kind = [*chain(*sizes[:-1])]
         rows = kind[self._rows]
         keys = capacity = kind[self._keys]

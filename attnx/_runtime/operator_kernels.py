@@ -64,7 +64,10 @@ def _output_promise(call: Call) -> _Promise:
 
 
 def _forward_promises(call: Call, wanted: frozenset[str]) -> tuple[_Promise, ...]:
-    """The output, the lse and the stats. The last two have no elements where nothing will read them."""
+    """The shapes, dtypes and layouts that the forward promises for the output, the lse and the stats.
+
+    The last two have no elements where nothing will read them.
+    """
     out = _output_promise(call)
     rows, dtype = out[0][:3], accumulator_dtype(out[1])
     return (
@@ -151,7 +154,7 @@ def run_forward(raw: Call, wanted: frozenset[str]) -> tuple[Tensor, ...]:
 def run_backward(
     raw: Call, wanted: frozenset[str], d_out: Tensor, d_lse: Tensor | None, *saved: Tensor
 ) -> list[Tensor]:
-    """`saved` are the forward's three results."""
+    """Run the backward operator, and return the wanted gradients. `saved` are the forward's results."""
     call, route = _route(raw, wanted)
     backend = _authors.get(saved[2].untyped_storage()) or (_MATH if route is None else route.backend)
     shared: tuple[object, ...] = ()

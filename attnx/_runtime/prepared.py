@@ -55,7 +55,7 @@ class PreparedCall:
         return with_checked_indices(call) if self._has_indices else call
 
     def find_route(self, call: Call) -> Route | None:
-        """None if no allowed backend takes these lengths."""
+        """The route for a call of this kind, or None if no allowed backend takes its lengths."""
         for shortlist in self._shortlists:
             if (route := shortlist.find_for(call)) is not None:
                 return route

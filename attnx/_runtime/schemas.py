@@ -80,7 +80,10 @@ def unpack_named(arguments: Sequence[Any]) -> Call:
 
 
 def pack_listed(call: Call, gradients: int) -> tuple[Any, ...]:
-    """The description is a version, then `name:kind` for each field that is not None, in the lists' order."""
+    """The call as the arguments of `attnx::listed_attention`.
+
+    Its description is a version, then `name:kind` for each field that is not None, in the lists' order.
+    """
     fields = _spelled_out(call)
     backend = fields.pop("backend")
     words, tensors, integers, floats = [DESCRIPTION_VERSION], [], [], []

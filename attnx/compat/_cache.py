@@ -20,7 +20,7 @@ class Validity:
         self.mask: Tensor | None = None  # bool [B]; None while all are known to be sound
 
     def within(self, what: str, indices: Tensor, highest: int | Tensor, remedy: str) -> Tensor:
-        """`indices`, [B] or [B, n], forced into [0, highest]."""
+        """`indices`, [B] or [B, n], clamped to [0, highest]. A sequence with one outside is unsound."""
         if isinstance(highest, Tensor) and highest.dim():
             clamped = indices.clamp(min=0).minimum(highest)
         else:  # beside a number, a size of torch.jit.trace counts as one, and so need not be on the GPU
@@ -62,7 +62,10 @@ class Cache(NamedTuple):
         )
 
     def without_left_padding(self, padding: Tensor) -> "Cache":
-        """As pages of one token, each sequence starting after its padding. No copy, if the cache is dense."""
+        """The cache as pages of one token, with each sequence starting after its left padding.
+
+        A dense cache is not copied.
+        """
         slots = (padding[:, None] + torch.arange(self.capacity, device=padding.device)).clamp(
             max=self.capacity - 1
         )
@@ -160,7 +163,10 @@ class Rotary(NamedTuple):
             )
 
     def rotate(self, x: Tensor, first: Tensor, advances: bool, validity: Validity) -> Tensor:
-        """[B, L, H, D] at positions that start at `first` [B], and rise by 1 a token if `advances`."""
+        """Apply the rotary embedding to `x` [B, L, H, D].
+
+        Positions start at `first` [B], and rise by 1 a token if `advances`.
+        """
         positions = first[:, None] + torch.arange(x.shape[1] if advances else 1, device=x.device)
         positions = validity.within(
             "A token's position",

@@ -17,9 +17,10 @@ _ERRORS = {error.__name__: error for error in (InvalidInputError, UnsupportedErr
 
 @contextlib.contextmanager
 def agreement(mesh: DeviceMesh) -> Iterator[dict[str, object]]:
-    """All ranks leave the block together, or all raise. It fills a dict with facts that they must share.
+    """A block that all ranks leave together, or in which all raise.
 
-    Nothing is cached: a rank that knew its own call from before could not know that another's had changed.
+    It yields a dict for the block to fill with the facts that must be equal on every rank. Nothing is cached:
+    a rank that knew its own call from before could not know that another's had changed.
     """
     group, facts = group_of(mesh), dict[str, object]()
     try:

@@ -46,7 +46,10 @@ def _length(span: slice) -> int:
 
 
 def _visible(reach: Window, rows: slice, keys: slice, offset: int) -> Block | None:
-    """The block with only the bounds that cut through it, or None if they hide all of it."""
+    """The block of these rows and keys, or None if `reach` hides all of it.
+
+    It keeps only the bounds that cut through it.
+    """
     left, right = reach
     lowest, highest = 1 - _length(rows) - offset, _length(keys) - 1 - offset
     if (left is not None and highest < -left) or (right is not None and lowest > right):

@@ -12,7 +12,7 @@ LayoutName = Literal["contiguous", "zigzag"]
 
 
 def check_choice(name: str, choice: Any, choices: Any) -> None:
-    """`choice` is one of the values of the Literal type `choices`."""
+    """Check that `choice` is one of the values of the Literal type `choices`."""
     if not isinstance(choice, str) or choice not in get_args(choices):
         accepted = " or ".join(map(repr, get_args(choices)))
         raise InvalidInputError(f"{name} is {choice!r}, but must be {accepted}.")

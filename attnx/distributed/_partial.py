@@ -60,7 +60,10 @@ def run_backward(
     whole: Whole,
     wanted: frozenset[str],
 ) -> Gradients:
-    """`lse` and `stats` are the part's own, and are needed only if its forward gave stats."""
+    """A part's share of the whole's gradients.
+
+    `lse` and `stats` are the part's own, and are needed only if its forward gave stats.
+    """
     if backend.name == "sdpa.cpu" and not float(whole.lse.abs().amax()) <= LARGEST_LSE:
         backend = CHUNKED  # as it would choose itself, but chunked ignores `out`
     if not (isinstance(backend, KernelBackend) and _reads_out(backend)):
@@ -71,7 +74,7 @@ def run_backward(
 
 
 def _weighted(whole: Whole, lse: Tensor) -> Tensor:
-    """w times d_out, rounded once."""
+    """The whole's d_out times the part's weight, exp(its lse - the whole's), rounded once."""
     return torch.mul(whole.d_out, share(lse, whole.lse)[..., None], out=torch.empty_like(whole.d_out))
 
 

@@ -52,9 +52,10 @@ def run_ring(call: Call, plan: RingPlan) -> Tensor:
 
 
 def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
-    """Each rank makes the draw of a single call, and keeps the keys of its own positions.
+    """The dropout seeds of this rank's positions, or None without dropout.
 
-    Equal seeds thus give that call's mask, and any seeds give each position an independent key.
+    Each rank draws the seeds of the whole, unsplit call, and keeps its own. Generators in the same state thus
+    give that call's mask, and in any state each position gets an independent seed.
     """
     if call.dropout_p == 0:
         return None
@@ -64,7 +65,7 @@ def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
 
 
 def _kv_payload(call: Call) -> dict[str, Tensor]:
-    """All that belongs to the keys, and so travels."""
+    """The tensors that travel round the ring: key, value, and whatever else is indexed by key."""
     kv_payload = {"key": call.key, "value": call.value}
     if call.attn_mask is not None:
         kv_payload["attn_mask"] = call.attn_mask
@@ -74,7 +75,7 @@ def _kv_payload(call: Call) -> dict[str, Tensor]:
 
 
 def _circulate(call: Call, ring: Ring) -> Iterator[dict[str, Tensor]]:
-    """Each step's kv_payload. The next is on its way while the caller works on this one."""
+    """Yield each step's kv_payload. The next is on its way while the caller works on this one."""
     kv_payload = {name: tensor.contiguous() for name, tensor in _kv_payload(call).items()}
     for _ in range(ring.size - 1):
         arrival = ring.pass_on(list(kv_payload.values()))
@@ -125,7 +126,10 @@ def _merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None
 
 
 def _backward(call: Call, plan: RingPlan, whole: Whole, kept: Iterator[Tensor | None]) -> dict[str, Tensor]:
-    """The sums for key and value follow them one step behind, and take one more step to get home."""
+    """The wanted gradients of this rank's tensors, from a second trip round the ring.
+
+    The sums for key and value follow them one step behind, and take one more step to get home.
+    """
     dtype = whole.lse.dtype
     travelling = sorted(plan.wanted & {"key", "value"})
     sums = {name: torch.zeros_like(getattr(call, name), dtype=dtype) for name in plan.wanted - {*travelling}}

@@ -44,7 +44,7 @@ def unshard(tensor: Tensor, mesh: DeviceMesh, *, dim: int, layout: LayoutName = 
 
 
 def _check_arguments(tensor: Any, dim: Any, layout: Any) -> int:
-    """Returns `dim`, counted from the front."""
+    """Check the arguments of `shard` or `unshard`, and return `dim` counted from the front."""
     check_choice("layout", layout, LayoutName)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a tensor, not {type(tensor).__name__}.")

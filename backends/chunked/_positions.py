@@ -33,7 +33,10 @@ def _distances(call: Call, tile: SlabTile, columns: slice, dtype: torch.dtype = 
 
 
 def _crossing(tile: SlabTile, nearest: int, farthest: int) -> slice:
-    """The columns left of which every distance is below `nearest`, and right of which above `farthest`."""
+    """The tile's columns in which some row may have a distance from `nearest` to `farthest`.
+
+    To their left every distance is below `nearest`, and to their right above `farthest`.
+    """
     columns = slice(0, length(tile.keys))
     if not isinstance(tile.slab.offset, int):
         return columns
@@ -42,7 +45,7 @@ def _crossing(tile: SlabTile, nearest: int, farthest: int) -> slice:
 
 
 def hide_out_of_reach(call: Call, tile: SlabTile, scores: Tensor) -> None:
-    """Hide what causality and the window do. Tiles end where their reach does, so only edges need it."""
+    """Set the scores that causality or the window hides to -inf. Only a tile's edges can have any."""
     left, right = call.reach
     if left is not None and length(edge := _crossing(tile, -left, -left - 1)):
         hide(scores[..., edge], _distances(call, tile, edge) >= -left)

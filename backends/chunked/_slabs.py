@@ -127,7 +127,7 @@ def _batch_step(call: Call, wanted: int) -> int:
 
 
 def _sequences(call: Call) -> Iterator[Slab]:
-    """The call as runs of batch entries or rows, each with one geometry."""
+    """Cut the call into slabs of all heads, wherever the sequences' lengths or offsets differ."""
     batch, _, rows, _ = call.query.shape
     keys, offset, lengths = call.key_capacity, call.q_offset, call.cache_seqlens
     padding = call.attn_mask if call.has_key_padding else None

@@ -108,7 +108,7 @@ class Flash2(FlashAttnBackend):
         }
 
     def arguments(self, launch: FlashCall) -> dict[str, Any]:
-        """What both passes take."""
+        """The arguments that both the forward and the backward take."""
         call, keys = launch.call, launch.kv_len
         arguments = {
             "q": launch.query,

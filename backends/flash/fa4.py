@@ -163,7 +163,7 @@ class Flash4(FlashAttnBackend):
 
 
 def _arguments(launch: FlashCall) -> dict[str, Any]:
-    """What both passes take. It picks its causal kernel for a window of (None, 0)."""
+    """The arguments of both passes. The library picks its causal kernel for a window of (None, 0)."""
     call, sinks = launch.call, launch.sinks
     if sinks is not None and (sinks.dtype == torch.float64 or sinks.stride(0) != 1):
         sinks = sinks.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -21,7 +21,10 @@ _CK_WIDEST_TILE = 128  # in keys
 
 
 class Flash2ComposableKernel(Flash2):
-    """The CK build, less its cache call, which picks unpadded kernels by the capacity and not the length."""
+    """The Composable Kernel (CK) build.
+
+    Its cache call is not used, since that picks unpadded kernels by the capacity and not the length.
+    """
 
     name = "flash.ck"
     build = "CK"

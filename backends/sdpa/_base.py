@@ -75,7 +75,10 @@ def rocm_problem(device: Device, can_use: Callable[[SDPAParams], bool]) -> Reaso
 
 
 class GpuKernel(TorchKernel):
-    """Hands its operators aligned tensors, head sizes that are multiples of 8, and a positive scale."""
+    """The base of torch's GPU kernels.
+
+    It hands their operators aligned tensors, head sizes that are multiples of 8, and a positive scale.
+    """
 
     # Whether torch's own derivative may serve a simple call. It needs a third of the host time of ours.
     has_derivative = False

@@ -32,7 +32,7 @@ def with_guarded_backward(out: Any, call: Call) -> Tensor:
 def _before_backward(
     strides: tuple[int, ...], unsaved: Unsaved, d_results: tuple[Any, ...]
 ) -> tuple[Any, ...] | None:
-    """Store the output's gradient like the output, which is all that the operator is sure to read rightly."""
+    """Give d_out the output's strides, the only ones that the operator is sure to read correctly."""
     d_out = in_memory(d_results[0])
     if d_out is None:
         return None

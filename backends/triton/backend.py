@@ -41,7 +41,7 @@ _SHARED_FEATURES = frozenset({
 
 
 class PortableBackend(KernelBackend):
-    """Every option, on NVIDIA and AMD cards."""
+    """The Triton kernels that take every option, on NVIDIA and AMD cards."""
 
     name = "triton.portable"
     private_parts: tuple[str, ...] = ("compiler",)  # of Triton: see runtime/private.py

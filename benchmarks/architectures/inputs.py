@@ -23,7 +23,7 @@ class Sample(NamedTuple):
         return self.text | self.media
 
     def padded(self, side: str) -> Inputs:
-        """The second example's words are padding at one end."""
+        """The inputs with a mask that makes padding of the second example's tokens at one end."""
         inputs = self.plain()
         for prefix in ("", "decoder_"):
             if f"{prefix}input_ids" in self.text:
@@ -69,7 +69,10 @@ def find_sample(model: PreTrainedModel) -> Sample:
 
 
 def _placeholders_needed(model: PreTrainedModel, error: Exception) -> list[int]:
-    """What the model's complaint may mean for each example. It counts either features or their elements."""
+    """The numbers of placeholder tokens per example that the model's error may be asking for.
+
+    The error counts either features or their elements.
+    """
     found = re.search(r"tokens:? \d+, features:? (\d+)", str(error))
     if found is None:
         return []

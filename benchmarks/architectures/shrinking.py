@@ -79,7 +79,7 @@ def architectures() -> list[str]:
 
 
 def _class_names(architecture: str) -> list[str]:
-    """Those with a language head first, as users call them, and then the bare model."""
+    """The architecture's model classes: first those with a language head, then the bare model and others."""
     tables = [f"MODEL_FOR_{task}_MAPPING_NAMES" for task in _HEADS_FIRST] + ["MODEL_MAPPING_NAMES"]
     tables += [name for name in vars(modeling_auto) if re.fullmatch("MODEL_FOR_.*_NAMES", name)]
     found = (getattr(modeling_auto, table).get(architecture) for table in tables)
@@ -170,7 +170,7 @@ def _reconcile(settings: dict[str, Any], recipe: Recipe) -> None:
 
 
 def _layers_to_keep(settings: dict[str, Any], depth: int) -> list[int]:
-    """The first layers, and the first of each kind."""
+    """The numbers of the layers that a tiny model keeps: the first few, and the first of each kind."""
     kinds = settings.get("layer_types") or settings.get("layers_block_type")
     firsts = {kinds.index(kind) for kind in kinds} if kinds and len(kinds) == depth else set()
     others = [layer for layer in range(depth) if layer not in firsts]

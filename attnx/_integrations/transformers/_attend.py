@@ -100,7 +100,10 @@ def _refuse_unhonoured(module: nn.Module, kwargs: dict[str, Any]) -> None:
 
 
 def _unpadded(query: Tensor, key: Tensor, is_causal: bool) -> Mask:
-    """The Mask that no mask stands for in "sdpa": a lone query sees every key, and causal is top-left."""
+    """The Mask for a layer that was given none.
+
+    As in "sdpa", a single query sees every key, and causality counts from the top left.
+    """
     batch, _, length, _ = query.shape
     mask = Mask(torch.Size((batch, 1, length, key.shape[2])), query.dtype, query.device)
     if is_causal and may_meet_other_sizes():
@@ -153,7 +156,10 @@ def attend(
 
 
 def _last_query_at_last_key(query: Tensor, key: Tensor) -> int | Tensor:
-    """The q_offset that aligns them. Under torch.jit.trace it is a tensor, which follows the sizes."""
+    """The q_offset that puts the last query at the last key.
+
+    Under torch.jit.trace it is a tensor, so that it follows the sizes.
+    """
     offset: Any = key.shape[2] - query.shape[2]
     return (
         offset.to(query.device, torch.int32).repeat(query.shape[0]) if isinstance(offset, Tensor) else offset
@@ -169,7 +175,10 @@ def _attend_packed(
 
 
 def _as_tensor(mask: Mask | Tensor, keys: int, device: torch.device) -> Tensor:
-    """A mask that the caller made, that the model computed with, or that is for other lengths."""
+    """The mask as a tensor on `device`, cut to `keys` columns.
+
+    This serves a mask that the caller made, that the model computed with, or that is for other lengths.
+    """
     if isinstance(mask, Mask):
         mask = mask.visible() if mask.additive is None or mask.dtype == torch.bool else mask.additive
     return mask[..., :keys].to(device)

@@ -14,7 +14,7 @@ _once_per_class: Callable[[Callable[..., bool]], Callable[..., bool]] = functool
 
 
 def _methods(module_class: type) -> Iterator[FunctionType]:
-    """The methods that it has beyond those of PreTrainedModel, without their decorators."""
+    """The class's methods beyond those of PreTrainedModel, without their decorators."""
     bases = (base for base in module_class.__mro__ if base not in PreTrainedModel.__mro__)
     members = (member for base in bases for member in vars(base).values() if inspect.isfunction(member))
     return filter(inspect.isfunction, map(inspect.unwrap, members))
@@ -27,7 +27,7 @@ def _interface_callers(module_class: type) -> list[CodeType]:
 
 @_once_per_class
 def uses_interface(module_class: type) -> bool:
-    """Whether it looks up its attention function in transformers' attention interface."""
+    """Whether the class looks up its attention function in transformers' attention interface."""
     return bool(_interface_callers(module_class))
 
 

@@ -42,7 +42,7 @@ class _Pattern:
     is_remapped: bool = False
 
     def add(self, function: MaskFunction) -> bool:
-        """Take in a function's conditions. False if there is one that attnx has no option for."""
+        """Add a mask function's conditions to the pattern. False if attnx has no option for one of them."""
         # torch.compile cannot look into a closure.
         code = False if torch.compiler.is_compiling() else getattr(function, "__code__", False)
         if function is masking_utils.causal_mask_function:
@@ -65,7 +65,10 @@ class _Pattern:
         return True
 
     def add_hinted(self, hints: dict[str, Any]) -> bool:
-        """Take in a sliding window from the hints, which allow a skip only if nothing else applies."""
+        """Add the sliding window that transformers' hints describe. False if they describe none.
+
+        The hints allow skipping the mask only if no other condition applies, so the window is then all of it.
+        """
         width, config = hints.get("local_size"), hints.get("config")
         is_chunked = getattr(config, "attention_chunk_size", None) is not None
         if width is None or width != getattr(config, "sliding_window", None) or is_chunked:

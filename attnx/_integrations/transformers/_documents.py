@@ -58,7 +58,10 @@ class Documents:
     def from_arguments(
         cls, arguments: Mapping[str, Any], tokens: Tensor, positions: Any, mask: Any
     ) -> "Documents | None":
-        """None if the arguments cannot mean a packed batch. Reads no values."""
+        """The boundaries that a model's arguments give, or None if they cannot mean a packed batch.
+
+        No tensor's values are read.
+        """
         batch, length = tokens.shape[:2]
         packing = given_packing(arguments, length)
         if packing is not None:
@@ -111,7 +114,7 @@ class Documents:
                 mask.allowed = both(mask.allowed, _same_document(restarts, keys, q_offset))
 
     def narrowed(self, mask: Tensor) -> Tensor:
-        """The caller's own 4-D mask over these tokens, hiding what lies beyond the given offsets too."""
+        """The caller's own 4-D mask, narrowed so that no document sees another."""
         assert self.packing is not None
         require_equal_lengths(self.length, mask.shape[3])
         self.is_honoured = True

@@ -40,7 +40,10 @@ class Forward:
     has_cross_attention: bool
 
     def has_tower(self, config: Any) -> bool:
-        """Whether a part with this config is a tower. One may be a language model that is fed images."""
+        """Whether the part with this config is a tower, such as an image encoder beside the text model.
+
+        A tower may itself be a language model that is fed images.
+        """
         if self.is_tower or self.documents is None or not hasattr(self.config, "text_config"):
             return self.is_tower
         is_packed = self.documents.packing is not None or self.documents.restarts is not None
@@ -105,7 +108,7 @@ def follow_calls(model_class: Any) -> None:
 def _describe_call(
     model: Any, names: tuple[str, ...], arguments: dict[str, Any], outer: Forward | None
 ) -> Forward:
-    """`names` are the parameters of the model's forward."""
+    """Describe a model's call from its arguments. `names` are the parameters of the model's forward."""
     takes_text = "input_ids" in names or "input_ids" in arguments or model.main_input_name == "inputs_embeds"
     takes_text = takes_text or ("position_ids" in names and model.main_input_name == "input_ids")
     prefix = "" if takes_text else "decoder_"  # as in a speech recogniser, whose only text is its target
@@ -145,7 +148,10 @@ def _find_documents(
 
 
 def _has_targets(model: Any, arguments: dict[str, Any]) -> bool:
-    """Whether it decodes a second text. BLIP-2 takes the arguments for one whatever its language model."""
+    """Whether the model decodes a second text, as an encoder-decoder does.
+
+    The signature does not tell: BLIP-2 takes a decoder's arguments whatever its language model.
+    """
     return getattr(model.config, "is_encoder_decoder", False) or _tokens(arguments, "decoder_") is not None
 
 

@@ -41,7 +41,10 @@ def _watch_for_name(modeling_utils: ModuleType) -> None:
 
 
 class _Finder:
-    """Leaves finding and loading to the other finders, and only adds a step after one module has run."""
+    """An import hook that adds a step after transformers' modeling_utils has loaded.
+
+    It leaves finding and loading to the other finders.
+    """
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

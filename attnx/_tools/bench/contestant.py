@@ -26,7 +26,7 @@ PACKED = Layout(lambda x: x[0].transpose(0, 1), lambda x: x.transpose(0, 1)[None
 
 
 def as_leaf(tensor: Tensor, inputs: Inputs) -> Tensor:
-    """The tensor cut from whatever made it, so that a step pays for attention alone."""
+    """The tensor as an autograd leaf, so that a timed step pays for attention alone."""
     return tensor.detach().requires_grad_(inputs.workload.trains)
 
 
@@ -41,7 +41,7 @@ class Passes:
         learned: Iterable[Tensor | None] = (),
         keys: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """`keys` stands in for the inputs' key and value, and is taken as it is."""
+        """Bind `attend` to the inputs. `keys`, if given, is the key and value to use, in its own layout."""
         key, value = keys or (layout.apply(inputs.key), layout.apply(inputs.value))
         operands = [as_leaf(x, inputs) for x in (layout.apply(inputs.query), key, value)]
         self.forward = functools.partial(attend, *operands)
@@ -55,12 +55,12 @@ class Passes:
         return (out, *torch.autograd.grad(out, self._leaves, self._d_out)) if self._leaves else (out,)
 
     def output_and_query_gradient(self) -> list[Tensor]:
-        """Both as [B, H, L, D]; the second only in training."""
+        """Run a step, and return the output and, in training, the query's gradient, both as [B, H, L, D]."""
         return [self._layout.undo(x.detach()) for x in self.step()[:2]]
 
 
 class Side(str, enum.Enum):
-    """Whose time a contestant's is."""
+    """The group that a contestant belongs to: one of the ways to run attnx, or a peer library."""
 
     UNFORCED = "unforced"
     WITHOUT_FLASH = "without_flash"  # where attnx would go if flash-attn were not installed

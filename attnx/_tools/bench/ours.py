@@ -44,7 +44,7 @@ def attnx_passes(inputs: Inputs, backend: str | None = None) -> Passes:
 
 
 class _Routed(Exception):
-    """Stops a call between its routing and its kernel."""
+    """Raised to stop a call once it is routed, before its kernel runs."""
 
 
 def _unforced_route(inputs: Inputs) -> router.RoutedCall:

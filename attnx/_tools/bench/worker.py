@@ -96,7 +96,7 @@ class _Contest:
 
     @contextlib.contextmanager
     def turn_of(self, contestant: Contestant, failure_field: str = "failed") -> Iterator[None]:
-        """Runs the block as the contestant's. Whatever goes wrong is recorded, and takes it out."""
+        """Runs the block in the contestant's context. An error is recorded, and removes the contestant."""
         self.runner.send((Message.BUSY, contestant.name))
         try:
             with contestant.context():

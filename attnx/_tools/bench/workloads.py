@@ -118,7 +118,10 @@ class Workload:
 
 
 def _document_lengths(tokens: int, shortest: int, longest: int, draw: random.Random) -> list[int]:
-    """Both extremes, then log-uniform lengths: many short documents and a few long ones, as in real text."""
+    """Random document lengths that add up to `tokens`, both extremes among them.
+
+    They are log-uniform: many short documents and a few long ones, as in real text.
+    """
     lengths = [shortest, longest]
     while (room := tokens - sum(lengths)) > 0:
         length = round(shortest * (longest / shortest) ** draw.random())

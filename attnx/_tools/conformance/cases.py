@@ -245,7 +245,7 @@ def _cached() -> Iterator[Case]:
 
 
 def _out_of_reach() -> Iterator[Case]:
-    """Keys and values that no query's position lets it see hold NaN or inf, and must have no effect."""
+    """Cases with NaN or inf in the keys and values that no query can reach, which must have no effect."""
     dense = Case("", batch=1, heads=1, q_len=13, kv_len=43, is_causal=True, out_of_reach="nan")
     yield replace(dense, name="unseen-top-left")
     yield replace(

@@ -129,7 +129,7 @@ def _listen(
 
 
 def _work(pipe: Connection, name: str, origin: str, cases: Sequence[Case], device: torch.device) -> None:
-    """Sends the installation, and then for each case its features and its result."""
+    """Run the cases in the worker process. Sends the installation, then each case's features and result."""
     os.dup2(2, 1)  # what a library prints must not end up in the report
     if name not in registry.backends():
         registry.register_backend(pkgutil.resolve_name(origin))

@@ -24,7 +24,10 @@ from attnx._tools.conformance.case import QKV, Layout
 
 @dataclass(frozen=True)
 class CaseProblem:
-    """`arguments` go by the names of Call's fields, and their offsets and lengths tell which call it is."""
+    """One public call: its arguments, and the gradients to take of it.
+
+    `arguments` go by the names of Call's fields, and their offsets and lengths tell which call it is.
+    """
 
     arguments: dict[str, Any]
     gradients: tuple[str, ...] = QKV

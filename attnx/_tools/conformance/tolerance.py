@@ -45,7 +45,7 @@ def rounding_step(dtype: torch.dtype) -> float:
 
 
 def _distance(found: Tensor, expected: Tensor) -> Tensor:
-    """Zero for equal infinities, and infinite for NaN."""
+    """Each element's absolute error: zero for equal infinities, and infinite for NaN."""
     distance = torch.where(found == expected, 0, (found.double() - expected).abs())
     return distance.nan_to_num(nan=torch.inf, posinf=torch.inf)
 
@@ -55,7 +55,10 @@ def row_peak(tensor: Tensor) -> Tensor:
 
 
 def allowance(expected: Tensor, baseline: Tensor, noise: Tensor | float, by_row: bool = True) -> Tensor:
-    """For each element. `noise` is what one rounding of the computation's intermediate values moves it by."""
+    """The largest error allowed for each element.
+
+    `noise` is how far one rounding of the computation's intermediate values moves the element.
+    """
     baseline_error = _distance(baseline, expected).nan_to_num(posinf=0).max()
     magnitude = expected.nan_to_num(neginf=0).abs()
     limits = torch.finfo(baseline.dtype)

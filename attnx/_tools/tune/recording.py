@@ -36,7 +36,10 @@ class _Layout(NamedTuple):
 
 
 class _Values(NamedTuple):
-    """A copy on the host, since a CUDA graph's warm-up must leave nothing behind in the graph's pool."""
+    """A tensor's shape, and a copy of its values on the host.
+
+    The copy is on the host because a CUDA graph's warm-up must leave nothing behind in the graph's pool.
+    """
 
     shape: torch.Size
     unexpanded: Tensor
@@ -102,7 +105,10 @@ class Recording:
 
 
 def _wanted(spec: CallSpec, needed: frozenset[str]) -> frozenset[str]:
-    """A call that is routed for training is timed with a backward, even if this run of it has none."""
+    """The gradients with which to time a call.
+
+    A call that is routed for training is timed with a backward, even if this run of it has none.
+    """
     terms = (name for name, feature in GRADIENT_FEATURES.items() if feature in spec.features)
     return needed.intersection(terms).union(OPERAND_FIELDS) if spec.trains else frozenset()
 

@@ -38,7 +38,10 @@ def try_backends(sample: Sample) -> tuple[str, Entry | None]:
 
 
 def _contenders(spec: CallSpec) -> list[Backend]:
-    """The default, then its rivals. No win is worth quadratic memory, and on a GPU only fused ones win."""
+    """The backends to time: the default, then its rivals.
+
+    A rival must have linear memory, which is worth more than speed. On a GPU it must be fused, or cannot win.
+    """
     backends = (registry.backends()[name] for name in default_order(spec)[0])
     default, *others = (backend for backend in backends if registry.fits(backend, spec))
     rivals = (

@@ -109,10 +109,10 @@ class Place(NamedTuple):
 
 @gluon.jit
 def _first_place(P: Problem, seq: Sequence, tiles: Range) -> Place:
-    """Query tiles are visited downwards, and a group's heads at each.
+    """The query tile and the head at which a job starts.
 
-    The start is chosen so that programs with neighbouring keys read the same queries at about the same time,
-    and so from the L2 cache.
+    Query tiles are visited downwards, and a group's heads at each. The start is chosen so that programs with
+    neighbouring keys read the same queries at about the same time, and so from the L2 cache.
     """
     last = tiles.end - 1
     in_step = last - tiles.end % gl.maximum(tiles.end - tiles.first, 1)
@@ -141,7 +141,10 @@ def _load_term_async(
     tiles: gl.shared_memory_descriptor,
     slot: gl.tensor,
 ) -> None:
-    """`corner` is a head, a row and a column. Where the term broadcasts, the descriptor has size 1."""
+    """Start to load a term's tile at `corner`, which is a head, a row and a column.
+
+    Where the term broadcasts, the descriptor has size 1.
+    """
     entry = gl.where(term.batch_stride != 0, term_entry(term, seq).to(gl.int32), 0)
     head = gl.where(term.head_stride != 0, corner[0], 0)
     for group in gl.static_range(2):
@@ -192,7 +195,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: 
 
 @gluon.jit
 def _scrub_queries(buffers: Buffers, rows_left: gl.tensor, slot: gl.tensor) -> None:
-    """In a packed call, the rows past a sequence's end are another's, or garbage."""
+    """Zero the buffered rows past a packed sequence's end, which are another sequence's, or garbage."""
     for which in gl.static_range(2):
         rows = matrix(buffers.query if which == 0 else buffers.d_out, slot)
         for i in gl.static_range(QUERIES // 16):
@@ -217,7 +220,10 @@ def _scrub_keys(
 def _held(
     tiles: gl.shared_memory_descriptor, INDEX: gl.constexpr, step: gl.tensor
 ) -> gl.shared_memory_descriptor:
-    """A buffer that stays put. Its address seems to vary, or descriptors would be hoisted, and spill."""
+    """The buffer at INDEX, through an address that only seems to depend on `step`.
+
+    With a constant address, the compiler would hoist its descriptors out of the loop and spill registers.
+    """
     return matrix(tiles, INDEX + (step >> 31))
 
 
@@ -273,7 +279,10 @@ def _add_d_queries(
 def _flush_row_sums(
     P: Problem, targets: Targets, seq: Sequence, head: gl.tensor, row_sums: gl.tuple
 ) -> gl.tuple:
-    """The host sums over a sequence's rows, so any of them will do."""
+    """Add the row sums to their totals in global memory, and return zeros to start again from.
+
+    The host sums over a sequence's rows, so it does not matter which row a sum is added to.
+    """
     rows = gl.minimum(gl.arange(0, GROUP_ROWS, row_sums[0].type.layout), seq.q_len - 1)
     index = row_index(P, seq, head, rows)
     if targets.slope_sums is not None:
@@ -310,7 +319,10 @@ def _find_factors(
     step: gl.tensor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """From a step's two products to the left factors of its two sums."""
+    """The products' gradient and the weights after dropout, for one step, and the new row sums.
+
+    The two are the left factors of the matrix products that give the keys' and the values' gradients.
+    """
     SCORES: gl.constexpr = product_layout(QUERIES)
     TERM: gl.constexpr = V.aligned_term
     SLOPES: gl.constexpr = targets.slope_sums is not None

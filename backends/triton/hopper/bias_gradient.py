@@ -49,7 +49,7 @@ _VECTOR = gl.constexpr(TERM_VECTOR)
 
 
 class Buffers(NamedTuple):
-    """The first five hold [stages * 2] blocks of 64 rows."""
+    """A program's shared memory. The first five fields each hold [stages * 2] blocks of 64 rows."""
 
     query: Any
     d_out: Any
@@ -62,7 +62,7 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def _key_span(P: Problem, spans: Spans, seq: Sequence, head: gl.tensor) -> gl.tuple:
-    """The mask, if it has spans, is the same for every query."""
+    """The mask's span of keys, which is the same for every query. Without spans, all the keys."""
     return (0, seq.k_len, 0, seq.k_len) if spans is None else load_span(P, spans, seq, head, 0)
 
 
@@ -124,7 +124,10 @@ def _add_panel(
     tile: Tile,
     TERM: gl.constexpr,
 ) -> gl.tensor:
-    """The sum is garbage, NaN included, where it is not `within_reach`."""
+    """`total` plus the scores' gradient for one panel of keys.
+
+    The sum is garbage, NaN included, where it is not `within_reach`.
+    """
     NAME: gl.constexpr = TERM.name
     column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     product = warpgroup_mma_wait(1, deps=[products[0]])
@@ -222,7 +225,10 @@ def hopper_term_gradient(
     TERM: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """The queue's order is a Division, and the result a contiguous [parts * entries, heads, L, S]."""
+    """The kernel for the gradient of a bias or a float mask.
+
+    The queue's order is a Division, and the result a contiguous [parts * entries, heads, L, S].
+    """
     descriptors, blocks = (queries, d_out, keys, values, records), ()
     for i in gl.static_range(5):
         blocks += (allocate_tiles(descriptors[i], STAGES * 2),)

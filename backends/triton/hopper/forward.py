@@ -177,7 +177,7 @@ def _weigh(
     rows: Rows,
     number: gl.tensor,
 ) -> gl.tuple:
-    """The second half: the weights after dropout, and the new totals."""
+    """The second half of a tile's softmax: the weights after dropout, and the new totals."""
     KEYS: gl.constexpr = powers.shape[1]
     columns = indices(KEYS, 1, product_layout(KEYS))
     column_seeds = dropout_keys(P, rows.seq, rows.head.number, number * KEYS, columns, True, True)
@@ -211,7 +211,7 @@ def _sum_operands(
 
 @gluon.constexpr_function
 def _totals_layout() -> Any:
-    """A partial sum in each of the four lanes that share a row."""
+    """The layout of the rows' totals: a partial sum in each of the four lanes that share a row."""
     lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
 

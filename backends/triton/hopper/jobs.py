@@ -1,5 +1,8 @@
-"""The work of a persistent grid. The loading warp draws tiles from a counter, which keeps the programs
-evenly loaded, works out what each needs, and posts that to the warpgroups."""
+"""Hands out the work of a persistent grid.
+
+The loading warp draws tiles from a counter, which keeps the programs evenly loaded. It works out what each
+tile needs, and posts that to the warpgroups.
+"""
 
 from typing import Any, NamedTuple
 
@@ -54,7 +57,10 @@ def make_mailbox(READERS: gl.constexpr) -> Mailbox:
 
 @gluon.jit
 def draw_tile(queue: Queue) -> gl.tensor:
-    """Each program starts on the tile of its own number."""
+    """Take the next tile's number from the shared counter.
+
+    Each program starts on the tile of its own number, so the drawn ones follow those.
+    """
     return gl.atomic_add(queue.counter, 1, sem="relaxed") + gl.num_programs(0)
 
 

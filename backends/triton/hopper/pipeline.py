@@ -109,7 +109,10 @@ def operand_layout(result_columns: int) -> Any:
 
 @gluon.constexpr_function
 def sector_layout(columns: int) -> Any:
-    """One exchange between neighbouring lanes away from a product's layout, with whole sectors to store."""
+    """A layout in which a tile is stored in whole memory sectors.
+
+    It differs from a product's layout by one exchange between neighbouring lanes.
+    """
     registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, int(columns).bit_length() - 1))]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, int(columns)])
@@ -123,7 +126,10 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 @gluon.constexpr_function
 def _record_layout(transposed: bool) -> Any:
-    """Gives each thread the whole records of its queries: its rows of a product, or else its columns."""
+    """A layout that gives each thread the whole records of its queries.
+
+    The queries are its rows of a product or, if `transposed`, its columns.
+    """
     if transposed:
         registers, lanes, warps = (1, 8, 16, 32), (2, 4, 0, 0, 0), (0, 0)
     else:

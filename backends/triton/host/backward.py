@@ -197,7 +197,10 @@ def _divide_term_sum(
     entries: int, heads: int, height: int, width: int, batch: int, all_heads: int, rows: int, keys: int,
     tile_rows: int, tile_keys: int, processors: int,
 ) -> tuple[int, ...]:  # fmt: skip
-    """A Division's owned and summed Extents and its parts; the planes of the result; and the programs."""
+    """Divide the sum of a term's gradient among programs.
+
+    Returns a Division's owned and summed Extents and its parts, the result's planes, and the program count.
+    """
     owned = entries, heads, ceil_div(height, tile_rows), ceil_div(width, tile_keys)
     whole = batch, all_heads, ceil_div(rows, tile_rows), ceil_div(keys, tile_keys)
     summed = tuple(map(operator.floordiv, whole, owned))
@@ -209,7 +212,11 @@ def _divide_term_sum(
 def _divide_band(
     radius: int, tile: int, batch: int, heads: int, rows: int, processors: int
 ) -> tuple[int, ...]:
-    """The diagonals of tiles that cross the band; their parts; the planes of the result; and the programs."""
+    """Divide the sum of the relative bias's gradient among programs.
+
+    Returns four counts: the diagonals of tiles that cross the band, their parts, the result's planes, and the
+    programs.
+    """
     diagonals = 2 * radius // tile + 3
     programs = batch * heads * diagonals
     parts = _count_parts(ceil_div(programs, 2), ceil_div(rows, tile), processors)

@@ -68,7 +68,7 @@ class Passes:
         return self.forward_plans.plan(device, *_inputs(call, trains))
 
     def backward_plan(self, call: Call, wanted: frozenset[str], device: Device) -> LaunchPlan:
-        """The same for `backward`, given a contiguous gradient of the output and none of the lse."""
+        """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
         rows = call.query.shape[:3]
         out = torch.empty(*rows, call.value.shape[3], dtype=call.query.dtype, device="meta")
         stats = torch.empty(2, *rows, device="meta")

@@ -115,7 +115,7 @@ def _term_layout(
     entries: int,
     batch: int,
 ) -> tuple[str, bool]:
-    """From a term's strides and sizes: its layout, and whether groups of batch entries share it."""
+    """The name of a term's layout, and whether groups of batch entries share it, from its strides."""
     if row == 0:
         layout = "padding" if head == 0 and is_bool else "keys"
     elif column != 1:

@@ -10,7 +10,10 @@ _TILES = Tiles(queries=32, keys=0, warps=4, stages=1)
 
 
 class SplitSum:
-    """`halves` are the first `width` columns and the rest, which must be no more than `width`."""
+    """The float32 sum of the queries' gradient, in two buffers, one of which is the gradient's own memory.
+
+    `halves` are the first `width` columns and the rest, which must be no more than `width`.
+    """
 
     def __init__(self, planner: Planner, width: int) -> None:
         query, size = planner.call.query, planner.variant.head_size

@@ -64,7 +64,7 @@ class Saved(NamedTuple):
 
 @triton.jit
 def split_record(record: tl.tensor) -> RowStats:
-    """From [rows, 4] to four vectors."""
+    """Split the rows' records [rows, 4] into the four vectors of RowStats."""
     even, odd = tl.split(tl.reshape(record, [record.shape[0], 2, 2]))
     peak, delta = tl.split(even)
     log_total, key = tl.split(odd)
@@ -212,7 +212,10 @@ def query_gradients(
     SLOPES: tl.constexpr,
     RELATIVE: tl.constexpr,
 ) -> None:
-    """One program takes a tile of queries: their delta and, given `d_query`, their gradient and row sums."""
+    """The kernel for the queries' delta and, given `d_query`, their gradient and row sums.
+
+    One program takes a tile of queries.
+    """
     number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
     seq = find_sequence(P, number, False)
     head, first_row = load_head(P, V, seq, head_number), tile * QUERIES
@@ -314,7 +317,10 @@ def key_gradients(
     KEYS: tl.constexpr,
     QUERY_MAJOR: tl.constexpr,
 ) -> None:
-    """One program takes a tile of keys and values, and sums their gradients over the heads of its group."""
+    """The kernel for the keys' and values' gradients.
+
+    One program takes a tile of them, and sums over the query heads of its group.
+    """
     number, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
     seq, first_column = find_sequence(P, number, True), tile * KEYS
     keys, values = load_keys(P, V, seq, kv_head, first_column, KEYS, True)

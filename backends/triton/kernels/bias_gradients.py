@@ -50,8 +50,11 @@ class Extents(NamedTuple):
 
 
 class Division(NamedTuple):
-    """Each dimension of the scores is `owned` by different programs or `summed` within one; the batch may be
-    both. Where programs are few, each sum is cut into `parts`."""
+    """How the sum of a term's gradient is divided among programs.
+
+    Each dimension of the scores is `owned` by different programs or `summed` within one; the batch may be
+    both. Where programs are few, each sum is cut into `parts`.
+    """
 
     owned: Any  # Extents
     summed: Any
@@ -202,7 +205,7 @@ def _sum_rows(P: Problem, seq: Sequence, head: tl.tensor, by_row: tl.tensor) -> 
 
 @triton.jit
 def slope_gradient(P: Problem, row_sums: tl.tensor, plane_stride: tl.tensor, result: tl.tensor) -> None:
-    """One program sums the rows of one packed sequence and head, into the slopes' gradient [sequences, H]."""
+    """The kernel for the slopes' gradient [sequences, H]. A program sums one packed sequence and head."""
     program = tl.program_id(0)
     seq, head = find_sequence(P, program // P.heads, False), (program % P.heads).to(tl.int64)
     tl.store(result + program, _sum_rows(P, seq, head, row_sums + SLOPE * plane_stride))

@@ -141,10 +141,11 @@ def attend(
     KEYS: tl.constexpr,
     MIXES_HEADS: tl.constexpr,
 ) -> None:
-    """One program takes a tile of queries, and all their keys or, given `partials`, a share of them.
+    """The forward kernel.
 
-    With MIXES_HEADS the tile's rows run over the heads of a group, then over tokens, so that a decoding
-    step reads each key once for the whole group.
+    One program takes a tile of queries, and all their keys or, given `partials`, a share of them. With
+    MIXES_HEADS the tile's rows run over the heads of a group, then over tokens, so that a decoding step reads
+    each key once for the whole group.
     """
     program = tl.program_id(0)
     if partials is not None:
@@ -192,7 +193,7 @@ def _partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor
 def merge_partials(
     P: Problem, results: Results, partials: Partials, V: tl.constexpr, PARTS: tl.constexpr
 ) -> None:
-    """One program merges the at most PARTS partial results of one row."""
+    """The kernel that merges partial results. One program takes one row, which has at most PARTS."""
     index = tl.program_id(0)
     row, head = index % P.q_rows, index // P.q_rows % P.heads
     seq = find_sequence(P, index // (P.q_rows * P.heads), False)

@@ -43,7 +43,7 @@ class Sequence(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Six rising tile numbers. Tiles from `first` to `end` are visited.
+    """The tiles to visit, from `first` to `end`, as six rising tile numbers.
 
     Those from `full_first` to `full_end`, less the band, are interior: wholly visible, with one relative
     bias throughout. The others are edge tiles.
@@ -105,7 +105,10 @@ def find_sequence(P: Problem, number: tl.tensor, BY_KEYS: tl.constexpr) -> Seque
 def _first_packed_tile(
     offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """A numbering that leaves every sequence room for its tiles, and wastes at most one program on each."""
+    """The number of a packed sequence's first tile.
+
+    The numbering leaves every sequence room for its tiles, and wastes at most one program on each.
+    """
     return clamp(tl.load(offsets + number), 0, rows) // BLOCK + number
 
 
@@ -245,7 +248,10 @@ def count_tiles(tiles: Range, EDGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nth_tile(P: Problem, tiles: Range, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    """Edge tiles, or interior ones, numbered without gaps so that one pipelined loop visits them all."""
+    """The number of the edge tile, or without EDGE the interior tile, that this step visits.
+
+    The steps have no gaps, so that one pipelined loop visits all the tiles of either sort.
+    """
     if EDGE:
         tile = tiles.first + step
         tile += tl.where(tile >= tiles.full_first, tiles.band_first - tiles.full_first, 0)

@@ -24,7 +24,10 @@ _TABLE_MARGIN = tl.constexpr(TABLE_MARGIN)
 
 
 class Tile(NamedTuple):
-    """Positions within a sequence. `rows` and `columns` count from the firsts, and broadcast together."""
+    """A tile's positions within a sequence.
+
+    `rows` and `columns` count from `first_row` and `first_column`, and broadcast together.
+    """
 
     first_row: Any
     rows: Any
@@ -43,10 +46,11 @@ class Head(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """A row's weights are exp2(score * rate - origin), one fused operation, which gives the peak 2^excess.
+    """The numbers that turn a row's scores into weights, as exp2(score * rate - origin).
 
-    The excess is the rounding of `origin`, and is divided out at the end. From 2^24 on it would overflow the
-    weights, so there the rate is a power of two, which makes it 0; scores that large have no fraction left.
+    That is one fused operation, and gives the peak a weight of 2^excess. The excess is the rounding of
+    `origin`, and is divided out at the end. From 2^24 on it would overflow the weights, so there the rate is
+    a power of two, which makes it 0; scores that large have no fraction left.
     """
 
     peak: Any
@@ -91,7 +95,7 @@ def row_index(P: Problem, seq: Sequence, head: tl.tensor, row: tl.tensor) -> tl.
 
 @triton.jit
 def tile_shift(seq: Sequence, tile: Tile) -> tl.tensor:
-    """The distance at the tile's first row and column."""
+    """The key's position minus the query's, at the tile's first row and column."""
     return tile.first_column - (tile.first_row + seq.offset)
 
 
@@ -141,7 +145,7 @@ def load_term(
 def usable_keys(
     P: Problem, V: tl.constexpr, seq: Sequence, first: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """Keys that are not past the end, padding or out of reach. The others may hold NaN, so are read as 0."""
+    """Which keys are not past the end, padding or out of reach. Others may hold NaN, so are read as 0."""
     usable = columns < seq.k_len - first
     if V.mask_layout == "padding":
         usable = load_term(P.mask, V.mask_vector, seq, 0, Tile(first, columns, first, columns), True) != 0
@@ -200,7 +204,7 @@ def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def within_reach(P: Problem, seq: Sequence, tile: Tile) -> tl.tensor:
-    """What neither causality, the window nor the sequence's ends hide."""
+    """Which of the tile's entries are not hidden by causality, the window or the sequence's ends."""
     shift = tile_shift(seq, tile)
     last_row, last_column = seq.q_len - 1 - tile.first_row, seq.k_len - 1 - tile.first_column
     if tile.rows.shape[1] == 1:
@@ -278,7 +282,7 @@ def scores_of(
     held: tl.tensor = None,
     HELD: tl.constexpr = None,
 ) -> tl.tuple:
-    """As above, with -inf where a key is hidden."""
+    """The results of `unhidden_scores`, with a score of -inf where a key is hidden."""
     scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, held, HELD)
     return _hide(scores, P, V, seq, head, tile) if EDGE else scores, capped
 
@@ -295,7 +299,10 @@ def scores_at(
     held: tl.tensor = None,
     HELD: tl.constexpr = None,
 ) -> tl.tuple:
-    """The same, where edge tiles are told apart at run time. A larger branch would cost registers."""
+    """`scores_of` for a tile that is only known at run time to be an edge tile or not.
+
+    The branch is kept small, since a larger one would cost registers.
+    """
     if P.relative_bias is None:
         # As an edge, so that a term is never read past its end.
         scores, capped = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
@@ -349,7 +356,7 @@ def drop(
 
 @triton.jit
 def finite_peak(peak: tl.tensor) -> tl.tensor:
-    """0 for a row that has seen nothing, so that its weights come out as 0 and not NaN."""
+    """The peak, or 0 for a row that has seen nothing, so that its weights come out as 0 and not NaN."""
     return tl.where(peak == -INFINITY, 0.0, peak)
 
 
@@ -369,7 +376,7 @@ def exponents(scores: tl.tensor, frame: Frame) -> tl.tensor:
 
 @triton.jit
 def decay_between(old: Frame, new: Frame) -> tl.tensor:
-    """What carries sums of weights from one frame to the next."""
+    """The factor that rescales sums of weights from the old frame to the new one."""
     return tl.exp2(tl.fma(old.peak, new.rate, -new.origin) - old.excess)
 
 
@@ -377,7 +384,10 @@ def decay_between(old: Frame, new: Frame) -> tl.tensor:
 def finish_softmax(
     P: Problem, V: tl.constexpr, head: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tl.tuple:
-    """From a row's running peak and sum: its output's factor, its lse, and the two parts of RowStats."""
+    """Finish a row's softmax from its running peak and total.
+
+    Returns the factor for its output, its lse, and the peak and the log of the total for RowStats.
+    """
     peak = finite_peak(peak)
     lse = peak * score_unit(P, V) + tl.log2(total) * LN_2
     if P.sinks is not None:

@@ -21,7 +21,10 @@ def find_spans(
     STEP: tl.constexpr,
     BY_KEYS: tl.constexpr,
 ) -> None:
-    """One program scans a tile of LINES queries along the keys or, BY_KEYS, of keys along the queries."""
+    """The kernel that finds a mask's spans.
+
+    One program scans a tile of LINES queries along the keys or, BY_KEYS, of keys along the queries.
+    """
     program = tl.program_id(0)
     first_line, head = program % tiles * LINES, (program // tiles % heads).to(tl.int64)
     number = program // (tiles * heads) * (1 if mask.batch_group is None else mask.batch_group)

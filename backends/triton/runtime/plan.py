@@ -89,7 +89,7 @@ class Step(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel's parameters are its run-time arguments, then its constants."""
+    """One launch of a kernel, whose parameters are its run-time arguments and then its constants."""
 
     kernel: Any
     programs: Number
@@ -104,7 +104,7 @@ class Launch(NamedTuple):
 
 
 def measure(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Any]:
-    """What a run puts into a plan's first slots."""
+    """The values of a plan's first slots: the inputs, then each tensor's shape, strides and misalignment."""
     values = [*tensors, *numbers]
     for x in tensors:
         values += x.shape
@@ -114,7 +114,10 @@ def measure(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Any]:
 
 
 class LaunchPlan:
-    """`numbers` are worked out first, from the inputs' sizes. If the conditions hold, `steps` run in turn."""
+    """The allocations and kernel launches of one pass, written once and run for many inputs.
+
+    `numbers` are worked out first, from the inputs' sizes. If the conditions hold, `steps` run in turn.
+    """
 
     def __init__(self, names: Sequence[str], tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
         """Begin a plan for inputs like these. `names` are those of the tensors, then of the numbers."""
