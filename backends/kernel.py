@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnx._core import flops
 from attnx._core.backend import Backend
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
 from attnx._core.structure import structure_of
+from attnx._torch import private
 from attnx._torch.tensors import in_memory, is_opaque
 from attnx.backends.derivatives import needs_transforms, rerouted_gradients
 
@@ -55,7 +57,23 @@ class KernelBackend(Backend):
             tensors = structure.tensors(call)
             if any(map(_requires_grad, tensors)):
                 return _Attention.apply((self, call, structure), *tensors)
-        return self.forward(call, False)[:2]
+        return _run_forward(self, call, False)[:2]
+
+
+def _run_forward(backend: KernelBackend, call: Call, trains: bool) -> Forward:
+    """`backend.forward`, reported to any FLOP counter, which cannot see into a kernel."""
+    if not private.count_dispatch_modes():
+        return backend.forward(call, trains)
+    with private.counted_as(torch.ops.attnx.attention, lambda: flops.forward_flops(call)):
+        return backend.forward(call, trains)
+
+
+def _run_backward(backend: KernelBackend, call: Call, *arguments: Any) -> Gradients:
+    """`backend.backward`, reported likewise."""
+    if not private.count_dispatch_modes():
+        return backend.backward(call, *arguments)
+    with private.counted_as(torch.ops.attnx.attention_backward, lambda: flops.backward_flops(call)):
+        return backend.backward(call, *arguments)
 
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -65,7 +83,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, Tensor | None]:
         backend, call, structure = work
-        result = backend.forward(call, True)
+        result = _run_forward(backend, call, True)
         # Every tensor goes through save_for_backward, so that saved-tensor hooks can free or move it.
         ctx.save_for_backward(*tensors, *result[:3], *result.extras)
         ctx.rest = backend, structure, structure.others(call)
@@ -88,7 +106,8 @@ class _Attention(torch.autograd.Function):
                 )
             gradients = rerouted_gradients(call, d_out, d_lse, wanted)
         else:
-            gradients = backend.backward(call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted)
+            forward = Forward(out, lse, stats, tuple(extras))
+            gradients = _run_backward(backend, call, forward, d_out, d_lse, wanted)
         return None, *[None if place is None else gradients[place] for place in places]
 
 

@@ -83,7 +83,7 @@ def kvcache_attention(
     Returns:
         [B, H, L, Dv]; with `return_lse`, also the lse [B, H, L].
     """
-    if type(query) is not Tensor and has_proxy(query, key_cache, value_cache):
+    if not type(query) is type(key_cache) is Tensor and has_proxy(query, key_cache, value_cache):
         return record_call(kvcache_attention, locals())
     if may_autocast(query):
         query, key_cache, value_cache = checks.cast_for_autocast(query, key_cache, value_cache)

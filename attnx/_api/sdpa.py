@@ -94,7 +94,7 @@ def scaled_dot_product_attention(
         InvalidInputError: the arguments do not fit together.
         UnsupportedError: no forced backend can run the call.
     """
-    if type(query) is not Tensor and has_proxy(query, key, value):
+    if not type(query) is type(key) is Tensor and has_proxy(query, key, value):
         return record_call(scaled_dot_product_attention, locals())
     if may_autocast(query):
         query, key, value, attn_mask = cast_for_autocast(query, key, value, attn_mask)

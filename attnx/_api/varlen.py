@@ -73,7 +73,7 @@ def varlen_attention(
     Returns:
         [query tokens, H, Dv], zero past the last offset; with `return_lse`, also the lse [H, query tokens].
     """
-    if type(query) is not Tensor and has_proxy(query, key, value):
+    if not type(query) is type(key) is Tensor and has_proxy(query, key, value):
         return record_call(varlen_attention, locals())
     if may_autocast(query):
         query, key, value = checks.cast_for_autocast(query, key, value)

@@ -59,6 +59,7 @@ class CallSpec(NamedTuple):
 
 # The fields that change with a call's lengths and batch. The others make up its kind.
 _SIZE_FIELDS = ("batch", "q_len", "kv_len", "q_rows", "kv_rows", "page_size", "attn_mask", "bias")
+_KIND_ATTRIBUTES = {*CallSpec._fields, "trains"}.difference(_SIZE_FIELDS)
 
 
 def without_sizes(spec: CallSpec) -> tuple[object, ...]:
@@ -69,20 +70,28 @@ def without_sizes(spec: CallSpec) -> tuple[object, ...]:
 def reads_sizes(condition: Callable[[CallSpec], bool], spec: CallSpec) -> bool:
     """Whether a condition looks at a size of this call. If not, its answer holds for all of its kind."""
     watcher = _Watcher(spec)
-    condition(cast(CallSpec, watcher))
-    return any(name in _SIZE_FIELDS and getattr(spec, name) is not None for name in watcher.names_read)
+    try:
+        condition(cast(CallSpec, watcher))
+    except TypeError:  # it indexes or unpacks the description, and so may see anything
+        return True
+    return watcher.has_shown_a_size
 
 
 class _Watcher:
-    """Stands in for a CallSpec, and notes which of its attributes are read."""
+    """Stands in for a CallSpec, and notes whether anything is read that could hold a size."""
 
     def __init__(self, spec: CallSpec) -> None:
         self._spec = spec
-        self.names_read: set[str] = set()
+        self.has_shown_a_size = False
 
     def __getattr__(self, name: str) -> Any:
-        self.names_read.add(name)
-        return getattr(self._spec, name)
+        value = getattr(self._spec, name)
+        self.has_shown_a_size |= value is not None and name not in _KIND_ATTRIBUTES
+        return value
+
+    def __str__(self) -> str:
+        self.has_shown_a_size = True
+        return str(self._spec)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -15,6 +15,7 @@ from attnx._api import sdpa
 from attnx._api.jagged import takes_jagged
 from attnx._core.scalars import check_flag
 from attnx._integrations.torch_layout import as_torch_returns
+from attnx._runtime.checks import cast_for_autocast
 from attnx._torch import private
 from attnx._torch.tracing import is_exporting, is_tracing
 
@@ -54,6 +55,8 @@ def scaled_dot_product_attention(
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     if not _is_patched or _thread.is_in_attnx or _needs_torch(query, key, value, attn_mask):
         return private.torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    if private.may_autocast(query):  # torch chooses its kernel, and so the strides, after the cast
+        arguments = (*cast_for_autocast(*arguments[:4]), dropout_p, is_causal)
     if torch.compiler.is_dynamo_compiling():
         out = sdpa.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     else:

@@ -52,7 +52,7 @@ def _torch_kernel(arguments: tuple[Any, ...], enable_gqa: bool) -> int:
     if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
         return _MATH
     choice = private.torch_attention_choice
-    is_plain = mask is None or (type(mask) is Tensor and mask.dim() > 1)
+    is_plain = mask is None or (type(mask) in (Tensor, torch.nn.Parameter) and mask.dim() > 1)
     if choice is not None and is_plain and not (query.is_meta or is_tracing() or private.is_transforming()):
         try:
             return choice(*arguments, enable_gqa=enable_gqa)

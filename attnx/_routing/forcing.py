@@ -21,7 +21,7 @@ BackendChoice = str | Sequence[str] | None
 AUTOMATIC = "auto"
 
 
-class _Block:
+class _Scope:
     """An open use_backend block."""
 
     def __init__(self, forced: Forced) -> None:
@@ -32,13 +32,13 @@ class _Block:
 class _Thread(threading.local):
     def __init__(self) -> None:
         # Not class attributes, or a compiled function would miss a block that is entered around it.
-        self.blocks: list[_Block] = []
+        self.blocks: list[_Scope] = []
         self.forced: Forced = None  # by the last of them, for torch.compile, which cannot trace a ContextVar
 
 
 _thread = _Thread()
 # The asyncio tasks of a thread share its blocks, and each heeds those that it entered or was started in.
-_entered: contextvars.ContextVar[tuple[_Block, ...]] = contextvars.ContextVar("attnx_blocks", default=())
+_entered: contextvars.ContextVar[tuple[_Scope, ...]] = contextvars.ContextVar("attnx_blocks", default=())
 
 
 def forced_by(backend: BackendChoice, dropout_p: object = 0) -> Forced:
@@ -125,7 +125,7 @@ def _setting(forced: Forced) -> Iterator[None]:
             _thread.forced = previous
         return
     state = vars(_thread)  # a generator may end in another thread
-    block, blocks = _Block(forced), _thread.blocks
+    block, blocks = _Scope(forced), _thread.blocks
     blocks.append(block)
     _thread.forced = forced
     _entered.set((*[outer for outer in _entered.get() if outer in blocks], block))

@@ -25,7 +25,7 @@ class Tuned(NamedTuple):
     why: str
 
 
-class _Table:
+class _LoadedFile:
     """The tuning file as this process first read it.
 
     It is not read again: a route that changed unasked could differ between a checkpoint's two runs.
@@ -37,7 +37,7 @@ class _Table:
         self.warned_of: set[str] = set()
 
 
-_table = _Table()
+_table = _LoadedFile()
 _lock = threading.RLock()
 
 

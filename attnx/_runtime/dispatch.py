@@ -12,7 +12,7 @@ from attnx._routing.forcing import AUTOMATIC, forced_names, split_names
 from attnx._runtime import checks, ops
 from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.routes import find_route
-from attnx._torch import checkpoint, private
+from attnx._torch import checkpoint
 from attnx._torch.tensors import in_memory, is_opaque
 from attnx._torch.tracing import is_tracing, is_under_transform, may_recompute_anything
 from attnx.backends.math import MathBackend
@@ -22,7 +22,7 @@ _MATH = MathBackend()
 
 def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
     """Route the call and run it: the output and, if it asks for one, the lse. Indices may be int64."""
-    if is_tracing() or any(map(is_opaque, call)) or torch.jit.is_tracing() or _is_watched():
+    if is_tracing() or any(map(is_opaque, call)) or torch.jit.is_tracing() or checkpoint.is_selective():
         return _record(call)
     call = with_checked_indices(Call._make(map(in_memory, call)))
     if has_nothing_to_compute(call):
@@ -31,11 +31,6 @@ def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
     route = find_route(call)
     router.announce(route, call)
     return route.backend.attend(call)
-
-
-def _is_watched() -> bool:
-    """Whether a checkpoint's policy or a FLOP counter needs to see the call as one operator."""
-    return checkpoint.is_selective() or bool(private.flop_formulas())
 
 
 def _record(call: Call) -> tuple[Tensor, Tensor | None]:

@@ -16,6 +16,7 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.options import OPTIONS
 from attnx._core.scalars import MAX_LENGTH, MAX_OFFSET
 from attnx._core.structure import Picker, picker, structure_of
+from attnx._torch.private import is_zero_tensor
 
 Key = tuple[Any, ...]
 
@@ -23,7 +24,6 @@ Key = tuple[Any, ...]
 LENGTH_FIELDS = ("q_offset", "max_seqlen_q", "max_seqlen_k")
 
 _facts, _shape = operator.attrgetter("dtype", "device", "requires_grad", "ndim"), operator.attrgetter("shape")
-_address, _is_negated = Tensor.data_ptr, Tensor.is_neg
 
 
 class _Pickers(NamedTuple):
@@ -50,8 +50,9 @@ def form_and_sizes(raw: Call, context: Hashable) -> tuple[Key, Key] | None:
     # `pick` stands for the other types, without which True would equal 1.
     sides = tuple(map(type, window)) if type(window) is tuple else None
     try:
-        if not all(map(_address, tensors)) or any(map(_is_negated, tensors)):
-            return None  # its values do not lie in plain memory
+        for x in tensors:
+            if not x.data_ptr() or x.is_neg() or is_zero_tensor(x):
+                return None  # it is empty, or its values do not lie in plain memory
         form = id(pick), context, sides, pick.constants(raw), *map(_facts, tensors)
         return form, (*map(_shape, tensors), pick.lengths(raw))
     except RuntimeError:  # a sparse tensor has no address, and a nested one no shape

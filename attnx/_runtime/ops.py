@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnx._core import flops
 from attnx._core.call import Call, Gradients
 from attnx._core.dropout import draw_seeds
 from attnx._core.spec import needed_gradients
 from attnx._core.structure import structure_of
-from attnx._runtime import flops, operator_kernels, schemas
+from attnx._runtime import operator_kernels, schemas
 from attnx._runtime.schemas import gradient_bits, gradient_names
 from attnx._torch import private
 from attnx._torch.tracing import has_tangent, is_exporting
@@ -87,7 +88,8 @@ class _OperatorPair:
 
     def teach_flop_counters(self) -> None:
         """Give each active counter our formulas. Registering them at the import would import Triton."""
-        for formulas in private.flop_formulas():
+        for counter in private.flop_counters():
+            formulas = counter.flop_registry
             formulas.setdefault(self.forward.overloadpacket, self._count_forward)
             formulas.setdefault(self.backward.overloadpacket, self._count_backward)
 

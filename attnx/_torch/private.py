@@ -4,8 +4,9 @@ A name that a release of torch lacks costs speed or one feature, and never the i
 either a fallback that errs on the safe side, or a stand-in that raises when it is used.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,6 +49,7 @@ _mode_at = _find("_C._get_dispatch_stack_at", None)
 _mode_for = _find("_C._get_dispatch_mode", None)
 _TRACERS = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _CAN_SEE_MODES = all(found.values())
+_without_dispatch_modes = _require("_C._DisableTorchDispatch", "FlopCounterMode")
 
 
 # torch.jit.is_tracing is the same behind two Python calls.
@@ -67,10 +69,22 @@ def modes_from(module: str) -> list[Any]:
     return [mode for mode in modes if type(mode).__module__ == module]
 
 
-def flop_formulas() -> list[dict[Any, Any]]:
-    """For each active FlopCounterMode, its table from an operator to the function that counts its work."""
+def flop_counters() -> list[Any]:
+    """Each active FlopCounterMode. Its `flop_registry` has a function for each operator that it counts."""
     counters = (getattr(mode, "counter", mode) for mode in modes_from("torch.utils.flop_counter"))
-    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
+    return [x for x in counters if all(hasattr(x, name) for name in ("flop_registry", "mod_tracker"))]
+
+
+@contextlib.contextmanager
+def counted_as(operator: Any, flops: Callable[[], int]) -> Iterator[None]:
+    """A block that the active FLOP counters see as one call of `operator`, and not as the operators in it."""
+    counters = flop_counters()
+    with _without_dispatch_modes() if counters else contextlib.nullcontext():
+        for counter in counters:
+            count = flops()
+            for module in set(counter.mod_tracker.parents):
+                counter.flop_counts[module][operator] += count
+        yield
 
 
 def constant_while_tracing(question: Function) -> Function:

@@ -15,7 +15,7 @@ from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Limit, Reason
 from attnx._core.device import Device
 from attnx._core.options import Feature
-from attnx.backends.flash.launch import FlashCall, padded_size, prepare
+from attnx.backends.flash.launch import FlashCall, padded_size, to_flash_call
 from attnx.backends.flash.packed import spare_rows
 from attnx.backends.flash.sinks import sinks_gradient, with_sinks
 from attnx.backends.kernel import Forward, KernelBackend
@@ -109,7 +109,7 @@ class FlashAttnBackend(KernelBackend):
 
     def _prepare(self, call: Call, is_backward: bool, fuses_sinks: bool) -> FlashCall:
         sizes, reads_broadcast = self.head_sizes(call, is_backward), self.reads_broadcast
-        return prepare(
+        return to_flash_call(
             call, sizes, is_backward=is_backward, fuses_sinks=fuses_sinks, reads_broadcast=reads_broadcast
         )
 

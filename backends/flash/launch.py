@@ -71,7 +71,7 @@ class FlashCall(NamedTuple):
         return unpadded(rows.transpose(1, 2).detach(), size)
 
 
-def prepare(
+def to_flash_call(
     call: Call, sizes: tuple[int, int], *, is_backward: bool, fuses_sinks: bool, reads_broadcast: bool
 ) -> FlashCall:
     """The call in the library's terms, with the heads of query and of value padded to `sizes`."""

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnx
@@ -63,6 +64,30 @@ def test_the_flop_counter_sees_both_passes(dropout_p):
     assert count_flops(lambda: sdpa(*operands, dropout_p=dropout_p).sum().backward()) == (2 + 5) * products
     with torch.inference_mode():
         assert count_flops(lambda: sdpa(*operands, dropout_p=dropout_p)) == 2 * products
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_a_checkpoint_may_be_recomputed_outside_the_flop_counter(dropout_p, use_reentrant):
+    query, key, value = half_operands()
+    with FlopCounterMode(display=False):
+        out = checkpoint(sdpa, query, key, value, None, dropout_p, use_reentrant=use_reentrant)
+    out.sum().backward()
+    # The output is linear in the values, if both runs drew one mask.
+    assert_close((value.grad.float() * value).sum(), out.float().sum(), atol=0.5, rtol=0.01)
+
+
+def test_a_slice_of_a_tensor_without_memory_counts_as_zeros():
+    query, key, value = (x.detach() for x in half_operands())
+    zeros = torch._efficientzerotensor((2, *query.shape[1:]), dtype=query.dtype, device=DEVICE)[1:]
+    for _ in range(2):
+        assert_close(sdpa(zeros, key, value), value.mean(2, keepdim=True).expand_as(value), **HALF_TOLERANCE)
+
+
+def test_symbolic_trace_takes_a_constant_query():
+    query, key, value = (x.detach() for x in half_operands())
+    graph = torch.fx.symbolic_trace(lambda k, v: sdpa(query, k, v))
+    assert_close(graph(key, value), sdpa(query, key, value))
 
 
 def test_the_flop_counter_sees_packed_and_cached_calls():

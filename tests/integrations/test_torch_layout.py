@@ -37,6 +37,14 @@ def test_the_output_has_torchs_strides(dtype, device):
                 assert attend(x, **options).stride() == expected, (order, options)
 
 
+def test_the_output_has_torchs_strides_under_autocast(device):
+    x = stored_in((0, 2, 1, 3), (2, 4, 16, 64), device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = functional.scaled_dot_product_attention(x, x, x.bfloat16()).stride()
+        with attnx.patch():
+            assert functional.scaled_dot_product_attention(x, x, x.bfloat16()).stride() == expected
+
+
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
 def test_the_output_of_a_compiled_function_has_torchs_strides(dropout_p):
     torch.compiler.reset()

@@ -108,6 +108,20 @@ def test_a_condition_that_reads_no_size_is_tested_once():
     assert not tested
 
 
+@pytest.mark.parametrize(
+    "is_long",
+    [
+        lambda spec: spec._asdict()["kv_len"] > 8,
+        lambda spec: spec._replace(scale=1.0).kv_len > 8,
+        lambda spec: spec[7] > 8,
+        lambda spec: "S=20" in str(spec),
+    ],
+)
+def test_a_condition_may_read_a_size_in_any_way(is_long):
+    add("short", limits=(Limit("is long", when=is_long),))
+    assert [route(torch.ones(1, 1, length, 2)) for length in (4, 20)] == ["short", "math"]
+
+
 def test_a_cached_route_survives_the_eviction_of_others(monkeypatch):
     monkeypatch.setattr(prepared.by_sizes, "limit", 4)
     for length in range(2, 9):

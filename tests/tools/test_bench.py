@@ -19,11 +19,11 @@ from attnx._tools.bench import (
 )
 from attnx._tools.bench.contestant import CannotRun, Contestant, Side
 from attnx._tools.bench.flash_peers import fa2_passes, fa4_passes
-from attnx._tools.bench.reference import Reference, WrongResult
+from attnx._tools.bench.reference import SampledReference, WrongResult
 from attnx._tools.bench.runner import run_jobs
 from attnx._tools.bench.selection import Lineup, select_workloads
 from attnx._tools.bench.torch_peers import flex_passes, sdpa_passes
-from attnx._tools.bench.worker import Job
+from attnx._tools.bench.worker import Assignment
 from attnx._tools.bench.workloads import layer
 from attnx._tools.cli import main
 
@@ -56,7 +56,7 @@ SMALL["shifted"] = SHIFTED
 
 
 def check(inputs, passes):
-    return Reference(inputs).check(passes.output_and_query_gradient())
+    return SampledReference(inputs).check(passes.output_and_query_gradient())
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -155,10 +155,10 @@ def test_the_reference_rejects_a_wrong_gradient_and_a_nan_in_any_row():
     inputs = make_inputs(SMALL["plain-8k"], "cpu")
     out, d_query = attnx_passes(inputs, "math").output_and_query_gradient()
     with pytest.raises(WrongResult, match="gradient of query is off"):
-        Reference(inputs).check([out, d_query * 1.01])
+        SampledReference(inputs).check([out, d_query * 1.01])
     out[0, 3, 100, 0] = torch.nan
     with pytest.raises(WrongResult, match="not finite"):
-        Reference(inputs).check([out, d_query])
+        SampledReference(inputs).check([out, d_query])
 
 
 @pytest.mark.parametrize("name", ["causal-8k", "window", "bert-pad", "shifted"])
@@ -306,7 +306,9 @@ def test_a_broken_contestant_is_recorded_and_costs_no_other_result(tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
 
     lineups = (["exits", "later", "wrong", "sdpa"], ["hangs", "sdpa"])
-    jobs = [Job(SMALL["causal-8k"], torch.device("cpu"), Lineup(only), budget_ms=2) for only in lineups]
+    jobs = [
+        Assignment(SMALL["causal-8k"], torch.device("cpu"), Lineup(only), budget_ms=2) for only in lineups
+    ]
     first, second = (result for _, result in run_jobs(jobs, workers=2, timeout_s=5))
     assert list(results.timed_entries(first)) == list(results.timed_entries(second)) == ["sdpa"]
     failed = {name: x.get("failed") for name, x in (first["contestants"] | second["contestants"]).items()}
@@ -371,7 +373,7 @@ def test_saved_results_load_in_any_encoding(encoding, tmp_path, monkeypatch, cap
 
 
 def test_a_worker_without_memory_for_its_inputs_says_so(capfd):
-    job = Job(Workload("huge", 1, 2**20, 1, 2**20, 1, 2**19, 1), torch.device("cpu"), Lineup())
+    job = Assignment(Workload("huge", 1, 2**20, 1, 2**20, 1, 2**19, 1), torch.device("cpu"), Lineup())
     ((_, result),) = run_jobs([job], workers=1, timeout_s=60)
     assert "memory ran out" in result["failed"]
     assert "Traceback" not in capfd.readouterr().err

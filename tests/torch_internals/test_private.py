@@ -20,7 +20,7 @@ def test_this_torch_has_every_name():
 
 
 def test_dispatch_modes():
-    assert (private.count_dispatch_modes(), private.has_tracing_mode(), private.flop_formulas()) == (
+    assert (private.count_dispatch_modes(), private.has_tracing_mode(), private.flop_counters()) == (
         0,
         False,
         [],
@@ -30,7 +30,7 @@ def test_dispatch_modes():
     with FlopCounterMode(display=False) as counter:
         assert private.count_dispatch_modes() == 1
         assert not private.has_tracing_mode()
-        assert private.flop_formulas()[0] is counter.flop_registry
+        assert private.flop_counters() == [counter]
 
 
 def test_transforms():

@@ -10,8 +10,8 @@ from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core.errors import InvalidInputError
 from attnx._integrations.transformers._documents import given_packing, require_equal_lengths
-from attnx._integrations.transformers._forward import FROM_CALLER
 from attnx._integrations.transformers._mask import Mask, Packing, both
+from attnx._integrations.transformers._model_call import FROM_CALLER
 from attnx._integrations.transformers._recording import may_meet_other_sizes
 
 # Arguments that change the result and that attnx has no option for.
@@ -60,7 +60,7 @@ def attention_forward(
         is_causal = kwargs.get("is_causal")
         if is_causal is None and type(module) not in eager_only_layers:
             is_causal = getattr(module, "is_causal", False)
-        attention_mask = _unpadded(query, key, bool(is_causal))
+        attention_mask = _implied_mask(query, key, bool(is_causal))
     packing = given_packing(kwargs, query.shape[2])
     if packing is not None:
         require_equal_lengths(query.shape[2], key.shape[2])
@@ -99,7 +99,7 @@ def _refuse_unhonoured(module: nn.Module, kwargs: dict[str, Any]) -> None:
             raise InvalidInputError(f"{type(module).__name__} was given {name}, but {reason}")
 
 
-def _unpadded(query: Tensor, key: Tensor, is_causal: bool) -> Mask:
+def _implied_mask(query: Tensor, key: Tensor, is_causal: bool) -> Mask:
     """The Mask for a layer that was given none.
 
     As in "sdpa", a single query sees every key, and causality counts from the top left.

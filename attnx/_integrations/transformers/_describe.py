@@ -11,8 +11,8 @@ from transformers import masking_utils
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
 from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents, packing_from_starts
-from attnx._integrations.transformers._forward import running_forward
 from attnx._integrations.transformers._mask import Mask
+from attnx._integrations.transformers._model_call import running_model_call
 from attnx._integrations.transformers._recording import may_meet_other_sizes, may_read
 
 MaskFunction = Callable[..., Any]
@@ -144,7 +144,7 @@ def describe_mask(
             mask.may_read = not isinstance(offset, Tensor) and may_read(attention_mask)
             mask.allowed = _real_keys(attention_mask, kv_offset, kv_length, mask.may_read)
 
-    call = running_forward()
+    call = running_model_call()
     if call is None:
         return mask
     mask.is_for_text = call.is_over_tokens(hints.get("config"), batch_size, q_length)

@@ -22,7 +22,7 @@ from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._forward import follow_calls, needs_tensor_masks
+from attnx._integrations.transformers._model_call import follow_calls, needs_tensor_masks
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._t5 import adapt_t5
 
@@ -54,7 +54,7 @@ def request(model: PreTrainedModel) -> str | None:
             if config._attn_implementation == NAME:
                 config._attn_implementation_internal = None
         return None
-    _prepare(model)
+    _adapt_parts(model)
     if is_built and not _is_reached(model):  # set_attn_implementation asks for each part
         return model.config._attn_implementation
     return NAME
@@ -69,7 +69,7 @@ def switch(model: nn.Module, except_configs: Collection[int] = ()) -> None:
             "For a plain PyTorch model, use attnx.patch()."
         )
     _register()
-    _prepare(model, except_configs)
+    _adapt_parts(model, except_configs)
     if not _is_reached(model):
         raise InvalidInputError(
             f"attnx reaches no attention layer of {type(model).__name__}: none uses transformers' attention "
@@ -83,7 +83,7 @@ def switch(model: nn.Module, except_configs: Collection[int] = ()) -> None:
             config._attn_implementation_internal = NAME
 
 
-def _prepare(model: nn.Module, except_configs: Collection[int] = ()) -> None:
+def _adapt_parts(model: nn.Module, except_configs: Collection[int] = ()) -> None:
     """Adapt the classes of the model's parts, or refuse a part that attnx cannot serve."""
     for module in model.modules():
         if id(getattr(module, "config", None)) not in except_configs:
@@ -94,10 +94,10 @@ def _prepare(model: nn.Module, except_configs: Collection[int] = ()) -> None:
         if type(module) in _adapted:
             _rebind_forward(module)
         if isinstance(module, PreTrainedModel):
-            _prepare_model(module)
+            _adapt_model(module)
 
 
-def _prepare_model(model: PreTrainedModel) -> None:
+def _adapt_model(model: PreTrainedModel) -> None:
     """Follow the model's calls, and note what its code expects of masks."""
     follow_calls(type(model))
     if "_old_forward" in vars(model):

@@ -13,16 +13,16 @@ from torch import Tensor
 from attnx._tools.bench.inputs import Inputs
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     """Views from [B, H, L, D] to the order in which a function takes its tensors, and back."""
 
     apply: Callable[[Tensor], Tensor]
     undo: Callable[[Tensor], Tensor]
 
 
-HEADS_FIRST = Layout(lambda x: x, lambda x: x)
-TOKENS_FIRST = Layout(lambda x: x.transpose(1, 2), lambda x: x.transpose(1, 2))
-PACKED = Layout(lambda x: x[0].transpose(0, 1), lambda x: x.transpose(0, 1)[None])
+HEADS_FIRST = AxisOrder(lambda x: x, lambda x: x)
+TOKENS_FIRST = AxisOrder(lambda x: x.transpose(1, 2), lambda x: x.transpose(1, 2))
+PACKED = AxisOrder(lambda x: x[0].transpose(0, 1), lambda x: x.transpose(0, 1)[None])
 
 
 def as_leaf(tensor: Tensor, inputs: Inputs) -> Tensor:
@@ -30,14 +30,14 @@ def as_leaf(tensor: Tensor, inputs: Inputs) -> Tensor:
     return tensor.detach().requires_grad_(inputs.workload.trains)
 
 
-class Passes:
+class TimedPasses:
     """The two things that are timed. In a training workload `forward` is the first half of `step`."""
 
     def __init__(
         self,
         attend: Callable[..., Any],
         inputs: Inputs,
-        layout: Layout = HEADS_FIRST,
+        layout: AxisOrder = HEADS_FIRST,
         learned: Iterable[Tensor | None] = (),
         keys: tuple[Tensor, Tensor] | None = None,
     ) -> None:
@@ -84,7 +84,7 @@ def refuse(obstacles: dict[str, object]) -> None:
 class Contestant:
     name: str
     side: Side
-    prepare: Callable[[Inputs], Passes]  # builds whatever is constant, outside the timing
+    prepare: Callable[[Inputs], TimedPasses]  # builds whatever is constant, outside the timing
     route: str | None = None  # the attnx backend that runs it
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     quadratic_bytes: int = 0  # an estimate of what it needs for L x S tensors

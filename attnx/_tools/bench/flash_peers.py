@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._tools.bench.contestant import PACKED, TOKENS_FIRST, Contestant, Layout, Passes, Side, refuse
+from attnx._tools.bench.contestant import (
+    PACKED,
+    TOKENS_FIRST,
+    AxisOrder,
+    Contestant,
+    Side,
+    TimedPasses,
+    refuse,
+)
 from attnx._tools.bench.inputs import Inputs
 from attnx._tools.bench.workloads import Workload
 
@@ -62,7 +70,7 @@ def _packing(inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def fa2_passes(inputs: Inputs) -> Passes:
+def fa2_passes(inputs: Inputs) -> TimedPasses:
     w = inputs.workload
     obstacles = {
         "sinks": w.sinks,
@@ -76,25 +84,25 @@ def fa2_passes(inputs: Inputs) -> Passes:
     options = _shared_options(w, open_side=-1) | {"alibi_slopes": inputs.alibi_slopes}
     if w.page_size is not None:
         options |= {"cache_seqlens": inputs.key_counts, "block_table": inputs.block_table}
-        return Passes(lambda *qkv: fa2.flash_attn_with_kvcache(*qkv, **options), inputs, TOKENS_FIRST)
+        return TimedPasses(lambda *qkv: fa2.flash_attn_with_kvcache(*qkv, **options), inputs, TOKENS_FIRST)
     options["dropout_p"] = w.dropout_p
     if w.documents is None and inputs.padding is None:
-        return Passes(lambda *qkv: fa2.flash_attn_func(*qkv, **options), inputs, TOKENS_FIRST)
+        return TimedPasses(lambda *qkv: fa2.flash_attn_func(*qkv, **options), inputs, TOKENS_FIRST)
 
     options |= _packing(inputs)
     layout, keys = PACKED, None
     if inputs.padding is not None:  # the keys are unpadded once, outside the timing
         is_real = inputs.padding[:, 0, 0]
         keys = (inputs.key.detach().transpose(1, 2)[is_real], inputs.value.detach().transpose(1, 2)[is_real])
-        layout = Layout(
+        layout = AxisOrder(
             lambda x: x.transpose(1, 2).flatten(0, 1), lambda x: x.unflatten(0, (w.batch, -1)).transpose(1, 2)
         )
         starts = torch.arange(w.batch + 1, dtype=torch.int32, device=inputs.device) * w.q_len
         options |= {"cu_seqlens_q": starts, "max_seqlen_q": w.q_len}
-    return Passes(lambda *qkv: fa2.flash_attn_varlen_func(*qkv, **options), inputs, layout, keys=keys)
+    return TimedPasses(lambda *qkv: fa2.flash_attn_varlen_func(*qkv, **options), inputs, layout, keys=keys)
 
 
-def fa4_passes(inputs: Inputs) -> Passes:
+def fa4_passes(inputs: Inputs) -> TimedPasses:
     w = inputs.workload
     refuse(_shared_obstacles(w) | {"dropout": w.dropout_p, "ALiBi": w.alibi})
     from flash_attn.cute import interface as fa4
@@ -113,4 +121,4 @@ def fa4_passes(inputs: Inputs) -> Passes:
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return function(query, key, value, **options)[0]
 
-    return Passes(attend, inputs, layout, learned=[inputs.sinks])
+    return TimedPasses(attend, inputs, layout, learned=[inputs.sinks])

@@ -9,7 +9,7 @@ from torch import Tensor
 import attnx
 from attnx._routing import registry, router
 from attnx._routing.forcing import AUTOMATIC
-from attnx._tools.bench.contestant import PACKED, Contestant, Passes, Side
+from attnx._tools.bench.contestant import PACKED, Contestant, Side, TimedPasses
 from attnx._tools.bench.inputs import Inputs
 
 UNFORCED = "attnx"
@@ -22,7 +22,7 @@ def forced_name(backend: str) -> str:
     return f"attnx/{backend}"
 
 
-def attnx_passes(inputs: Inputs, backend: str | None = None) -> Passes:
+def attnx_passes(inputs: Inputs, backend: str | None = None) -> TimedPasses:
     """The workload through whichever of attnx's three calls it needs."""
     workload = inputs.workload
     learned = (inputs.bias, inputs.relative_bias, inputs.sinks)
@@ -35,12 +35,14 @@ def attnx_passes(inputs: Inputs, backend: str | None = None) -> Passes:
                 query, key, value, offsets, offsets, longest, longest, dropout_p=workload.dropout_p, **options
             )
 
-        return Passes(packed, inputs, PACKED, learned)
+        return TimedPasses(packed, inputs, PACKED, learned)
     if workload.page_size is not None:
         options |= {"cache_seqlens": inputs.key_counts, "block_table": inputs.block_table}
-        return Passes(functools.partial(attnx.kvcache_attention, **options), inputs)
+        return TimedPasses(functools.partial(attnx.kvcache_attention, **options), inputs)
     options |= inputs.dense_options()
-    return Passes(functools.partial(attnx.scaled_dot_product_attention, **options), inputs, learned=learned)
+    return TimedPasses(
+        functools.partial(attnx.scaled_dot_product_attention, **options), inputs, learned=learned
+    )
 
 
 class _Routed(Exception):

@@ -19,12 +19,12 @@ class WrongResult(Exception):
     """A contestant computed something else than the workload."""
 
 
-class _Sample(NamedTuple):
+class _SampledRows(NamedTuple):
     place: tuple[slice, slice, slice]  # in [B, H, L]
     expected: list[Tensor]  # the output without dropout and, in training, the gradient of query
 
 
-class Reference:
+class SampledReference:
     """The formula on blocks of rows, spread from the first sequence, head and row to the last."""
 
     def __init__(self, inputs: Inputs) -> None:
@@ -79,7 +79,7 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm()) / (math.sqrt(expected.numel()) if is_zero else size)
 
 
-def _sample(inputs: Inputs, counts: list[int], sequence: int, kv_head: int, first_row: int) -> _Sample:
+def _sample(inputs: Inputs, counts: list[int], sequence: int, kv_head: int, first_row: int) -> _SampledRows:
     w, keys = inputs.workload, counts[sequence]
     dtype = accumulator_dtype(w.dtype)
     queries, offset = w.queries_among(keys)
@@ -109,4 +109,4 @@ def _sample(inputs: Inputs, counts: list[int], sequence: int, kv_head: int, firs
         **options,
     )
     gradients = torch.autograd.grad(out, query, inputs.d_out[place].to(dtype)) if w.trains else ()
-    return _Sample(place, [out.detach(), *gradients])
+    return _SampledRows(place, [out.detach(), *gradients])

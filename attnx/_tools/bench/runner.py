@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from attnx._tools.bench.memory import GIB, total_bytes
-from attnx._tools.bench.worker import Job, Message, work
+from attnx._tools.bench.worker import Assignment, Message, work
 
 _GPU_BYTES_PER_WORKER = 3 * GIB  # a CUDA context, the inputs, and a step in linear memory
 _HOST_BYTES_PER_WORKER = 3 * GIB
@@ -41,7 +41,7 @@ def _process_context() -> Any:
 class _Worker:
     """The runner's side of a worker. It outlives the process, which is replaced if it crashes."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Assignment) -> None:
         self.job = job
         self.result: dict[str, Any] = {"contestants": {}}
         self.start()
@@ -120,8 +120,8 @@ def _run_until_all_wait(
 
 
 def _run_together(
-    jobs: Sequence[Job], timeout_s: float, progress: Any
-) -> Iterator[tuple[Job, dict[str, Any]]]:
+    jobs: Sequence[Assignment], timeout_s: float, progress: Any
+) -> Iterator[tuple[Assignment, dict[str, Any]]]:
     memory = _SHARE_FOR_QUADRATIC * _gpu_bytes(jobs[0].device)
     workers, stages_before = [_Worker(job) for job in jobs], progress.n
 
@@ -147,7 +147,9 @@ def _run_together(
             worker.connection.close()
 
 
-def run_jobs(jobs: Sequence[Job], workers: int, timeout_s: float) -> Iterator[tuple[Job, dict[str, Any]]]:
+def run_jobs(
+    jobs: Sequence[Assignment], workers: int, timeout_s: float
+) -> Iterator[tuple[Assignment, dict[str, Any]]]:
     """Each job with its measurements, as soon as they are made."""
     from tqdm import tqdm
 

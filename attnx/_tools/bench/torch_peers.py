@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnx._tools.bench.contestant import PACKED, CannotRun, Contestant, Passes, Side, as_leaf, refuse
+from attnx._tools.bench.contestant import PACKED, CannotRun, Contestant, Side, TimedPasses, as_leaf, refuse
 from attnx._tools.bench.inputs import Inputs
 from attnx._tools.bench.workloads import Workload
 from attnx._torch.private import torch_attention
@@ -97,7 +97,7 @@ def _sdpa_mask(inputs: Inputs) -> tuple[Tensor | None, Tensor | None]:
     return mask if padding is None else mask + padding, None
 
 
-def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) -> Passes:
+def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) -> TimedPasses:
     w = inputs.workload
     refuse({"softcap": w.softcap, "sinks": w.sinks, "packed sequences": w.documents, "pages": w.page_size})
     mask, padding = _sdpa_mask(inputs)
@@ -113,10 +113,10 @@ def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) ->
             query, key, value, whole_mask, w.dropout_p, is_causal, scale=w.scale, enable_gqa=has_groups
         )
 
-    return Passes(attend, inputs, learned=[mask])
+    return TimedPasses(attend, inputs, learned=[mask])
 
 
-def varlen_passes(inputs: Inputs) -> Passes:
+def varlen_passes(inputs: Inputs) -> TimedPasses:
     from torch.nn.attention.varlen import varlen_attn
 
     w = inputs.workload
@@ -129,7 +129,7 @@ def varlen_passes(inputs: Inputs) -> Passes:
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no flag
         options["enable_gqa"] = w.heads != w.kv_heads
     options |= {"cu_seq_q": offsets, "cu_seq_k": offsets, "max_q": longest, "max_k": longest}
-    return Passes(functools.partial(varlen_attn, **options), inputs, PACKED)
+    return TimedPasses(functools.partial(varlen_attn, **options), inputs, PACKED)
 
 
 def _block_mask(inputs: Inputs) -> Any:
@@ -197,7 +197,7 @@ def _score_mod(inputs: Inputs, bias: Tensor | None) -> Callable[..., Tensor] | N
     return modified
 
 
-def flex_passes(inputs: Inputs, compiler: str = "inductor") -> Passes:
+def flex_passes(inputs: Inputs, compiler: str = "inductor") -> TimedPasses:
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     w, sinks = inputs.workload, inputs.sinks
@@ -226,4 +226,4 @@ def flex_passes(inputs: Inputs, compiler: str = "inductor") -> Passes:
         return (out * share_of_keys[..., None]).to(out.dtype)
 
     compiled = torch.compile(attend, backend=compiler, dynamic=False, fullgraph=True)
-    return Passes(compiled, inputs, learned=[bias, inputs.relative_bias, sinks])
+    return TimedPasses(compiled, inputs, learned=[bias, inputs.relative_bias, sinks])

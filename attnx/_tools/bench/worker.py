@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from attnx._tools.bench import timing
-from attnx._tools.bench.contestant import CannotRun, Contestant, Passes
+from attnx._tools.bench.contestant import CannotRun, Contestant, TimedPasses
 from attnx._tools.bench.flash_peers import flash_contestants
 from attnx._tools.bench.inputs import make_inputs
 from attnx._tools.bench.memory import is_out_of_memory
 from attnx._tools.bench.ours import attnx_contestants
-from attnx._tools.bench.reference import Reference
+from attnx._tools.bench.reference import SampledReference
 from attnx._tools.bench.selection import Lineup
 from attnx._tools.bench.torch_peers import torch_contestants
 from attnx._tools.bench.workloads import Workload
@@ -41,7 +41,7 @@ class Message(enum.Enum):
     DONE = enum.auto()
 
 
-class Job(NamedTuple):
+class Assignment(NamedTuple):
     workload: Workload
     device: torch.device
     lineup: Lineup
@@ -49,7 +49,7 @@ class Job(NamedTuple):
     excluded: frozenset[str] = frozenset()  # contestants that brought an earlier worker down
 
 
-def work(job: Job, runner: Connection) -> None:
+def work(job: Assignment, runner: Connection) -> None:
     """Measures the job and reports to the runner. Ends quietly when the runner does."""
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         try:
@@ -65,7 +65,7 @@ def work(job: Job, runner: Connection) -> None:
         runner.recv()  # an exit tears down a CUDA context, which would disturb the next worker's timing
 
 
-def _measure(job: Job, runner: Connection) -> None:
+def _measure(job: Assignment, runner: Connection) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the other workers use the other cores
     if job.device.type == "cuda":
         torch.set_num_threads(1)
@@ -78,7 +78,7 @@ def _measure(job: Job, runner: Connection) -> None:
 
 
 class _Contest:
-    def __init__(self, job: Job, runner: Connection) -> None:
+    def __init__(self, job: Assignment, runner: Connection) -> None:
         self.job, self.runner, self.device = job, runner, job.device
         self.inputs = make_inputs(job.workload, job.device)
         # In rising order of the time that they take to compile, which a crash would waste.
@@ -89,7 +89,7 @@ class _Contest:
             for contestant in maker(self.inputs)
             if job.lineup.admits(job.workload, contestant) and contestant.name not in job.excluded
         ]
-        self.prepared: dict[str, Passes] = {}
+        self.prepared: dict[str, TimedPasses] = {}
 
     def record(self, contestant: Contestant, **fields: Any) -> None:
         self.runner.send((Message.ENTRY, (contestant.name, fields)))
@@ -112,11 +112,11 @@ class _Contest:
             timing.synchronize(self.device)
         self.runner.send((Message.BUSY, None))
 
-    def passes(self, contestant: Contestant) -> Passes:
+    def passes(self, contestant: Contestant) -> TimedPasses:
         return self.prepared.get(contestant.name) or contestant.prepare(self.inputs)
 
     def warm_up(self) -> None:
-        reference = Reference(self.inputs)
+        reference = SampledReference(self.inputs)
         for contestant in list(self.contestants):
             timing.free_memory()
             self.record(contestant, side=contestant.side.value, route=contestant.route)

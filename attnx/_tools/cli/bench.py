@@ -132,7 +132,7 @@ def _load(arguments: argparse.Namespace) -> dict[str, Any]:
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     from attnx._tools.bench import make_inputs, results, runner, timing
     from attnx._tools.bench.selection import Lineup, select_workloads
-    from attnx._tools.bench.worker import Job
+    from attnx._tools.bench.worker import Assignment
 
     device = present_device(arguments.device)
     custom = described_workload(arguments, on_gpu=device.type == "cuda")
@@ -151,7 +151,9 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     lineup.check(workloads)
 
     report = results.new_report(device)
-    jobs = [Job(workload, device, lineup, arguments.budget or timing.BUDGET_MS) for workload in workloads]
+    jobs = [
+        Assignment(workload, device, lineup, arguments.budget or timing.BUDGET_MS) for workload in workloads
+    ]
     workers = arguments.jobs or runner.default_workers(device)
     for job, measured in runner.run_jobs(jobs, workers, checked_timeout(arguments.timeout)):
         report["workloads"][job.workload.name] = results.completed(job.workload, measured)

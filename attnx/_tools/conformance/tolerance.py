@@ -44,7 +44,7 @@ def rounding_step(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * _STEP_ULPS.get(dtype, 1)
 
 
-def _distance(found: Tensor, expected: Tensor) -> Tensor:
+def _error(found: Tensor, expected: Tensor) -> Tensor:
     """Each element's absolute error: zero for equal infinities, and infinite for NaN."""
     distance = torch.where(found == expected, 0, (found.double() - expected).abs())
     return distance.nan_to_num(nan=torch.inf, posinf=torch.inf)
@@ -59,7 +59,7 @@ def allowance(expected: Tensor, baseline: Tensor, noise: Tensor | float, by_row:
 
     `noise` is how far one rounding of the computation's intermediate values moves the element.
     """
-    baseline_error = _distance(baseline, expected).nan_to_num(posinf=0).max()
+    baseline_error = _error(baseline, expected).nan_to_num(posinf=0).max()
     magnitude = expected.nan_to_num(neginf=0).abs()
     limits = torch.finfo(baseline.dtype)
     ulp = rounding_step(baseline.dtype) * ((row_peak(magnitude) if by_row else magnitude) + limits.tiny)
@@ -67,7 +67,7 @@ def allowance(expected: Tensor, baseline: Tensor, noise: Tensor | float, by_row:
 
 
 def compare(name: str, actual: Tensor, expected: Tensor, allowed: Tensor) -> Comparison:
-    error = _distance(actual, expected)
+    error = _error(actual, expected)
     worst = int(torch.where(error == 0, 0, error / allowed).argmax())
     index = tuple(int(i) for i in torch.unravel_index(torch.tensor(worst), error.shape))
     error_at, allowed_at, actual_at, expected_at = (

@@ -14,7 +14,7 @@ from attnx._routing import registry, tuned, tuning_file
 from attnx._routing.tuning_file import Setup
 from attnx._tools.bench.timing import free_memory
 from attnx._tools.tune.recording import Recording
-from attnx._tools.tune.report import Outcome, Report
+from attnx._tools.tune.report import Finding, Report
 from attnx._tools.tune.trial import try_backends
 from attnx._torch.private import checkpoint_state_type
 from attnx._torch.tracing import is_tracing
@@ -70,7 +70,7 @@ def _finish(recording: Recording, report: Report) -> None:
             # Any library's checkpoint may run a call again, and another backend's dropout mask would
             # silently spoil its gradients.
             is_deferred = is_mid_step or sample.spec.dropout_p > 0
-            report.outcomes.append(Outcome(sample.spec, *try_backends(sample), is_deferred))
+            report.outcomes.append(Finding(sample.spec, *try_backends(sample), is_deferred))
     finally:
         free_memory()
     tuning_file.add(report.path, _as_setups(report.outcomes))
@@ -83,7 +83,7 @@ def _has_open_checkpoint() -> bool:
     return state is None or any(type(found) is state for found in gc.get_objects())
 
 
-def _as_setups(outcomes: list[Outcome]) -> list[Setup]:
+def _as_setups(outcomes: list[Finding]) -> list[Setup]:
     return [
         Setup(
             device=tuned.device_name(each.spec.device),

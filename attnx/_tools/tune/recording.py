@@ -21,7 +21,7 @@ _REDRAWN = (*OPERAND_FIELDS, "bias")
 _HIDING = -1e3
 
 
-class _Layout(NamedTuple):
+class _TensorSpec(NamedTuple):
     """A tensor without its values."""
 
     shape: torch.Size
@@ -54,7 +54,7 @@ class Sample:
         for name, x in call._asdict().items():
             if isinstance(x, Tensor) and name in _REDRAWN:
                 offset = int(x.storage_offset()) % VECTOR_BYTES
-                self._fields[name] = _Layout(x.shape, x.stride(), offset, x.dtype)
+                self._fields[name] = _TensorSpec(x.shape, x.stride(), offset, x.dtype)
             elif isinstance(x, Tensor):
                 self._fields[name] = _Values(x.shape, without_broadcast(x.detach()).to("cpu", copy=True))
 
@@ -64,7 +64,7 @@ class Sample:
         query_spread = 1 / max(abs(self.spec.scale) * math.sqrt(self.spec.head_size), 1)
         fields = dict(self._fields)
         for name, kept in self._fields.items():
-            if isinstance(kept, _Layout):
+            if isinstance(kept, _TensorSpec):
                 fields[name] = kept.draw(generator, query_spread if name == "query" else 1)
             elif isinstance(kept, _Values):
                 fields[name] = kept.unexpanded.to(self.device, copy=True).expand(kept.shape)

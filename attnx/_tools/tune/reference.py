@@ -27,7 +27,7 @@ _NEGLIGIBLE = 1e-6
 _PLAIN_MULTIPLE = 4
 
 
-class Step:
+class TrainingStep:
     """A call's forward and, for the `wanted` fields, its backward from fixed gradients of the outputs."""
 
     def __init__(self, backend: Backend, call: Call, wanted: frozenset[str], seeds: list[Tensor]) -> None:
@@ -65,7 +65,7 @@ class Reference:
 
         Large scores, such as ALiBi's for distant keys, cost every float32 backend some digits.
         """
-        plain = Step(CHUNKED, self._keyed, self._wanted, self._seeds)()
+        plain = TrainingStep(CHUNKED, self._keyed, self._wanted, self._seeds)()
         return {name: _worst_error(x, self._expected[name]) for name, x in plain.items() if name != "lse"}
 
     def _precisely(self, call: Call) -> Results:
@@ -73,18 +73,18 @@ class Reference:
         dtype = torch.float64 if is_wide else torch.float32
         query, key, value = (without_broadcast(x).to(dtype).expand(x.shape) for x in call[:3])
         precise = call._replace(query=query, key=key, value=value)
-        return Step(CHUNKED, precise, self._wanted, [seed.to(dtype) for seed in self._seeds])()
+        return TrainingStep(CHUNKED, precise, self._wanted, [seed.to(dtype) for seed in self._seeds])()
 
     def check(self, backend: Backend) -> None:
         """Raises WrongResult unless the backend's output, lse and gradients are right."""
         if not self._call.dropout_p or Feature.DROPOUT_KEYS in backend.capabilities.features:
-            self._compare(Step(backend, self._keyed, self._wanted, self._seeds)(), self._expected)
+            self._compare(TrainingStep(backend, self._keyed, self._wanted, self._seeds)(), self._expected)
             return
         # This library draws a mask of its own. Any fair one moves the results about as far as ours does.
         plain = self._call._replace(dropout_p=0.0)
         self._undropped = self._undropped or self._precisely(plain)
-        self._compare(Step(backend, plain, self._wanted, self._seeds)(), self._undropped)
-        found, undropped = Step(backend, self._call, self._wanted, self._seeds)(), self._undropped
+        self._compare(TrainingStep(backend, plain, self._wanted, self._seeds)(), self._undropped)
+        found, undropped = TrainingStep(backend, self._call, self._wanted, self._seeds)(), self._undropped
         p, rows = self._call.dropout_p, math.prod(plain.query.shape[:3])
         slack = 1.25 + 3 / math.sqrt(rows * p * (1 - p) or 1)
         for name in found.keys() & {"output", *(f"gradient of {operand}" for operand in OPERAND_FIELDS)}:

@@ -8,7 +8,7 @@ from attnx._core.text import format_table
 from attnx._routing.tuning_file import Entry
 
 
-class Outcome(NamedTuple):
+class Finding(NamedTuple):
     spec: CallSpec
     default: str
     entry: Entry | None  # None if memory ran out
@@ -43,7 +43,7 @@ class Report:
     """What a tuning found, filled in when its block ends. Prints as a table for each kind of call."""
 
     path: str
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[Finding] = field(default_factory=list)
     forced_calls: int = 0
 
     def failures(self) -> list[str]:

@@ -16,7 +16,7 @@ from attnx._tools.bench.memory import is_out_of_memory
 from attnx._tools.bench.reference import WrongResult
 from attnx._tools.bench.timing import samples_ms, synchronize
 from attnx._tools.tune.recording import Sample
-from attnx._tools.tune.reference import Reference, Step, draw_output_gradients
+from attnx._tools.tune.reference import Reference, TrainingStep, draw_output_gradients
 
 # The backends take turns, so that a drift of the clock rate falls on all alike.
 _ROUNDS = 3
@@ -69,7 +69,7 @@ def _run(sample: Sample, contenders: list[Backend]) -> Entry:
     call = sample.make_call(generator)
     seeds = draw_output_gradients(call, Feature.LSE_GRAD in sample.spec.features, generator)
     failed = _failures(Reference(call, sample.wanted, seeds), contenders, sample.device)
-    steps = {b.name: Step(b, call, sample.wanted, seeds) for b in contenders if b.name not in failed}
+    steps = {b.name: TrainingStep(b, call, sample.wanted, seeds) for b in contenders if b.name not in failed}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(_ROUNDS):
         for name, step in steps.items():

@@ -23,7 +23,7 @@ load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 add_async = tma_add()
 
 
-class Ring(NamedTuple):
+class BufferRing(NamedTuple):
     """Barriers for buffers that are filled in turn. The n-th filling, ever, goes to slot n % slots."""
 
     ready: Any
@@ -39,22 +39,22 @@ def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return Ring(barriers(SLOTS, 1), barriers(SLOTS, READERS))
+def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> BufferRing:
+    return BufferRing(barriers(SLOTS, 1), barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def slot_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+def slot_of(ring: BufferRing, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) % ring.ready.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _lap(ring: Ring, count: gl.tensor) -> gl.tensor:
+def _lap(ring: BufferRing, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) // ring.ready.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def acquire(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+def acquire(ring: BufferRing, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
     """Wait until the slot is free, and return the barrier on which its BYTES are to arrive."""
     mbarrier.wait(ring.free.index(slot_of(ring, count)), _lap(ring, count) ^ 1)
     ready = ring.ready.index(slot_of(ring, count))
@@ -64,18 +64,20 @@ def acquire(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def await_slot(ring: Ring, count: gl.tensor) -> gl.tensor:
+def await_slot(ring: BufferRing, count: gl.tensor) -> gl.tensor:
     mbarrier.wait(ring.ready.index(slot_of(ring, count)), _lap(ring, count))
     return slot_of(ring, count)
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
+def release(ring: BufferRing, count: gl.tensor) -> None:
     mbarrier.arrive(ring.free.index(slot_of(ring, count)))
 
 
 @gluon.jit
-def scheduling_barrier(tensors: gl.tuple, ring: Ring, count: gl.tensor, UNDER_WAY: gl.constexpr) -> gl.tuple:
+def scheduling_barrier(
+    tensors: gl.tuple, ring: BufferRing, count: gl.tensor, UNDER_WAY: gl.constexpr
+) -> gl.tuple:
     """Keeps the work on two or more tensors ahead of the next wait, which the compilers would move it past.
 
     Neither wait here blocks, if the slot is full and no more products than that are under way. The first

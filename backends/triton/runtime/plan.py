@@ -103,7 +103,7 @@ class Launch(NamedTuple):
         return "\n    ".join(lines + [f"{name} = {x!r}" for name, x in values if x is not None])
 
 
-def measure(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Any]:
+def slot_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Any]:
     """The values of a plan's first slots: the inputs, then each tensor's shape, strides and misalignment."""
     values = [*tensors, *numbers]
     for x in tensors:
@@ -127,7 +127,7 @@ class LaunchPlan:
         self.results: tuple[Buffer | None, ...] = ()
         self._known: dict[tuple[Any, ...], Any] = {}
 
-        examples = iter(measure(tensors, numbers)[len(tensors) :])
+        examples = iter(slot_values(tensors, numbers)[len(tensors) :])
         places = [self._slot(name) for name in names[: len(tensors)]]
         given = [self._slot(name, next(examples)) for name in names[len(tensors) :]]
         self.inputs: list[Any] = []

@@ -10,7 +10,7 @@ from attnx._core.cache import BoundedCache
 from attnx._core.structure import Picker, picker
 from attnx.backends.triton.runtime import private
 from attnx.backends.triton.runtime.launch import Launcher, is_record
-from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Launch, LaunchPlan, Slot, measure
+from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Launch, LaunchPlan, Slot, slot_values
 
 # `values[target] = function(*pick(values))`. Without a function, the picked tuple itself is the value.
 _Instruction = tuple[Callable[..., Any] | None, Picker, int | slice]
@@ -40,7 +40,7 @@ class Runner:
         del self._blank[: plan.input_count], self._places
 
     def run(self, inputs: list[Any]) -> tuple[Any, ...] | None:
-        """The plan's results for what `measure` found. None, with nothing done, if a condition fails."""
+        """The plan's results for what `slot_values` found. None, with nothing done, if a condition fails."""
         values = inputs + self._blank
         for compute, pick, target, expected in self._numbers:
             if expected is _ANY:
@@ -124,7 +124,7 @@ class PlanCache:
         numbers: Sequence[Any] = (),
     ) -> tuple[Any, ...]:
         """Run the pass. The `settings` must tell apart inputs whose `numbers` differ in type."""
-        key, inputs = (launcher, settings, *map(_dtype_and_rank, tensors)), measure(tensors, numbers)
+        key, inputs = (launcher, settings, *map(_dtype_and_rank, tensors)), slot_values(tensors, numbers)
         runners = self.runners.get(key) or self.runners.keep(key, [])
         for runner in runners:
             if (results := runner.run(inputs)) is not None:

@@ -29,7 +29,7 @@ needs_tensor_masks: set[type] = set()
 
 
 @dataclass(eq=False)
-class Forward:
+class ModelCall:
     """One running call of a model, or of a part that is a model itself."""
 
     config: Any
@@ -61,7 +61,7 @@ class Forward:
 _thread = threading.local()  # not a ContextVar, which torch.compile cannot trace
 
 
-def running_forward() -> Forward | None:
+def running_model_call() -> ModelCall | None:
     """The innermost call of a model on attnx in this thread."""
     return getattr(_thread, "forward", None)
 
@@ -76,7 +76,7 @@ def follow_calls(model_class: Any) -> None:
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = running_forward()
+        outer = running_model_call()
         if outer is None and self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
         arguments = dict(zip(names, args, strict=False)) | kwargs
@@ -106,8 +106,8 @@ def follow_calls(model_class: Any) -> None:
 
 
 def _describe_call(
-    model: Any, names: tuple[str, ...], arguments: dict[str, Any], outer: Forward | None
-) -> Forward:
+    model: Any, names: tuple[str, ...], arguments: dict[str, Any], outer: ModelCall | None
+) -> ModelCall:
     """Describe a model's call from its arguments. `names` are the parameters of the model's forward."""
     takes_text = "input_ids" in names or "input_ids" in arguments or model.main_input_name == "inputs_embeds"
     takes_text = takes_text or ("position_ids" in names and model.main_input_name == "input_ids")
@@ -123,7 +123,7 @@ def _describe_call(
     elif takes_text and "decoder_input_ids" in names and _has_targets(model, arguments):
         _refuse_packed_pairs(model, names, arguments, documents)
         documents = Documents(0, 0)
-    return Forward(
+    return ModelCall(
         model.config,
         tokens,
         documents,
@@ -165,7 +165,7 @@ def _tokens(arguments: dict[str, Any], prefix: str) -> Tensor | None:
     return found[0] if found else None
 
 
-def _adapted(mask: Any, call: Forward) -> Any:
+def _adapted(mask: Any, call: ModelCall) -> Any:
     """A finished mask, or a dict of them, with the given offsets and in the form that the model needs."""
     documents, tokens = call.documents, call.tokens
     if documents is not None:
