@@ -46,6 +46,14 @@ def calls_post_init(model_class: type) -> bool:
 
 
 @_once_per_class
+def may_build_after_post_init(model_class: type) -> bool:
+    """Whether its constructor, if not one of transformers' own, does anything after post_init."""
+    constructor = next(method for method in _methods(model_class) if method.__name__ == "__init__")
+    names = [x.argval for x in dis.get_instructions(constructor) if x.opcode in dis.hasname]
+    return not constructor.__module__.startswith("transformers.") and names[-1:] != ["post_init"]
+
+
+@_once_per_class
 def tests_mask_for_tensor(module_class: type) -> bool:
     """Whether a method, or a function that it names, asks if an attention mask is a torch.Tensor."""
     methods = list(_methods(module_class))

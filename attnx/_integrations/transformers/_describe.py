@@ -164,7 +164,7 @@ def _keep_documents_apart(
     """Narrow a self-attention mask to the documents. `is_packed`: transformers has found them itself."""
     # Only the makers of bidirectional masks give this hint. Such a mask may be that of cross-attention,
     # which looks like any other when the two lengths happen to agree.
-    if has_cross_attention and "allow_is_bidirectional_skip" in hints:
+    if has_cross_attention and "allow_is_bidirectional_skip" in hints and not documents.is_paired:
         return
     documents.is_honoured = True
     if is_packed and documents.packing is None:

@@ -53,6 +53,7 @@ class Documents:
     packing: Packing | None = None
     restarts: Tensor | None = None  # bool [B, L], True at the first token of each document but a row's first
     is_honoured: bool = False  # whether the tokens' mask has taken them in
+    is_paired: bool = False  # whether they divide both sources and targets, and so cross-attention too
 
     @classmethod
     def from_arguments(
@@ -66,8 +67,7 @@ class Documents:
         packing = given_packing(arguments, length)
         if packing is not None:
             return cls(batch, length, packing.to(tokens.device))
-        is_callers_pattern = mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
-        if not isinstance(positions, Tensor) or is_callers_pattern:
+        if not isinstance(positions, Tensor) or mask is not None:
             return None
         if not may_meet_other_sizes() and length <= 1:
             return None
@@ -77,13 +77,17 @@ class Documents:
             positions = positions[0]
         if positions.dim() != 2 or positions.shape[1] != length:
             return None
-        # As in transformers' flash-attention path: a document begins at the lowest position, which need not
-        # be 0. With padding, positions repeat for another reason, and the mask alone counts.
-        restarts = functional.pad((positions == positions.amin(1, keepdim=True))[:, 1:], (1, 0))
-        restarts = restarts.to(tokens.device).expand(batch, -1)
-        if mask is not None:
-            restarts = restarts & mask[:, :length].to(tokens.device, torch.bool).all()
-        return cls(batch, length, restarts=restarts)
+        return cls(batch, length, restarts=_restarts(positions).to(tokens.device).expand(batch, -1))
+
+    @property
+    def is_given(self) -> bool:
+        """Whether offsets or positions say where they are. Otherwise each row is one document."""
+        return self.packing is not None or self.restarts is not None
+
+    @property
+    def is_by_offsets(self) -> bool:
+        """Whether they were given as cu_seq_lens_q."""
+        return self.packing is not None and self.restarts is None
 
     def fit(self, batch: int, length: int) -> bool:
         """Whether a mask or a model with [batch, length] queries can be over these tokens."""
@@ -119,6 +123,19 @@ class Documents:
         require_equal_lengths(self.length, mask.shape[3])
         self.is_honoured = True
         return both(mask, self.packing.same_sequence(self.batch, self.length).to(mask.device))
+
+
+def _restarts(positions: Tensor) -> Tensor:
+    """Where a row's later documents begin, as a bool [B, L].
+
+    A row is packed only if each document counts up by 1 from the row's lowest position, which need not be 0.
+    Other rows, and constant ones, repeat that position for another reason.
+    """
+    is_lowest = positions == positions.amin(1, keepdim=True)
+    rises = positions[:, 1:] == positions[:, :-1] + 1
+    restarts = is_lowest[:, 1:]
+    is_packed = is_lowest[:, :1] & (rises | restarts).all(1, keepdim=True) & rises.any(1, keepdim=True)
+    return functional.pad(restarts & is_packed, (1, 0))
 
 
 def _same_document(restarts: Tensor, keys: int, q_offset: int | Tensor) -> Tensor:

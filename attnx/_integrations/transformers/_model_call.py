@@ -9,35 +9,68 @@ a checkpoint runs a layer again.
 import functools
 import inspect
 import threading
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attnx._core.errors import InvalidInputError
 from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents
 from attnx._integrations.transformers._mask import Mask
 from attnx._integrations.transformers._name import NAME
+from attnx._integrations.transformers._recording import may_read
+from attnx._torch.private import is_transforming
 
 # The keyword under which a layer learns which of its options came from the model's caller.
 FROM_CALLER = "attnx_from_caller"
 _LAYER_OPTIONS = ("cu_seq_lens_q", "is_causal", "softcap", "s_aux", "sinks", "position_bias")
 _OTHER_SEQUENCES = ("encoder_hidden_states", "encoder_outputs", "cross_attention_states")
+# Encoder-decoders that know only distances, and make all three masks through attnx. Others count positions
+# from the row's start, or have layers that no boundary reaches.
+_TAKE_PACKED_PAIRS = ("t5", "mt5", "umt5", "t5gemma")
 
 # Model classes whose code tells tensors from other masks, and so must get tensors.
 needs_tensor_masks: set[type] = set()
+
+
+class _Forward(NamedTuple):
+    """What is known of a forward before it is called."""
+
+    positional: tuple[str, ...]
+    names: tuple[str, ...]  # of all its named parameters
+    takes_any_keyword: bool
+    is_stock: bool  # whether it is transformers' own code
+
+    @classmethod
+    def of(cls, bound: Callable[..., Any]) -> "_Forward":
+        parameters = inspect.signature(bound).parameters.values()
+        return cls(
+            tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD),
+            tuple(x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)),
+            any(x.kind is x.VAR_KEYWORD for x in parameters),
+            str(getattr(bound, "__module__", "")).startswith("transformers."),
+        )
 
 
 @dataclass(eq=False)
 class ModelCall:
     """One running call of a model, or of a part that is a model itself."""
 
-    config: Any
+    model: Any
+    arguments: dict[str, Any]
+    is_stock: bool  # whether transformers' own forward runs
     tokens: Tensor | None  # its ids or their embeddings; None for a part that takes no text
     documents: Documents | None  # from its own arguments, or those of a model around it
     is_tower: bool  # whether it lies beside the text model of a packed multimodal call
     wants_tensors: bool
     has_cross_attention: bool
+
+    @property
+    def config(self) -> Any:
+        return self.model.config
 
     def has_tower(self, config: Any) -> bool:
         """Whether the part with this config is a tower, such as an image encoder beside the text model.
@@ -46,8 +79,8 @@ class ModelCall:
         """
         if self.is_tower or self.documents is None or not hasattr(self.config, "text_config"):
             return self.is_tower
-        is_packed = self.documents.packing is not None or self.documents.restarts is not None
-        return is_packed and type(config) not in (type(self.config), type(self.config.text_config))
+        text_configs = (type(self.config), type(self.config.text_config))
+        return self.documents.is_given and type(config) not in text_configs
 
     def is_over_tokens(self, config: Any, batch: int, length: int) -> bool:
         """Whether a mask with this config and these queries is for this call's text."""
@@ -69,62 +102,100 @@ def running_model_call() -> ModelCall | None:
 def follow_calls(model_class: Any) -> None:
     """Wrap the class's forward. For a model that is not set to attnx, the wrapper only passes the call on."""
     stock = model_class.forward
-    if getattr(stock, "is_followed", False):
+    if getattr(stock, "followed", None) is getattr(stock, "__wrapped__", stock):
         return
-    parameters = list(inspect.signature(stock).parameters.values())[1:]
-    names = tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+    about = _Forward.of(MethodType(stock, model_class))
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = running_model_call()
-        if outer is None and self.config._attn_implementation != NAME:
+        if running_model_call() is None and self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        call = _describe_call(self, names, arguments, outer)
-        if arguments.get("attention_mask") is not None and self.config._attn_implementation == NAME:
-            mask = _adapted(arguments["attention_mask"], call)
-            if "attention_mask" in kwargs:
-                kwargs["attention_mask"] = mask
-            else:
-                args = tuple(mask if x is arguments["attention_mask"] else x for x in args)
-        # A part gets its other options from the model around it, which knows what the part needs.
-        options = _LAYER_OPTIONS if outer is None else ("cu_seq_lens_q",)
-        given = tuple(name for name in options if kwargs.get(name) is not None and name not in names)
-        if given:
-            kwargs[FROM_CALLER] = kwargs.get(FROM_CALLER, ()) + given
-        _thread.forward = call
-        try:
-            result = stock(self, *args, **kwargs)
-        finally:
-            _thread.forward = outer
-        if outer is None or call.documents is not outer.documents:
-            _require_honoured(self, call.documents)
-        return result
+        return _run(self, functools.partial(stock, self), about, *args, **kwargs)
 
-    vars(forward)["is_followed"] = True
+    # torch.compile limits its compilations for each code object, so each class needs its own.
+    forward.__code__ = forward.__code__.replace(co_name=f"{model_class.__name__}_forward")
+    vars(forward)["followed"] = stock
     model_class.forward = forward
 
 
+def followed(model: Any, bound: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper of the forward that an instance holds, which copies and pickles along with the model."""
+    if isinstance(bound, functools.partial) and bound.func is _run:
+        return bound
+    about = _Forward.of(bound)
+    if not about.names:  # it takes *args and **kwargs, for the class's forward
+        of_class = _Forward.of(MethodType(type(model).forward, model))
+        about = of_class._replace(is_stock=False)
+    return functools.update_wrapper(functools.partial(_run, model, bound, about), bound)
+
+
+def _run(model: Any, bound: Callable[..., Any], about: _Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a model's forward as the running call, and refuse boundaries that no mask took in."""
+    outer = running_model_call()
+    if outer is None and model.config._attn_implementation != NAME:
+        return bound(*args, **kwargs)
+    arguments = dict(zip(about.positional, args, strict=False)) | kwargs
+    call = _describe_call(model, about, arguments, outer)
+    documents, outer_documents = call.documents, None if outer is None else outer.documents
+    has_own_boundaries = documents is not None and documents.is_given
+    has_mask = arguments.get("attention_mask") is not None
+    if has_mask and model.config._attn_implementation == NAME:
+        mask = _adapted(arguments["attention_mask"], call)
+        if "attention_mask" in kwargs:
+            kwargs["attention_mask"] = mask
+        else:
+            args = tuple(mask if x is arguments["attention_mask"] else x for x in args)
+    # A part gets its other options from the model around it, which knows what the part needs.
+    options = _LAYER_OPTIONS if outer is None else ("cu_seq_lens_q",)
+    given = tuple(name for name in options if kwargs.get(name) is not None and name not in about.names)
+    given = kwargs.pop(FROM_CALLER, ()) + given
+    if given and about.takes_any_keyword:
+        kwargs[FROM_CALLER] = given
+    _thread.forward = call
+    try:
+        result = bound(*args, **kwargs)
+    finally:
+        _thread.forward = outer
+    if documents is outer_documents:
+        return result
+    _require_honoured(model, documents)
+    if outer is not None and outer_documents is not None:
+        # The outer forward may have cut or extended the text and its boundaries, or made a mask for it.
+        is_passed_on = has_own_boundaries and documents is not None and documents.is_honoured
+        if is_passed_on or (has_mask and not outer.is_stock and not outer_documents.is_by_offsets):
+            outer_documents.is_honoured = True
+    return result
+
+
 def _describe_call(
-    model: Any, names: tuple[str, ...], arguments: dict[str, Any], outer: ModelCall | None
+    model: Any, about: _Forward, arguments: dict[str, Any], outer: ModelCall | None
 ) -> ModelCall:
-    """Describe a model's call from its arguments. `names` are the parameters of the model's forward."""
+    """Describe a model's call from its arguments."""
+    names = about.names
     takes_text = "input_ids" in names or "input_ids" in arguments or model.main_input_name == "inputs_embeds"
     takes_text = takes_text or ("position_ids" in names and model.main_input_name == "input_ids")
     prefix = "" if takes_text else "decoder_"  # as in a speech recogniser, whose only text is its target
+    tokens = _tokens(arguments, prefix)
     is_tower = outer is not None and outer.has_tower(model.config)
-    tokens = None if is_tower else _tokens(arguments, prefix)
+    if outer is not None and is_tower and tokens is not None and not (outer.is_stock or outer.is_tower):
+        is_tower = not _has_own_boundaries(arguments, prefix, outer)
+    tokens = None if is_tower else tokens
     documents = None if outer is None else outer.documents
-    if tokens is not None:
-        documents = _find_documents(model, arguments, prefix, tokens, documents)
+    if tokens is not None and (outer is None or not _inherits(model, arguments, prefix, tokens, outer)):
+        positions, mask = arguments.get(f"{prefix}position_ids"), arguments.get(f"{prefix}attention_mask")
+        documents = Documents.from_arguments(arguments, tokens, positions, mask)
+        if documents is None and about.is_stock and (positions is None or mask is not None):
+            # One document a row, so that the positions which it makes up for its parts count for nothing.
+            documents = Documents(tokens.shape[0], tokens.shape[1])
     if model.config._attn_implementation != NAME:
         if tokens is not None and documents is not None:
             documents.is_honoured = True  # or not, but that is up to this part's own attention
     elif takes_text and "decoder_input_ids" in names and _has_targets(model, arguments):
-        _refuse_packed_pairs(model, names, arguments, documents)
-        documents = Documents(0, 0)
+        documents = _paired_documents(model, names, arguments, documents)
     return ModelCall(
-        model.config,
+        model,
+        arguments,
+        about.is_stock,
         tokens,
         documents,
         is_tower,
@@ -133,18 +204,45 @@ def _describe_call(
     )
 
 
-def _find_documents(
-    model: Any, arguments: dict[str, Any], prefix: str, tokens: Tensor, inherited: Documents | None
-) -> Documents | None:
-    """The boundaries of a model around this one, or else those in this one's arguments."""
-    if inherited is not None and inherited.packing is not None:
-        return inherited
-    positions = arguments.get(f"{prefix}position_ids") if inherited is None else None
-    own = Documents.from_arguments(arguments, tokens, positions, arguments.get(f"{prefix}attention_mask"))
-    if own is None and inherited is None and positions is None and _is_from_transformers(model):
-        # One document a row, so that the positions which it makes up for its parts count for nothing.
-        return Documents(tokens.shape[0], tokens.shape[1])
-    return inherited if own is None else own
+def _inherits(model: Any, arguments: dict[str, Any], prefix: str, tokens: Tensor, outer: ModelCall) -> bool:
+    """Whether the outer call's documents hold for this call, in place of those in its own arguments."""
+    documents, offsets = outer.documents, arguments.get("cu_seq_lens_q")
+    if documents is None:
+        return False
+    texts = [outer.tokens, _tokens(outer.arguments, "decoder_") if documents.is_paired else None]
+    is_same_text = any(_is_same(tokens, text) for text in texts)
+    if outer.is_stock and outer.model is not model:
+        # transformers passes its text on, often as embeddings, and makes up masks and positions for it.
+        if offsets is not None:
+            return outer.arguments.get("cu_seq_lens_q") is not None
+        are_ids = all(x is not None and not x.is_floating_point() for x in (tokens, outer.tokens))
+        return is_same_text or not (documents.is_given and are_ids and may_read(tokens))
+    # Any other code may run a model on a second text, even one of the same shape.
+    if _has_own_boundaries(arguments, prefix, outer):
+        return False
+    if offsets is not None:
+        return documents.is_by_offsets
+    has_mask = arguments.get(f"{prefix}attention_mask") is not None
+    return is_same_text and documents.is_given and (documents.is_by_offsets or not has_mask)
+
+
+def _has_own_boundaries(arguments: dict[str, Any], prefix: str, outer: ModelCall) -> bool:
+    """Whether a call has offsets, or else positions, that are not the outer call's."""
+    offsets, positions = arguments.get("cu_seq_lens_q"), arguments.get(f"{prefix}position_ids")
+    if offsets is not None:
+        return not _is_same(offsets, outer.arguments.get("cu_seq_lens_q"))
+    if positions is None or arguments.get(f"{prefix}attention_mask") is not None:
+        return False
+    return not _is_same(positions, outer.arguments.get("position_ids"))
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether the two are one tensor, or equal views of the same memory."""
+    if one is other:
+        return True
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor) and may_read(one)):
+        return False
+    return not is_transforming() and one.device == other.device and one.is_set_to(other)
 
 
 def _has_targets(model: Any, arguments: dict[str, Any]) -> bool:
@@ -153,10 +251,6 @@ def _has_targets(model: Any, arguments: dict[str, Any]) -> bool:
     The signature does not tell: BLIP-2 takes a decoder's arguments whatever its language model.
     """
     return getattr(model.config, "is_encoder_decoder", False) or _tokens(arguments, "decoder_") is not None
-
-
-def _is_from_transformers(model: Any) -> bool:
-    return type(model).__module__.startswith("transformers.")
 
 
 def _tokens(arguments: dict[str, Any], prefix: str) -> Tensor | None:
@@ -183,11 +277,13 @@ def _adapted(mask: Any, call: ModelCall) -> Any:
     return {kind: adapt(x) for kind, x in mask.items()} if isinstance(mask, dict) else adapt(mask)
 
 
-def _refuse_packed_pairs(
+def _paired_documents(
     model: Any, names: tuple[str, ...], arguments: dict[str, Any], sources: Documents | None
-) -> None:
-    """Refuse a packed call of a model from text to text."""
+) -> Documents:
+    """The documents of a model from text to text. Refuses a packed call whose pairs it cannot keep apart."""
     tokens = _tokens(arguments, "decoder_")
+    if sources is not None and tokens is not None and _divides_targets_too(model, arguments, sources, tokens):
+        return replace(sources, is_paired=True, is_honoured=False)
     positions, mask = arguments.get("decoder_position_ids"), arguments.get("decoder_attention_mask")
     targets = None if tokens is None else Documents.from_arguments(arguments, tokens, positions, mask)
     for documents, keyword in ((sources, "position_ids"), (targets, "decoder_position_ids")):
@@ -195,8 +291,26 @@ def _refuse_packed_pairs(
         if documents is not None and documents.may_share_a_row(if_unreadable=keyword not in names):
             raise InvalidInputError(
                 f"{type(model).__name__} was given a packed batch (cu_seq_lens_q, or {keyword} that "
-                f"restart), but nothing tells attnx which target belongs to which source. {PAD_INSTEAD}"
+                "restart), but attnx knows which target belongs to which source only in T5, mT5, UMT5 and "
+                "T5Gemma, where one set of cu_seq_lens divides both input_ids and decoder_input_ids. "
+                f"{PAD_INSTEAD}"
             )
+    return Documents(0, 0)
+
+
+def _divides_targets_too(model: Any, arguments: dict[str, Any], sources: Documents, targets: Tensor) -> bool:
+    """Whether the sources' offsets describe the targets as well, and will reach all three masks."""
+    if sources.packing is None or not sources.is_by_offsets or not sources.fit(*targets.shape[:2]):
+        return False
+    if model.config.model_type not in _TAKE_PACKED_PAIRS:
+        return False
+    if any(x.config._attn_implementation != NAME for x in (model.get_encoder(), model.get_decoder())):
+        return False
+    masks = [arguments.get(name) for name in ("attention_mask", "decoder_attention_mask")]
+    if any(x is not None and getattr(x, "ndim", None) != 2 for x in masks):
+        return False
+    offsets, key_offsets, _ = sources.packing
+    return offsets is key_offsets or not may_read(offsets) or torch.equal(offsets, key_offsets)
 
 
 def _require_honoured(model: Any, documents: Documents | None) -> None:

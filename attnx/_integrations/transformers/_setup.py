@@ -1,7 +1,7 @@
 """Registers attnx with transformers, adapts the families that need it, and switches a model over.
 
 Adapters wrap classes and look at the model's setting on every call. Instances therefore hold nothing of
-attnx, and copy, pickle, replicate and switch back as they always do.
+attnx, unless they have a forward of their own, and copy, replicate and switch back as they always do.
 """
 
 import functools
@@ -22,7 +22,7 @@ from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._model_call import follow_calls, needs_tensor_masks
+from attnx._integrations.transformers._model_call import follow_calls, followed, needs_tensor_masks
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._t5 import adapt_t5
 
@@ -35,6 +35,7 @@ _ADAPTERS: dict[str, tuple[str, Callable[[Any], None]]] = {
     "transformers.models.falcon.modeling_falcon": ("FalconAttention", adapt_falcon),
 }
 _adapted: set[type] = set()
+_adapted_models: weakref.WeakSet[type] = weakref.WeakSet()
 # Models being built under the name, each with the ids of the configs that were given another one.
 _unfinished: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
@@ -58,6 +59,29 @@ def request(model: PreTrainedModel) -> str | None:
     if is_built and not _is_reached(model):  # set_attn_implementation asks for each part
         return model.config._attn_implementation
     return NAME
+
+
+def restore(model: PreTrainedModel) -> None:
+    """Prepare this process for a model that was on attnx when it was pickled."""
+    if type(model) not in _adapted_models:
+        _register()
+        configs = (part.config for part in model.modules() if isinstance(part, PreTrainedModel))
+        _adapt_parts(model, {id(x) for x in configs if x._attn_implementation != NAME})
+
+
+def _finish(model: PreTrainedModel, except_configs: Collection[int]) -> None:
+    """Switch a model that was built under the name, and leave the name for parts that it builds later."""
+    if not _bytecode.may_build_after_post_init(type(model)):
+        switch(model, except_configs)
+        return
+    if _is_reached(model):
+        switch(model, except_configs)
+    else:
+        _adapt_parts(model, except_configs)
+    in_use = {id(getattr(part, "config", None)) for part in model.modules() if part is not model}
+    for config in _config_tree(model.config):
+        if id(config) not in in_use and id(config) not in except_configs:
+            config._attn_implementation_internal = NAME
 
 
 def switch(model: nn.Module, except_configs: Collection[int] = ()) -> None:
@@ -91,17 +115,24 @@ def _adapt_parts(model: nn.Module, except_configs: Collection[int] = ()) -> None
         for base in type(module).__mro__:
             if base.__module__ in _ADAPTERS:
                 _adapt(base.__module__)
-        if type(module) in _adapted:
-            _rebind_forward(module)
+        if type(module) in _adapted and _rebind_forward(module) is not None:
+            raise InvalidInputError(
+                f"The forward of a {type(module).__name__} has been replaced, which would bypass attnx. "
+                "Call attnx.enable(model) before whatever replaces it."
+            )
         if isinstance(module, PreTrainedModel):
             _adapt_model(module)
 
 
 def _adapt_model(model: PreTrainedModel) -> None:
     """Follow the model's calls, and note what its code expects of masks."""
-    follow_calls(type(model))
-    if "_old_forward" in vars(model):
-        _rebind_forward(model)
+    # Its bases too, since a subclass may change the arguments before it calls theirs.
+    for base in reversed(type(model).__mro__):
+        if base is type(model) or (issubclass(base, PreTrainedModel) and "forward" in vars(base)):
+            follow_calls(base)
+    _adapted_models.add(type(model))
+    if (name := _rebind_forward(model)) is not None:
+        vars(model)[name] = followed(model, vars(model)[name])
     part_classes = {type(part) for part in model.modules()}
     if any(map(_bytecode.tests_mask_for_tensor, part_classes)):
         needs_tensor_masks.add(type(model))
@@ -139,7 +170,7 @@ def _register() -> None:
     @functools.wraps(stock)
     def post_init(model: Any) -> None:
         if model in _unfinished:
-            switch(model, _unfinished.pop(model))
+            _finish(model, _unfinished.pop(model))
         stock(model)
 
     PreTrainedModel.post_init = post_init  # type: ignore[method-assign, assignment]
@@ -153,15 +184,21 @@ def _adapt(modeling: str) -> None:
     _adapted.add(layer_class)
 
 
-def _rebind_forward(layer: nn.Module) -> None:
-    """Point an instance's own forward at its class's, which it may have bound before that was adapted."""
-    if "_old_forward" in vars(layer):  # accelerate's device hooks
-        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
-    elif "forward" in vars(layer):
-        raise InvalidInputError(
-            f"The forward of a {type(layer).__name__} has been replaced, which would bypass attnx. "
-            "Call attnx.enable(model) before whatever replaces it."
-        )
+def _rebind_forward(module: nn.Module) -> str | None:
+    """Point an instance's forward at its class's, if it bound that before it was adapted.
+
+    Returns the attribute's name if the instance holds some other forward.
+    """
+    name = "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hooks keep it there
+    if name not in vars(module):
+        return None
+    held, method = vars(module)[name], type(module).forward
+    while method is not None:
+        if getattr(held, "__func__", None) is method and held.__self__ is module:
+            vars(module)[name] = type(module).forward.__get__(module)
+            return None
+        method = getattr(method, "__wrapped__", None)
+    return name
 
 
 def _is_reached(model: nn.Module) -> bool:

@@ -13,9 +13,11 @@ import torch
 import transformers
 
 import attnx
+from attnx._integrations.transformers import _setup
 from tests.integrations.transformers.families import (
     ENCODER,
     IDS,
+    LLAMA,
     T5,
     assert_same_step,
     batch,
@@ -65,6 +67,43 @@ def test_other_models_and_copies(name, calls):
     assert not calls
     assert_same_step(stock, pickle.loads(pickle.dumps(ours)), batch(name))
     assert calls
+
+
+def test_a_pickled_model_whose_class_is_new_to_the_process(monkeypatch):
+    _, ours = pair("bloom")
+    saved = pickle.dumps(ours)
+    assert b"register_name" in saved  # which makes the loader import attnx
+    monkeypatch.setattr(_setup, "_adapted_models", set())
+    for model_class in (type(ours), type(ours.transformer)):
+        monkeypatch.setattr(model_class, "forward", model_class.forward.__wrapped__)
+    loaded, ids = pickle.loads(saved), batch("bloom")["input_ids"][:, :8]
+    assert vars(loaded).keys() == vars(ours).keys()
+    packed = loaded(ids, position_ids=torch.arange(8)[None] % 4).logits
+    torch.testing.assert_close(packed[:, 4:], loaded(ids[:, 4:]).logits)
+
+
+def test_each_class_has_its_own_budget_of_compilations():
+    """torch.compile counts them for each code object."""
+    model = build("llama", "attnx")
+    assert model.forward.__code__ is not model.model.forward.__code__
+
+
+def test_a_backbone_that_is_built_after_post_init(calls):
+    class Late(transformers.LlamaPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.post_init()
+            self.model = transformers.LlamaModel(config)
+
+    class Without(transformers.LlamaPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.post_init()
+
+    Late(transformers.LlamaConfig(**LLAMA, attn_implementation="attnx")).model(**batch("llama"))
+    assert len(calls) == 2
+    with pytest.raises(attnx.InvalidInputError, match="reaches no attention layer"):
+        Without(transformers.LlamaConfig(**LLAMA, attn_implementation="attnx"))
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom", "falcon_alibi"])
@@ -172,6 +211,9 @@ def test_a_forward_bound_before_the_switch(calls):
     model = build("falcon_alibi")
     layer = model.transformer.h[0].self_attention
     layer.forward = functools.partial(lambda layer, *a, **k: layer._old_forward(*a, **k), layer)
+    with pytest.raises(attnx.InvalidInputError, match="has been replaced"):
+        attnx.enable(model)
+    layer._old_forward = lambda *a, **k: None
     with pytest.raises(attnx.InvalidInputError, match="has been replaced"):
         attnx.enable(model)
     layer._old_forward = type(layer).forward.__wrapped__.__get__(layer)
