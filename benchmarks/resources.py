@@ -31,7 +31,13 @@ ARCHITECTURES = (
 # A dense float32 bias beside a mask takes the most shared memory.
 _TERMS = {"bias": (1, 4, 1024, 1024), "attn_mask": (2, 1, 1024, 1024)}
 _OPTIONS = {"relative_bias": (4, 257), "alibi_slopes": (4,), "sinks": (4,), "softcap": 9.0, "dropout_p": 0.1}
-LOADS: dict[str, dict[str, Any]] = {"plain": {}, "biased": _TERMS, "everything": _TERMS | _OPTIONS}
+_OFFSETS = torch.empty(3, dtype=torch.int32, device="meta")
+LOADS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "biased": _TERMS,
+    "everything": _TERMS | _OPTIONS,
+    "packed": {"cu_seqlens_q": _OFFSETS, "cu_seqlens_k": _OFFSETS, "q_offset": None, "is_causal": True},
+}
 
 
 def rows_of(device: Device) -> list[str]:

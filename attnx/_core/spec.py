@@ -130,12 +130,15 @@ def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> C
         batch, q_len, kv_len = call.sequences, call.max_seqlen_q, call.max_seqlen_k
     elif call.block_table is not None:
         page_size, kv_len = kv_len, call.key_capacity
-    return CallSpec(
+    fields = (
         device, query.dtype, features, batch, heads, kv_heads, q_len, kv_len, head_size, call.value.shape[3],
         q_rows, kv_rows, call.scale, call.dropout_p, call.window, page_size,
         None if call.attn_mask is None else _term(call.attn_mask),
         None if call.bias is None else _term(call.bias),
     )  # fmt: skip
+    return tuple.__new__(
+        CallSpec, fields
+    )  # twice as quick as its constructor, and every new length comes here
 
 
 def _term(tensor: Tensor) -> TermSpec:

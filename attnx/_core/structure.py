@@ -12,10 +12,10 @@ Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 def picker(places: Sequence[int]) -> Picker:
-    """A function that gives the items at these places of a sequence, as a tuple. It runs in C, if it can."""
+    """A quick function that gives the items at these places of a tuple, or of a list."""
     if len(places) > 1:
         return operator.itemgetter(*places)
-    return lambda items: tuple([items[place] for place in places])
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Structure:

@@ -1,11 +1,11 @@
 """The default order of preference among backends, fastest first."""
 
+from bisect import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from attnx._core.device import Device
 from attnx._core.options import Feature
-from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec
+from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec, reads_sizes
 from attnx._routing import registry
 
 
@@ -24,13 +24,16 @@ _TINY_CALL = 3e9
 _SHORT_CALL = 3.5e10
 _SHORT_CALL_OF_SMALL_HEADS = 7.5e10  # where the portable kernels are nearly as fast as Hopper's
 _SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where Hopper's kernels add only one launch
+_WORK_LIMITS = sorted((_TINY_CALL, _SHORT_CALL, _SHORT_CALL_OF_SMALL_HEADS, _SHORT_CALL_OF_PAIR_BIAS))
 _OWN_KERNELS_LEAD = {
     *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
     *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
 }
 
 
-# The conditions read a size last, since one that does is tested again for each new length.
+def size_class(spec: CallSpec) -> tuple[int, bool]:
+    """All that the order reads of a call's sizes. Calls of one kind and one class have one order."""
+    return bisect(_WORK_LIMITS, _work(spec)), spec.q_len <= MOST_DECODE_QUERIES
 
 
 def _work(spec: CallSpec) -> float:
@@ -112,9 +115,9 @@ _ORDERS = (
 # fmt: on
 
 
-def conditions(device: Device) -> list[Callable[[CallSpec], bool]]:
-    """Every condition that the order on this device depends on."""
-    return [row.when for row in _ORDERS if device.matches(row.devices)]
+def depends_on_sizes(spec: CallSpec) -> bool:
+    """Whether calls of this kind may differ in their order."""
+    return any(reads_sizes(row.when, spec) for row in _ORDERS if spec.device.matches(row.devices))
 
 
 def default_order(spec: CallSpec) -> tuple[list[str], str]:

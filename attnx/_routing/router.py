@@ -13,7 +13,6 @@ from attnx._core.backend import Backend
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call, Forced
 from attnx._core.capabilities import Reason
-from attnx._core.device import Device
 from attnx._core.environment import is_switched_on
 from attnx._core.errors import SlowPathWarning, UnsupportedError
 from attnx._core.spec import CallSpec, describe_with, needed_gradients, reads_sizes, without_sizes
@@ -39,7 +38,7 @@ class Route(NamedTuple):
     """The backend chosen for a call, and why. It holds no tensors, so it can be cached."""
 
     backend: Backend
-    spec: CallSpec  # of the call, or of another of its kind if no size bears on the choice
+    spec: CallSpec  # of the call, or of another of its kind
     why: str
     slowness: str | None = None  # what an unforced fallback on an accelerator costs
 
@@ -92,7 +91,7 @@ def _candidates(
         order = [member for name in names for member in order if member in registry.members(name)]
         why = f"forced to {', '.join(names)}"
     candidates = [backends[name] for name in dict.fromkeys(order)]
-    if not names and not _has_builds_left(spec) and _may_build(spec.device):
+    if not names and not _has_builds_left(spec) and any(_may_build(x, spec) for x in candidates):
         # A stable sort: a backend that is out of builds still beats the unfused ones.
         candidates.sort(key=lambda b: 2 if not b.capabilities.fused else _needs_build(b, spec))
     if not names and (measured := tuned.find(spec, assume)) is not None:
@@ -113,10 +112,12 @@ def _in_tuned_order(candidates: list[Backend], spec: CallSpec, entry: Entry) -> 
     return sorted(candidates, key=rank)
 
 
-def _may_build(device: Device) -> bool:
-    """Whether a backend that builds for each shape runs on this device."""
-    declared = (backend.capabilities for backend in registry.backends().values())
-    return any(x.builds_per_shape and not x.device_refusal(device) for x in declared)
+def _may_build(backend: Backend, spec: CallSpec) -> bool:
+    """Whether the backend builds for each shape, and its declaration admits calls of this kind."""
+    declared = backend.capabilities
+    if not declared.builds_per_shape:
+        return False
+    return not (declared.device_refusal(spec.device) or any(declared.call_refusals(spec)))
 
 
 def _has_builds_left(spec: CallSpec) -> bool:
@@ -132,24 +133,20 @@ def _needs_build(backend: Backend, spec: CallSpec) -> bool:
 class Shortlist:
     """Routes the calls of one kind, which differ only in their sizes.
 
-    Whatever does not depend on a size is worked out once. What is left for each call is the few conditions of
-    the order and of the backends' limits that read one.
+    Whatever does not depend on a size is worked out once. What is left for each call is to find its class of
+    sizes, which settles the order, and to test those limits of the backends that read a size.
     """
 
     def __init__(self, example: CallSpec, forced: Forced) -> None:
         self._device, self._features = example.device, example.features
         self._forced, self._is_forced = forced, bool(forced_names(forced))
-        has_choice = len(_candidates(example, forced)[0]) > 1
-        self._conditions = [
-            x for x in ranking.conditions(example.device) if has_choice and reads_sizes(x, example)
-        ]
-        self._has_fixed_order = not self._conditions and (
-            self._is_forced or not (_may_build(example.device) or tuned.size_classes(example))
-        )
+        candidates = _candidates(example, forced)[0]
+        self._ranks_by_size = len(candidates) > 1 and ranking.depends_on_sizes(example)
+        self._counts_builds = not self._is_forced and any(_may_build(x, example) for x in candidates)
+        self._is_tuned = not self._is_forced and bool(tuned.size_classes(example))
         self._fixed_route: Route | None = None  # once one has been found without a look at any size
         self._entries: BoundedCache[Hashable, tuned.Tuned | None] = BoundedCache(256)
-        self._orders: BoundedCache[Hashable, tuple[list[Backend], str]] = BoundedCache(256)
-        self._limits: dict[Backend, list[Condition] | None] = {}
+        self._orders: BoundedCache[Hashable, _Order] = BoundedCache(256)
 
     def find_for(self, call: Call) -> Route | None:
         """`find` for a call, which is described only if its sizes matter or are to be logged."""
@@ -159,44 +156,64 @@ class Shortlist:
 
     def find(self, spec: CallSpec) -> Route | None:
         """The best allowed backend that takes the call, if there is one."""
-        (candidates, why), is_fixed = self._order(spec), self._has_fixed_order
-        for backend in candidates:
-            if backend not in self._limits:
-                self._limits[backend] = _limits_on_sizes(backend, spec)
-            if (limits := self._limits[backend]) is None:
+        key = self._order_key(spec)
+        order = self._orders.get(key) or self._orders.keep(key, _Order(spec, self._forced))
+        if (route := order.sure_route or order.first_fit(spec)) is None:
+            return None
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s -> %s (%s)", spec, route.backend.name, route.why)
+        if key is None:
+            self._fixed_route = order.sure_route
+        elif self._counts_builds and route.backend.capabilities.builds_per_shape and _has_builds_left(spec):
+            _built_shapes[spec.q_len == 1].add((route.backend.name, spec))
+        return route
+
+    def _order_key(self, spec: CallSpec) -> Hashable:
+        """All that `_candidates` reads of the call's sizes; None if it reads nothing."""
+        key: Hashable = ranking.size_class(spec) if self._ranks_by_size else None
+        if self._counts_builds:
+            built = _built_shapes[spec.q_len == 1]
+            has_builds_left = len(built) < MAX_SHAPE_BUILDS
+            key = key, has_builds_left or tuple([name for name, shape in tuple(built) if shape == spec])
+        if self._is_tuned:
+            if (classes := tuned.size_classes(spec)) not in self._entries:
+                self._entries.keep(classes, tuned.find(spec))
+            measured = self._entries.get(classes)
+            key = key, classes, measured is not None and measured.entry["shape"] == tuned.shape_of(spec)
+        return key
+
+
+class _Order:
+    """The backends that calls of one kind and one class of sizes try in turn."""
+
+    def __init__(self, example: CallSpec, forced: Forced) -> None:
+        self._candidates, self._why = _candidates(example, forced)
+        self._is_forced = bool(forced_names(forced))
+        # Filled as far as calls get, since a look at a backend imports its library.
+        self._steps: dict[Backend, tuple[list[Condition], Route] | None] = {}
+        self.sure_route: Route | None = None  # of the first that takes the kind, if it takes every size
+
+    def first_fit(self, spec: CallSpec) -> Route | None:
+        is_sure = True
+        for backend in self._candidates:
+            if backend not in self._steps:
+                self._steps[backend] = self._step(backend, spec)
+            if (step := self._steps[backend]) is None:
                 continue
+            limits, route = step
             for applies in limits:
-                is_fixed = False
+                is_sure = False
                 if applies(spec):
                     break
             else:
-                route = self._route(backend, spec, why)
-                if is_fixed:
-                    self._fixed_route = route
+                self.sure_route = route if is_sure else None
                 return route
         return None
 
-    def _order(self, spec: CallSpec) -> tuple[list[Backend], str]:
-        """The result of `_candidates`, cached under all that it reads of the call's sizes."""
-        key: list[Hashable] = [condition(spec) for condition in self._conditions]
-        if not self._is_forced:
-            built = _built_shapes[spec.q_len == 1]
-            if len(built) >= MAX_SHAPE_BUILDS:
-                key.append(tuple([name for name, shape in tuple(built) if shape == spec]))
-            if classes := tuned.size_classes(spec):
-                if classes not in self._entries:
-                    self._entries.keep(classes, tuned.find(spec))
-                measured = self._entries.get(classes)
-                key += classes, measured is not None and measured.entry["shape"] == tuned.shape_of(spec)
-        return self._orders.get(tuple(key)) or self._orders.keep(tuple(key), _candidates(spec, self._forced))
-
-    def _route(self, backend: Backend, spec: CallSpec, why: str) -> Route:
-        logger.info("%s -> %s (%s)", spec, backend.name, why)
-        if self._is_forced:
-            return Route(backend, spec, why)
-        if backend.capabilities.builds_per_shape and _has_builds_left(spec):
-            _built_shapes[spec.q_len == 1].add((backend.name, spec))
-        return Route(backend, spec, why, _slowness(backend, spec))
+    def _step(self, backend: Backend, spec: CallSpec) -> tuple[list[Condition], Route] | None:
+        if (limits := _limits_on_sizes(backend, spec)) is None:
+            return None
+        return limits, Route(backend, spec, self._why, None if self._is_forced else _slowness(backend, spec))
 
 
 def _limits_on_sizes(backend: Backend, spec: CallSpec) -> list[Condition] | None:
@@ -225,8 +242,10 @@ def shortlist(spec: CallSpec, forced: Forced) -> Shortlist:
 
 def choose(spec: CallSpec, forced: Forced) -> Route:
     """The best allowed backend that takes the call. Raises UnsupportedError if there is none."""
-    if route := _routes.get((spec, forced)) or shortlist(spec, forced).find(spec):
-        return _routes.keep((spec, forced), route)
+    if route := _routes.get((spec, forced)):
+        return route
+    if route := shortlist(spec, forced).find(spec):
+        return _routes.keep((spec, forced), route._replace(spec=spec))
     candidates, why = _candidates(spec, forced)
     raise UnsupportedError(f"No backend can run this call ({spec}), {why}:{_objections(candidates, spec)}")
 

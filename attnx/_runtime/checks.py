@@ -139,7 +139,8 @@ def _check_per_head_shape(option: Option, tensor: Tensor, batch: Sequence[int], 
     else:
         accepted = f"[H] = {[heads]}"
     advice = option.advice.format(heads=heads)
-    raise InvalidInputError(f"{option.name} has shape {list(tensor.shape)}, but must be {accepted}. {advice}")
+    problem = f"{option.name} has shape {list(tensor.shape)}, but must be {accepted}."
+    raise InvalidInputError(f"{problem} {advice}".rstrip())
 
 
 def cast_for_autocast(query: Any, *others: Any) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """What only a GPU shows: 32-bit offsets, grid limits, unchecked indices, memory and cuDNN's builds."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -188,7 +189,7 @@ def test_garbage_indices_touch_nothing_outside_the_tensors(case, names, backend,
 @pytest.fixture
 def routes(monkeypatch):
     """The routes of the calls that a test makes, starting with no shape built."""
-    monkeypatch.setattr(router, "_built_shapes", set())
+    monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
     registry.forget_choices()
     seen = []
     router.observers.append(seen.append)

@@ -255,8 +255,8 @@ def test_the_caches_of_routes_are_bounded(monkeypatch):
     for cache in caches:
         monkeypatch.setattr(cache, "limit", 4)
     for size in range(1, 10):
-        route(torch.ones(1, size, size, 2))
-    assert list(map(len, caches)) == [4] * 4
+        route(torch.ones(1, size, size, 2), scale=size)
+    assert list(map(len, caches)) == [4] * len(caches)
 
 
 def test_a_backend_that_builds_for_each_shape_gets_only_so_many():

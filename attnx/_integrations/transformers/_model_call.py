@@ -32,8 +32,8 @@ _OTHER_SEQUENCES = ("encoder_hidden_states", "encoder_outputs", "cross_attention
 # from the row's start, or have layers that no boundary reaches.
 _TAKE_PACKED_PAIRS = ("t5", "mt5", "umt5", "t5gemma")
 
-# Model classes whose code tells tensors from other masks, and so must get tensors.
-needs_tensor_masks: set[type] = set()
+# For a model class, the classes of its parts that tell tensors from other masks, and so must get tensors.
+tensor_mask_parts: dict[type, tuple[type, ...]] = {}
 
 
 class _Forward(NamedTuple):
@@ -199,9 +199,15 @@ def _describe_call(
         tokens,
         documents,
         is_tower,
-        wants_tensors=type(model) in needs_tensor_masks or (outer is not None and outer.wants_tensors),
+        wants_tensors=(outer is not None and outer.wants_tensors) or _needs_tensor_masks(model),
         has_cross_attention=not takes_text or any(arguments.get(x) is not None for x in _OTHER_SEQUENCES),
     )
+
+
+def _needs_tensor_masks(model: Any) -> bool:
+    # Another model of its class may have been given such a part, and this one not.
+    classes = tensor_mask_parts.get(type(model))
+    return classes is not None and any(isinstance(part, classes) for part in model.modules())
 
 
 def _inherits(model: Any, arguments: dict[str, Any], prefix: str, tokens: Tensor, outer: ModelCall) -> bool:

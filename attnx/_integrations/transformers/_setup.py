@@ -22,7 +22,7 @@ from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._model_call import follow_calls, followed, needs_tensor_masks
+from attnx._integrations.transformers._model_call import follow_calls, followed, tensor_mask_parts
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._t5 import adapt_t5
 
@@ -134,8 +134,8 @@ def _adapt_model(model: PreTrainedModel) -> None:
     if (name := _rebind_forward(model)) is not None:
         vars(model)[name] = followed(model, vars(model)[name])
     part_classes = {type(part) for part in model.modules()}
-    if any(map(_bytecode.tests_mask_for_tensor, part_classes)):
-        needs_tensor_masks.add(type(model))
+    if found := set(filter(_bytecode.tests_mask_for_tensor, part_classes)):
+        tensor_mask_parts[type(model)] = tuple(found.union(tensor_mask_parts.get(type(model), ())))
     modeling = type(model).__module__
     if modeling.startswith("transformers.") and not (model._supports_sdpa or model._supports_flash_attn):
         eager_only_layers.update(x for x in part_classes if x.__module__ == modeling)

@@ -7,7 +7,8 @@ import torch
 
 from attnx._core.call import OPERAND_FIELDS
 from attnx.backends.triton.hopper import bias_gradient
-from attnx.backends.triton.hopper.backward import KEYS, QUERIES, Targets, hopper_gradients
+from attnx.backends.triton.hopper.backward import Targets, hopper_gradients
+from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES
 from attnx.backends.triton.hopper.forward import GROUPS, PANEL, hopper_attend
 from attnx.backends.triton.hopper.jobs import Queue
 from attnx.backends.triton.hopper.pipeline import GROUP_ROWS

@@ -121,10 +121,11 @@ class Launcher:
             with torch.cuda.device(index):
                 compiled[1, 1, 1]  # loads the kernel onto the current device
             self._compiled[key] = compiled
+        start, handles = private.direct_launcher(compiled) or (None, ())
 
         def run(programs: int, *arguments: Any) -> None:
-            if current_device() == index:
-                compiled[programs, 1, 1](*arguments, *constants, stream=current_stream(index))
+            if start is not None and current_device() == index and not private.has_launch_hooks():
+                start(programs, 1, 1, current_stream(index), *handles, *arguments, *constants)
             else:
                 with torch.cuda.device(index):
                     compiled[programs, 1, 1](*arguments, *constants, stream=current_stream(index))

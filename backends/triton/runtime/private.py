@@ -68,6 +68,23 @@ def _digest_of_kernel_files() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
+def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+    """The function behind `compiled[grid]`, and its arguments between the stream and the kernel's own.
+
+    It saves several microseconds, and calls no profiler's hooks. None if this Triton has no such thing.
+    """
+    if not all(hasattr(compiled, name) for name in ("run", "function", "packed_metadata")):
+        return None
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def has_launch_hooks() -> bool:
+    """Whether a profiler wants to hear of each launch. A hook is a chain of functions, a function or None."""
+    knobs = triton.knobs.runtime
+    enter, leave = getattr(knobs, "launch_enter_hook", None), getattr(knobs, "launch_exit_hook", None)
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 def _shared_layout(swizzle: int, dtype: torch.dtype) -> Any:
     return _find("triton.experimental.gluon.language:NVMMASharedLayout")(swizzle, 8 * dtype.itemsize, rank=4)
 

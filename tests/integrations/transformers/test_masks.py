@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AttentionInterface, DataCollatorWithFlattening, LlamaForCausalLM
+from transformers import AttentionInterface, DataCollatorWithFlattening
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.models.llama.modeling_llama import LlamaAttention
 
@@ -153,19 +153,20 @@ def test_model_code_sees_the_eager_mask(use):
     assert torch.equal(use(causal_mask(ours, padding)), use(causal_mask(stock, padding)))
 
 
-def test_a_layer_that_tests_for_a_tensor_gets_one():
+def test_a_layer_that_tests_for_a_tensor_gets_one(calls):
     class HidesTheThirdKey(LlamaAttention):
         def forward(self, attention_mask, **kwargs):
             if isinstance(attention_mask, torch.Tensor):
                 attention_mask = attention_mask.index_fill(3, torch.tensor([2]), -torch.inf)
             return super().forward(attention_mask=attention_mask, **kwargs)
 
-    class Model(LlamaForCausalLM):
-        pass
-
     stock = build("llama")
-    stock.__class__, stock.model.layers[0].self_attn.__class__ = Model, HidesTheThirdKey
+    stock.model.layers[0].self_attn.__class__ = HidesTheThirdKey
     assert_same_step(stock, attnx.enable(copy.deepcopy(stock)), batch("llama", "right"))
+
+    calls.clear()
+    build("llama", "attnx")(**batch("llama", "right"))
+    assert "key_padding" in features(calls), "another model of the class got a tensor too"
 
 
 def test_a_sink_for_each_query():

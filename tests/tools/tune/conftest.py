@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 
 from attnx._routing import registry, router, tuned
@@ -18,7 +20,7 @@ def file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(registry, "_backends", {"math": Fake("math", 0.0, linear_memory=False)})
     monkeypatch.setattr(registry, "_plug_ins", [])
-    monkeypatch.setattr(router, "_built_shapes", set())
+    monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
     monkeypatch.setattr(tuned, "_table", tuned._Table())
     monkeypatch.setattr(trial, "samples_ms", stated_ms)
     add("usual", 2.0)
