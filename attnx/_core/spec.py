@@ -108,8 +108,9 @@ def needed_gradients(call: Call) -> frozenset[str]:
     """The fields of the call that autograd will ask a gradient for."""
     if not torch.is_grad_enabled():
         return frozenset()
+    fields: tuple[Any, ...] = call
     return frozenset(
-        [name for name, i in _DIFFERENTIABLE_PLACES if (x := call[i]) is not None and x.requires_grad]
+        [name for name, i in _DIFFERENTIABLE_PLACES if (x := fields[i]) is not None and x.requires_grad]
     )
 
 

@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """What attnx.patch() puts in the place of torch's function. After unpatch() it is torch's again."""
-    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    arguments: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
     if not _is_patched or _thread.is_in_attnx or _needs_torch(query, key, value, attn_mask):
         return private.torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     if private.may_autocast(query):  # torch chooses its kernel, and so the strides, after the cast

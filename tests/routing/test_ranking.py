@@ -1,5 +1,6 @@
 """The default order, on cards that are only named."""
 
+import itertools
 from collections import defaultdict
 
 import pytest
@@ -101,14 +102,20 @@ def test_a_shortlist_follows_an_h100s_order_through_every_length(monkeypatch):
     monkeypatch.setattr(registry, "_probe", lambda *_: Installation("3.6.0"))
     monkeypatch.setattr(router, "_shortlists", BoundedCache(8))
     chosen = set()
-    for options in ({}, {"softcap": 9.0}, {"is_causal": True}):
+    operands = frozenset({"query", "key", "value"})
+    table = torch.empty(16, 33, device="meta")
+    kinds = [
+        *itertools.product([{}, {"softcap": 9.0}, {"is_causal": True}], [frozenset(), operands]),
+        ({"relative_bias": table}, operands | {"relative_bias"}),
+    ]
+    for options, gradients in kinds:
         for length in (2, 16, 17, *range(64, 9000, 190)):
             x = torch.empty(2, 16, length, 64, dtype=torch.float16, device="meta")
-            spec = describe(Call(x, x, x, 0.1, **options), find_device("sm_90"), frozenset())
+            spec = describe(Call(x, x, x, 0.1, **options), find_device("sm_90"), gradients)
             expected = router.decide(spec, None).backend
             assert router.shortlist(spec, None).find(spec).backend.name == expected
             chosen.add(expected)
-    assert len(router._shortlists) == 3
+    assert len(router._shortlists) == len(kinds)
     assert len(chosen) >= 4
 
 

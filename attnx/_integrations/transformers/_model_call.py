@@ -106,7 +106,6 @@ def follow_calls(model_class: Any) -> None:
         return
     about = _Forward.of(MethodType(stock, model_class))
 
-    @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if running_model_call() is None and self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
@@ -114,6 +113,7 @@ def follow_calls(model_class: Any) -> None:
 
     # torch.compile limits its compilations for each code object, so each class needs its own.
     forward.__code__ = forward.__code__.replace(co_name=f"{model_class.__name__}_forward")
+    functools.update_wrapper(forward, stock)
     vars(forward)["followed"] = stock
     model_class.forward = forward
 

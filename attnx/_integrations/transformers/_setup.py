@@ -192,7 +192,8 @@ def _rebind_forward(module: nn.Module) -> str | None:
     name = "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hooks keep it there
     if name not in vars(module):
         return None
-    held, method = vars(module)[name], type(module).forward
+    held = vars(module)[name]
+    method: Callable[..., Any] | None = type(module).forward
     while method is not None:
         if getattr(held, "__func__", None) is method and held.__self__ is module:
             vars(module)[name] = type(module).forward.__get__(module)

@@ -146,3 +146,19 @@ def test_a_new_length_compiles_nothing(backend, monkeypatch):
     for batch, queries, keys in ((1, 1, 1), (3, 16, 77), (2, 128, 128), (16, 1001, 17), (1, 5000, 5000)):
         step(batch, queries, keys, is_causal=queries == keys, window=(keys // 2, None))
     assert compiled == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", OWN_KERNELS)
+def test_a_profilers_hook_hears_of_each_launch(backend):
+    from triton import knobs
+
+    x, heard = torch.randn(1, 2, 64, 64, device="cuda", dtype=torch.bfloat16), []
+    expected = attnx.scaled_dot_product_attention(x, x, x, backend=backend)
+    knobs.runtime.launch_enter_hook.add(heard.append)
+    try:
+        found = attnx.scaled_dot_product_attention(x, x, x, backend=backend)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(heard.append)
+    assert len(heard) == 1
+    assert torch.equal(found, expected)
