@@ -154,10 +154,9 @@ def _add_d_queries(
     """Add half of a step's query gradient to its sum. The caller has waited until TMA's buffer is free."""
     if P.cu_seqlens_q is not None:
         # The rows past a packed sequence's end are another's. Their weights are 0, which cancels no NaN.
-        rows_left = seq.q_start + seq.q_len - position[2]
-        if rows_left < QUERIES:
-            rows = indices(QUERIES, 0, product_layout(buffers.d_query.shape[4]))
-            d_queries = gl.where(rows < rows_left, d_queries, 0.0)
+        # Every step masks them, since a branch around this crashes the ptxas of Triton 3.6.
+        rows = indices(QUERIES, 0, product_layout(buffers.d_query.shape[4]))
+        d_queries = gl.where(rows < seq.q_start + seq.q_len - position[2], d_queries, 0.0)
     matrix(buffers.d_query, GROUP).store(d_queries)
     fence_async_shared()
     sync_warpgroup()

@@ -39,7 +39,8 @@ def cases_by_architecture():
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
             loads = dict.fromkeys(rows_of(device), "biased") | {"float16:64": "everything"}
-            packed = ["float16:64:packed"] * (name == "sm_90")  # where such calls have kernels of their own
+            # On Hopper, packed calls have kernels of their own.
+            packed = ["float16:64:packed", "float16:128:packed"] * (name == "sm_90")
             yield pytest.param(name, [f"{row}:{load}" for row, load in loads.items()] + packed, id=name)
         else:
             yield pytest.param(name, ["float16:64:plain"], id=name)
