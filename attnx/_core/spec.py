@@ -122,6 +122,14 @@ def describe(call: Call, device: Device, gradients: frozenset[str]) -> CallSpec:
     return describe_with(call, device, frozenset(features | _backward_features(call, gradients)))
 
 
+def lengths_of(call: Call) -> tuple[int, int, int]:
+    """The `q_rows`, `q_len` and `kv_len` of a call's description."""
+    batch, _, rows, _ = call.query.shape
+    if call.cu_seqlens_q is not None:
+        return batch * rows, call.max_seqlen_q, call.max_seqlen_k
+    return batch * rows, rows, call.key.shape[2] if call.block_table is None else call.key_capacity
+
+
 def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> CallSpec:
     """Describe a call whose features are known already."""
     query = call.query
@@ -137,9 +145,7 @@ def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> C
         None if call.attn_mask is None else _term(call.attn_mask),
         None if call.bias is None else _term(call.bias),
     )  # fmt: skip
-    return tuple.__new__(
-        CallSpec, fields
-    )  # twice as quick as its constructor, and every new length comes here
+    return tuple.__new__(CallSpec, fields)  # twice as quick as its constructor
 
 
 def _term(tensor: Tensor) -> TermSpec:

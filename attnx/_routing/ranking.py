@@ -31,19 +31,23 @@ _OWN_KERNELS_LEAD = {
 }
 
 
-def size_class(spec: CallSpec) -> tuple[int, bool]:
+def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[int, bool]:
     """All that the order reads of a call's sizes. Calls of one kind and one class have one order."""
-    return bisect(_WORK_LIMITS, _work(spec)), spec.q_len <= MOST_DECODE_QUERIES
+    return bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len)), q_len <= MOST_DECODE_QUERIES
+
+
+def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
+    keys: float = kv_len
+    if Feature.CAUSAL in kind.features:
+        triangle = min(q_len, kv_len) / 2
+        keys = triangle if Feature.TOP_LEFT in kind.features else keys - triangle
+    if kind.window is not None and kind.window[0] is not None:
+        keys = min(keys, kind.window[0] + (kind.window[1] or 0) + 1)
+    return q_rows * kind.heads * keys * (kind.head_size + kind.value_size)
 
 
 def _work(spec: CallSpec) -> float:
-    keys: float = spec.kv_len
-    if Feature.CAUSAL in spec.features:
-        triangle = min(spec.q_len, spec.kv_len) / 2
-        keys = triangle if Feature.TOP_LEFT in spec.features else keys - triangle
-    if spec.window is not None and spec.window[0] is not None:
-        keys = min(keys, spec.window[0] + (spec.window[1] or 0) + 1)
-    return spec.q_rows * spec.heads * keys * (spec.head_size + spec.value_size)
+    return _work_at(spec, spec.q_rows, spec.q_len, spec.kv_len)
 
 
 def _always(spec: CallSpec) -> bool:

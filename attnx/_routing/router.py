@@ -15,7 +15,7 @@ from attnx._core.call import Call, Forced
 from attnx._core.capabilities import Reason
 from attnx._core.environment import is_switched_on
 from attnx._core.errors import SlowPathWarning, UnsupportedError
-from attnx._core.spec import CallSpec, describe_with, needed_gradients, reads_sizes, without_sizes
+from attnx._core.spec import CallSpec, describe_with, lengths_of, needed_gradients, reads_sizes, without_sizes
 from attnx._core.text import format_table
 from attnx._routing import ranking, registry, tuned
 from attnx._routing.forcing import forced_names
@@ -31,6 +31,7 @@ logger = logging.getLogger("attnx")
 # query are counted apart, or a growing cache would take all the builds.
 MAX_SHAPE_BUILDS = 8
 _built_shapes: dict[bool, set[tuple[str, CallSpec]]] = collections.defaultdict(set)  # by q_len == 1
+_built_lengths: set[tuple[int, int]] = set()  # their q_len and kv_len, which rule out most calls quickly
 _warned: set[tuple[object, ...]] = set()
 
 
@@ -138,21 +139,25 @@ class Shortlist:
     """
 
     def __init__(self, example: CallSpec, forced: Forced) -> None:
-        self._device, self._features = example.device, example.features
+        self._example = example
         self._forced, self._is_forced = forced, bool(forced_names(forced))
         candidates = _candidates(example, forced)[0]
         self._ranks_by_size = len(candidates) > 1 and ranking.depends_on_sizes(example)
         self._counts_builds = not self._is_forced and any(_may_build(x, example) for x in candidates)
         self._is_tuned = not self._is_forced and bool(tuned.size_classes(example))
         self._fixed_route: Route | None = None  # once one has been found without a look at any size
+        self._routes_by_class: dict[Hashable, Route] = {}  # where the class of sizes alone decides
         self._entries: BoundedCache[Hashable, tuned.Tuned | None] = BoundedCache(256)
         self._orders: BoundedCache[Hashable, _Order] = BoundedCache(256)
 
     def find_for(self, call: Call) -> Route | None:
         """`find` for a call, which is described only if its sizes matter or are to be logged."""
-        if self._fixed_route is not None and not logger.isEnabledFor(logging.INFO):
-            return self._fixed_route
-        return self.find(describe_with(call, self._device, self._features))
+        if not logger.isEnabledFor(logging.INFO):
+            if self._fixed_route is not None:
+                return self._fixed_route
+            if self._routes_by_class and (route := self._routes_by_class.get(self._class(*lengths_of(call)))):
+                return route
+        return self.find(describe_with(call, self._example.device, self._example.features))
 
     def find(self, spec: CallSpec) -> Route | None:
         """The best allowed backend that takes the call, if there is one."""
@@ -164,17 +169,31 @@ class Shortlist:
             logger.info("%s -> %s (%s)", spec, route.backend.name, route.why)
         if key is None:
             self._fixed_route = order.sure_route
-        elif self._counts_builds and route.backend.capabilities.builds_per_shape and _has_builds_left(spec):
-            _built_shapes[spec.q_len == 1].add((route.backend.name, spec))
+        elif self._counts_builds and _has_builds_left(spec):
+            if route.backend.capabilities.builds_per_shape:
+                _built_shapes[spec.q_len == 1].add((route.backend.name, spec))
+                _built_lengths.add((spec.q_len, spec.kv_len))
+        elif order.sure_route and not self._is_tuned:
+            size_class = self._class(spec.q_rows, spec.q_len, spec.kv_len)
+            if size_class is not None:
+                self._routes_by_class[size_class] = order.sure_route
         return route
+
+    def _class(self, q_rows: int, q_len: int, kv_len: int) -> Hashable:
+        """What settles an untuned order once the builds are spent. None for lengths that may have a build."""
+        if self._counts_builds and (q_len, kv_len) in _built_lengths:
+            return None
+        return ranking.size_class(self._example, q_rows, q_len, kv_len), q_len == 1
 
     def _order_key(self, spec: CallSpec) -> Hashable:
         """All that `_candidates` reads of the call's sizes; None if it reads nothing."""
-        key: Hashable = ranking.size_class(spec) if self._ranks_by_size else None
+        key: Hashable = None
+        if self._ranks_by_size:
+            key = ranking.size_class(spec, spec.q_rows, spec.q_len, spec.kv_len)
         if self._counts_builds:
             built = _built_shapes[spec.q_len == 1]
-            has_builds_left = len(built) < MAX_SHAPE_BUILDS
-            key = key, has_builds_left or tuple([name for name, shape in tuple(built) if shape == spec])
+            candidates = tuple(built) if (spec.q_len, spec.kv_len) in _built_lengths else ()
+            key = key, len(built) < MAX_SHAPE_BUILDS or tuple([name for name, x in candidates if x == spec])
         if self._is_tuned:
             if (classes := tuned.size_classes(spec)) not in self._entries:
                 self._entries.keep(classes, tuned.find(spec))

@@ -104,7 +104,8 @@ def _as_promised(
         if 0 in promise[0]:
             x = _allocate(promise, query)
         elif x is None:
-            x = _allocate(promise, query).zero_()
+            shape, dtype, like = promise
+            x = query.new_zeros(shape, dtype=dtype) if like is None else _allocate(promise, query).zero_()
         elif (address := x.data_ptr()) in taken or not _is_kept(promise, x):
             x = _allocate(promise, query).copy_(x)
         else:

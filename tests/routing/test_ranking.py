@@ -10,7 +10,7 @@ import attnx
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call
 from attnx._core.device import find_device
-from attnx._core.spec import describe
+from attnx._core.spec import describe, lengths_of
 from attnx._routing import registry, router
 from attnx.plugin import Installation
 
@@ -109,14 +109,36 @@ def test_a_shortlist_follows_an_h100s_order_through_every_length(monkeypatch):
         ({"relative_bias": table}, operands | {"relative_bias"}),
     ]
     for options, gradients in kinds:
-        for length in (2, 16, 17, *range(64, 9000, 190)):
+        for length in (1, 2, 16, 17, *range(64, 9000, 190)) * 2:  # the second time, cuDNN's builds are spent
             x = torch.empty(2, 16, length, 64, dtype=torch.float16, device="meta")
-            spec = describe(Call(x, x, x, 0.1, **options), find_device("sm_90"), gradients)
+            call = Call(x, x, x, 0.1, **options)
+            spec = describe(call, find_device("sm_90"), gradients)
             expected = router.decide(spec, None).backend
-            assert router.shortlist(spec, None).find(spec).backend.name == expected
+            assert router.shortlist(spec, None).find_for(call).backend.name == expected
             chosen.add(expected)
     assert len(router._shortlists) == len(kinds)
     assert len(chosen) >= 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {
+            "cu_seqlens_q": torch.zeros(3),
+            "cu_seqlens_k": torch.zeros(3),
+            "max_seqlen_q": 2,
+            "max_seqlen_k": 4,
+        },
+        {"cache_seqlens": torch.zeros(3), "block_table": torch.zeros(3, 11)},
+    ],
+    ids=["dense", "packed", "paged"],
+)
+def test_the_lengths_that_choose_a_class_are_those_of_the_description(options):
+    query, key = torch.empty(3, 2, 5, 8), torch.empty(3, 2, 7, 8)
+    call = Call(query, key, key, 0.1, **options)
+    spec = describe(call, find_device("sm_90"), frozenset())
+    assert lengths_of(call) == (spec.q_rows, spec.q_len, spec.kv_len)
 
 
 @pytest.mark.parametrize(("card", "triton"), [("sm_110", "3.6.0"), ("gfx1250", "3.6.0"), ("sm_101", "3.8.0")])
