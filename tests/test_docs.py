@@ -80,7 +80,7 @@ def namespace(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("ATTNX_TUNING_FILE", raising=False)
-    monkeypatch.setattr(tuned, "_table", tuned._Table())
+    monkeypatch.setattr(tuned, "_table", tuned._LoadedFile())
     plug_ins, level = registry.plug_ins(), logging.getLogger("attnx").level
     yield vars(module)
     attnx.unpatch()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 import attnx
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
@@ -185,6 +185,18 @@ def test_autocast_does_not_lower_the_precision():
     torch.testing.assert_close(under_autocast, results(CHUNKED, call), rtol=0, atol=0)
 
 
+class ProductFlops(TorchDispatchMode):
+    """Counts the products that really run. torch's own counter is told the formula's count instead."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs or {}, out_val=result)
+        return result
+
+
 @pytest.mark.parametrize(
     ("options", "share"),
     [
@@ -195,9 +207,9 @@ def test_autocast_does_not_lower_the_precision():
 )
 def test_hidden_keys_cost_no_products(options, share):
     def flops(**options):
-        with FlopCounterMode(display=False) as counter:
+        with ProductFlops() as counter:
             CHUNKED.attend(Call(*torch.randn(3, 1, 1, 1024, 4), 1.0, softcap=9.0, **options))
-        return counter.get_total_flops()
+        return counter.total
 
     assert 0 < flops(**options) <= share * flops()
 

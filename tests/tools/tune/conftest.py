@@ -21,7 +21,7 @@ def file(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_backends", {"math": Fake("math", 0.0, linear_memory=False)})
     monkeypatch.setattr(registry, "_plug_ins", [])
     monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
-    monkeypatch.setattr(tuned, "_table", tuned._Table())
+    monkeypatch.setattr(tuned, "_table", tuned._LoadedFile())
     monkeypatch.setattr(trial, "samples_ms", stated_ms)
     add("usual", 2.0)
     add("quick", 1.0)
