@@ -56,7 +56,8 @@ class KernelBackend(Backend):
             structure = structure_of(call)
             tensors = structure.tensors(call)
             if any(map(_requires_grad, tensors)):
-                return _Attention.apply((self, call, structure), *tensors)
+                is_wrapped = private.is_transforming() or any(map(private.is_transformed, tensors))
+                return (_Attention.apply if is_wrapped else _plain_apply)((self, call, structure), *tensors)
         return _run_forward(self, call, False)[:2]
 
 
@@ -109,6 +110,9 @@ class _Attention(torch.autograd.Function):
             forward = Forward(out, lse, stats, tuple(extras))
             gradients = _run_backward(backend, call, forward, d_out, d_lse, wanted)
         return None, *[None if place is None else gradients[place] for place in places]
+
+
+_plain_apply = private.plain_apply(_Attention)
 
 
 @functools.cache

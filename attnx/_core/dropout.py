@@ -14,6 +14,7 @@ from torch import Tensor
 from attnx._core.call import Call
 
 _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
+_KEYS_FIELD = Call._fields.index("dropout_keys")
 
 
 def with_dropout_seeds(call: Call) -> Call:
@@ -22,11 +23,12 @@ def with_dropout_seeds(call: Call) -> Call:
         return call
     batch, heads, length, _ = call.query.shape
     keys = draw_seeds((batch, heads, length + call.key.shape[2]), call.query.device)
-    return call._replace(dropout_keys=keys)
+    # `_replace` takes several times as long.
+    return tuple.__new__(Call, (*call[:_KEYS_FIELD], keys, *call[_KEYS_FIELD + 1 :]))
 
 
 def draw_seeds(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.randint(_INT32_MIN, _INT32_MAX, shape, dtype=torch.int32, device=device) | 1
+    return torch.randint(_INT32_MIN, _INT32_MAX, shape, dtype=torch.int32, device=device).bitwise_or_(1)
 
 
 def keep_threshold(dropout_p: float) -> int:

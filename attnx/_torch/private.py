@@ -157,6 +157,11 @@ _top_hooks, _pop_hooks, _push_hooks = _HOOK_STACK = [
 ]
 
 
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves torch.func, for tensors that it has not wrapped."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether hooks would pack what a forward saves. Yes, if in doubt."""
     return _top_hooks is None or _top_hooks(True) is not None
@@ -210,6 +215,8 @@ current_stream: Callable[[Any], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# Takes a shape, strides and a dtype, and skips the dispatcher, as the code that torch.compile writes does.
+empty_on_current_gpu: Callable[..., Tensor] | None = _find("_C._dynamo.guards._empty_strided_cuda", None)
 
 
 # Takes a class, a function and nested containers, and gives them with the function applied to each instance.

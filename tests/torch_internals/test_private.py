@@ -1,5 +1,6 @@
 """torch's private names mean what attnx takes them to, and attnx gets by without any of them."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -65,6 +66,15 @@ def test_autograds_state():
     assert private.saved_by(x.sin().grad_fn, "self") is x
     with pytest.raises(RuntimeError, match=r"_saved_other.*Upgrade attnx"):
         private.saved_by(x.sin().grad_fn, "other")
+
+
+def test_a_function_applied_without_its_wrapper():
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x, apply = torch.ones((), requires_grad=True), private.plain_apply(Doubling)
+    assert inspect.isbuiltin(apply)
+    assert (apply(x), *torch.autograd.grad(apply(x), x)) == (2, 2)
 
 
 def test_saved_tensor_hooks():

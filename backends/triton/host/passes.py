@@ -61,7 +61,7 @@ class Passes:
             found = self.backward(*wide, d_lse, wanted, launcher)
             return Gradients(**{name: getattr(found, name).to(getattr(call, name).dtype) for name in wanted})
         saved = (*forward[:3], d_out) if d_lse is None else (*forward[:3], d_out, d_lse)
-        return Gradients(*self.backward_plans.run(launcher, *_inputs(call, wanted, saved)))
+        return Gradients(*self.backward_plans.run_remembering(launcher, *_inputs(call, wanted, saved)))
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""

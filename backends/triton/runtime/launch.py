@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from attnx._core.device import Device, probe
-from attnx._torch.private import current_device, current_stream
+from attnx._torch.private import count_dispatch_modes, current_device, current_stream, empty_on_current_gpu
 from attnx.backends.operands import VECTOR_BYTES
 from attnx.backends.triton.kernels.arguments import TERM_VECTOR, AlignedTerm, Operand
 from attnx.backends.triton.runtime import private
@@ -100,11 +100,22 @@ class Launcher:
     """Runs kernels on one GPU."""
 
     takes_addresses = True  # a kernel's arguments may be plain tuples, with integers for tensors
+    allocate_directly: Any = empty_on_current_gpu
 
     def __init__(self, device: Device, index: int | None = None) -> None:
         self.device = device
         self.index = index
         self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def may_allocate_directly(self, like: Tensor) -> bool:
+        """Whether `allocate_directly`, which skips torch's dispatcher, gives what `like.new_empty` would."""
+        return (
+            type(like) is Tensor
+            and like.is_cuda
+            and current_device() == self.index
+            and not count_dispatch_modes()
+            and self.allocate_directly is not None
+        )
 
     def pointer_to(self, dtype: torch.dtype) -> Callable[[Tensor], Any]:
         """The function that makes a kernel's pointer to `dtype` from a tensor."""

@@ -5,7 +5,7 @@ through `decide`, which becomes a condition of the plan. So a plan is right for 
 conditions, and it can be written, printed and compiled without a GPU.
 """
 
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -79,13 +79,24 @@ class Step(NamedTuple):
     is_condition: bool = False  # the plan holds only while the result equals its example
 
     def __str__(self) -> str:
-        name = getattr(self.function, "func", self.function).__name__.lstrip("_")
+        name = self.function.__name__.lstrip("_")
         call = f"{name}({', '.join(map(repr, self.arguments))})"
         if isinstance(self.results, tuple):
             return f"{', '.join(map(repr, self.results))} = {call}"
         return (
             f"require {call} == {self.results.example!r}" if self.is_condition else f"{self.results} = {call}"
         )
+
+
+class Allocation(NamedTuple):
+    """A new tensor, on the device of the plan's first input."""
+
+    buffer: Buffer
+    strides: tuple[Number, ...]
+
+    def __str__(self) -> str:
+        x = self.buffer
+        return f"{x} = allocate({x.shape}, {self.strides}, {dtype_name(x.dtype)})"
 
 
 class Launch(NamedTuple):
@@ -123,7 +134,7 @@ class LaunchPlan:
         """Begin a plan for inputs like these. `names` are those of the tensors, then of the numbers."""
         self.slots: list[Slot] = []
         self.numbers: list[Step] = []
-        self.steps: list[Step | Launch] = []
+        self.steps: list[Step | Allocation | Launch] = []
         self.results: tuple[Buffer | None, ...] = ()
         self._known: dict[tuple[Any, ...], Any] = {}
 
@@ -156,14 +167,17 @@ class LaunchPlan:
 
     def fix(self, *numbers: Number) -> tuple[Any, ...]:
         """The numbers' values, which become a condition of the plan."""
-        return self.decide(_values, *numbers)
+        return self.decide(as_tuple, *numbers)
 
     def strides_of(self, x: Buffer) -> tuple[Number, ...]:
-        """The four strides of a four-dimensional buffer."""
+        """The strides of a buffer, spelled out even if it is contiguous."""
         if x.strides is not None:
             return x.strides
-        names = " ".join(f"{x}.stride[{i}]" for i in range(3))
-        return *self.compute(names, _contiguous_strides, *x.shape[1:]), 1
+        strides: list[Number] = [1]
+        for axis in range(len(x.shape) - 1, 0, -1):
+            size, name = x.shape[axis], f"{x}.stride[{axis - 1}]"
+            strides.insert(0, self.compute(name, operator.mul, size, strides[0]) if strides[1:] else size)
+        return tuple(strides)
 
     def allocate(
         self,
@@ -174,13 +188,10 @@ class LaunchPlan:
         zeroed: bool = False,
     ) -> Buffer:
         """A new tensor on the device of the first input."""
-        allocator = Tensor.new_empty if strides is None else Tensor.new_empty_strided
-        sizes = (tuple(shape),) if strides is None else (tuple(shape), strides)
-        slot = self._slot(name)
-        self.steps.append(Step(functools.partial(allocator, dtype=dtype), (self.inputs[0], *sizes), slot))
-        buffer = Buffer(slot, dtype, tuple(shape), strides)
+        buffer = Buffer(self._slot(name), dtype, tuple(shape), strides)
+        self.steps.append(Allocation(buffer, self.strides_of(buffer)))
         if zeroed:
-            self.steps.append(Step(Tensor.zero_, (buffer,), slot))
+            self.steps.append(Step(Tensor.zero_, (buffer,), buffer.tensor))
         return buffer
 
     def apply(
@@ -227,9 +238,5 @@ class LaunchPlan:
         return self._known[key]
 
 
-def _values(*numbers: Any) -> tuple[Any, ...]:
+def as_tuple(*numbers: Any) -> tuple[Any, ...]:
     return numbers
-
-
-def _contiguous_strides(heads: int, rows: int, size: int) -> tuple[int, int, int]:
-    return heads * rows * size, rows * size, size

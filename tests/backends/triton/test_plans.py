@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnx
 from attnx._core.call import OPERAND_FIELDS, Call
@@ -23,7 +24,7 @@ from attnx.backends.triton.backend import HopperBackend, PortableBackend
 from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.runtime import private
-from attnx.backends.triton.runtime.launch import Launcher
+from attnx.backends.triton.runtime.launch import Launcher, launcher_for
 from attnx.backends.triton.runtime.plan import LaunchPlan
 from attnx.backends.triton.runtime.runner import PlanCache
 
@@ -33,9 +34,14 @@ H100 = replace(find_device("sm_90"), processors=132)
 class Listener(Launcher):
     """Stands in for an H100, and keeps what it is asked to launch."""
 
-    def __init__(self):
+    allocate_directly = torch._C._dynamo.guards._empty_strided_cpu
+
+    def __init__(self, is_direct=True):
         super().__init__(H100)
-        self.loaded, self.launched = [], []
+        self.loaded, self.launched, self.is_direct = [], [], is_direct
+
+    def may_allocate_directly(self, like):
+        return self.is_direct
 
     def load(self, launch):
         self.loaded.append(launch)
@@ -79,8 +85,9 @@ def test_a_plan_prints_its_conditions_buffers_and_launches():
     call = sample_call(torch.bfloat16, 128, is_causal=True)
     lines = str(HopperBackend().passes.backward_plan(call, frozenset(OPERAND_FIELDS), H100)).splitlines()
     assert lines[0].startswith("given query: bfloat16, key: bfloat16")
-    assert "require values(query.shape[3], value.shape[3]) == (128, 128)" in lines
-    assert "records = new_empty(query, (query.shape[0], query.shape[1], query.shape[2], 4))" in lines
+    assert "require as_tuple(query.shape[3], value.shape[3]) == (128, 128)" in lines
+    shape, strides = "query.shape[0], query.shape[1], query.shape[2]", "records.stride[0], records.stride[1]"
+    assert f"records = allocate(({shape}, 4), ({strides}, 4, 1), float32)" in lines
     kernels = [line.split()[1] for line in lines if line.startswith("launch")]
     assert kernels == ["query_gradients", "hopper_gradients", "join_halves"]
     assert lines[-1].startswith("return d_query, d_key, d_value, None")
@@ -130,9 +137,41 @@ def test_a_plan_that_is_reused_launches_what_a_fresh_one_would(backend):
     draw, used, listener, launches = random.Random(0), backend().passes, Anonymous(), 0
     for _ in range(250):
         call, trains = random_call(draw), draw.random() < 0.5
-        assert step(used, listener, call, trains) == step(backend().passes, Anonymous(), call, trains)
+        assert step(used, listener, call, trains) == step(backend().passes, Anonymous(False), call, trains)
         launches += len(listener.launched)
     assert len(listener.loaded) < 0.7 * launches, "few plans were reused"
+
+
+def test_remembered_numbers_serve_only_inputs_of_the_same_layout_and_numbers():
+    def write(plan, _device):
+        x, factor = plan.inputs
+        programs = plan.compute("programs", counted_product, x.shape[0], factor)
+        plan.launch("kernel", programs, None, (x, x.strides[0], x.misalignment), ())
+
+    def counted_product(rows, factor):
+        products.append(rows * factor)
+        return products[-1]
+
+    plans, listener, products, store = PlanCache(write), Listener(), [], torch.empty(64)
+    inputs = [(store[:4], 2), (store[:5], 2), (store[:4], 3), (store[:8:2], 2), (store[1:5], 2)]
+    moved = [(x.as_strided(x.shape, x.stride(), x.storage_offset() + 16), factor) for x, factor in inputs]
+    for x, factor in inputs + moved:
+        plans.run_remembering(listener, ("x", "factor"), (), [x], (factor,))
+        assert listener.launched[-1][2:] == (len(x) * factor, x.data_ptr(), x.stride(0), x.data_ptr() % 16)
+    assert len(products) == 1 + len(inputs)  # the first is for writing the plan
+
+
+@pytest.mark.gpu
+def test_a_pass_allocates_directly_only_where_nothing_could_tell():
+    launcher, x = launcher_for(torch.empty(1, device="cuda").device), torch.empty(1, device="cuda")
+    assert launcher.may_allocate_directly(x)
+    assert not launcher.may_allocate_directly(x.as_subclass(type("Subclass", (torch.Tensor,), {})))
+    with FlopCounterMode(display=False):
+        assert not launcher.may_allocate_directly(x)
+    with torch.inference_mode():
+        made = launcher.allocate_directly((2, 3), (1, 2), torch.int32)
+    assert (made.shape, made.stride(), made.dtype, made.device) == ((2, 3), (1, 2), torch.int32, x.device)
+    assert made.is_inference()
 
 
 @pytest.mark.parametrize("backend", [PortableBackend, HopperBackend])
@@ -179,10 +218,13 @@ def test_a_plan_holds_no_tensor_and_leaves_none_to_the_garbage_collector(backend
     try:
         for _ in range(2):
             tensors = torch.empty(3, 1, 2, 20, 64, dtype=torch.float16).unbind()
-            results = passes.forward(Call(*tensors, 0.1), True, launcher)[:3]
+            call = Call(*tensors, 0.1)
+            forward = passes.forward(call, True, launcher)
+            gradients = passes.backward(call, forward, forward.out, None, frozenset(OPERAND_FIELDS), launcher)
+            results = *forward[:3], *gradients[:3]
             storages = [weakref.ref(x.untyped_storage()) for x in (*tensors, *results)]
-            del tensors, results
-            assert [storage() for storage in storages] == [None] * 6
+            del tensors, call, forward, gradients, results
+            assert [storage() for storage in storages] == [None] * 9
     finally:
         gc.enable()
 
