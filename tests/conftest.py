@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +13,17 @@ if not torch.cuda.is_available():
 os.environ["ATTNX_TUNING_FILE"] = "off"
 
 
+# Each line is a regular expression for the start of a test's id.
+SLOW = re.compile("|".join(Path(__file__).with_name("slow.txt").read_text().split()))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if SLOW.match(item.nodeid.removeprefix("tests/")):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

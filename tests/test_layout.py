@@ -90,6 +90,12 @@ def test_imports_run_one_way():
     assert [pair for pair in pairs if layer_of(pair[0]) < layer_of(pair[1])] == []
 
 
+def test_every_line_of_the_slow_list_names_a_test():
+    for line in (ROOT / "tests/slow.txt").read_text().split():
+        file, _, name = line.partition("::")
+        assert f"def {name.partition('.')[0] or 'test_'}" in (ROOT / "tests" / file).read_text(), line
+
+
 def test_imports_form_no_circle():
     graphlib.TopologicalSorter(dependencies()).prepare()  # raises CycleError, which lists the circle
 
