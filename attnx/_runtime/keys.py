@@ -6,7 +6,7 @@ are no lengths, and those relations among the lengths that a check or a feature 
 
 import operator
 from collections.abc import Hashable
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ Key = tuple[Any, ...]
 
 # The numbers that change with the lengths. A prepared call takes them as they come.
 LENGTH_FIELDS = ("q_offset", "max_seqlen_q", "max_seqlen_k")
+_LETTERS = "LSTBNP"  # of the axes that are lengths
 
 _facts, _shape = operator.attrgetter("dtype", "device", "requires_grad", "ndim"), operator.attrgetter("shape")
 
@@ -91,32 +92,37 @@ class KindFinder:
         places = {
             (name, letter): end + axis
             for name, rank, end in zip(structure.tensor_names, ranks, accumulate(ranks), strict=True)
-            for letter in ("LSTBNP" if is_ragged else "LST")
+            for letter in (_LETTERS if is_ragged else "LST")
             if (axis := OPTIONS[name].axis(letter)) is not None and -axis <= rank
         }
-        self._places = [(place, letter) for (_, letter), place in places.items()]
+        self._places = [(place, letter, _LETTERS.index(letter)) for (_, letter), place in places.items()]
         self._rows, self._keys = places["query", "L"], places["key", "S"]
         self._batch = places.get(("query", "B"))
         self._offsets, self._pages = places.get(("cu_seqlens_q", "N")), places.get(("block_table", "P"))
 
     def kind_of(self, raw: Call, sizes: Key) -> Key | None:
         """The key of the call's kind, or None if a length is past its limit."""
-        kind = [*chain(*sizes[:-1])]
+        kind: list[Any] = []
+        for shape in sizes[:-1]:
+            kind += shape
         rows = kind[self._rows]
         keys = capacity = kind[self._keys]
-        lengths = {"L": rows, "S": keys, "T": rows + keys}
+        batch = offsets = pages = None
         if self._offsets is not None:
             if not (0 <= raw.max_seqlen_q <= MAX_LENGTH and 0 <= raw.max_seqlen_k <= MAX_LENGTH):
                 return None
-            lengths["N"], lengths["B"] = kind[self._offsets], kind[self._offsets] - 1
+            offsets = kind[self._offsets]
+            batch = offsets - 1
         elif self._batch is not None:
-            lengths["B"] = kind[self._batch]
+            batch = kind[self._batch]
         if self._pages is not None:
-            lengths["P"], capacity = kind[self._pages], keys * kind[self._pages]
+            pages = kind[self._pages]
+            capacity = keys * pages
         if rows > MAX_LENGTH or capacity > MAX_LENGTH:
             return None
-        for place, letter in self._places:
-            if kind[place] == lengths.get(letter) != 1:  # a size of 1 broadcasts, so it stays as it is
+        lengths = rows, keys, rows + keys, batch, offsets, pages
+        for place, letter, which in self._places:
+            if kind[place] == lengths[which] != 1:  # a size of 1 broadcasts, so it stays as it is
                 kind[place] = letter
         if type(offset := raw.q_offset) is int:
             kind += (
@@ -125,4 +131,5 @@ class KindFinder:
                 offset >= keys - 1,
                 -MAX_OFFSET <= offset <= MAX_OFFSET,
             )
-        return self, rows == keys, *kind
+        kind += self, rows == keys
+        return tuple(kind)

@@ -64,7 +64,9 @@ class PreparedCall:
 
 by_form: BoundedCache[Key, KindFinder] = BoundedCache(256)
 by_kind: BoundedCache[Key | None, PreparedCall] = BoundedCache(256)
-by_sizes: BoundedCache[tuple[KindFinder | None, Key], tuple[PreparedCall, Route]] = BoundedCache(1024)
+# Emptied when it is full: a plain dictionary is the quickest to fill, and `by_kind` soon refills it.
+by_sizes: dict[tuple[KindFinder, Key], tuple[PreparedCall, Route]] = {}
+MOST_SIZES = 1024
 registry.change_listeners += [by_sizes.clear, by_kind.clear, by_form.clear]
 
 
@@ -97,14 +99,14 @@ def look_up(raw: Call, context: Hashable) -> tuple[Call, Route, Shapes | None] |
         return None
     if finder is None:
         return None
-    if (found := by_sizes.get((finder, sizes))) is not None:
+    if (found := by_sizes.get(exact := (finder, sizes))) is not None:
         return found[0].checked_call(raw), found[1], found[0].shapes
     if (prepared := by_kind.get(finder.kind_of(raw, sizes))) is None:
         return None
     call = prepared.checked_call(raw)
     if (route := prepared.find_route(call)) is None:
         return None
-    by_sizes.keep((finder, sizes), (prepared, route))
+    _keep_sizes(exact, prepared, route)
     return call, route, prepared.shapes
 
 
@@ -141,9 +143,13 @@ def prepare(
     finder = by_form.get(form) or by_form.keep(form, KindFinder(raw))
     if (kind := finder.kind_of(raw, sizes)) is not None:
         route = find_route(checked, wanted)
-        by_sizes.keep(
-            (finder, sizes), (by_kind.keep(kind, PreparedCall(raw, checked, shapes, wanted)), route)
-        )
+        _keep_sizes((finder, sizes), by_kind.keep(kind, PreparedCall(raw, checked, shapes, wanted)), route)
+
+
+def _keep_sizes(exact: tuple[KindFinder, Key], prepared: PreparedCall, route: Route) -> None:
+    if len(by_sizes) >= MOST_SIZES:
+        by_sizes.clear()
+    by_sizes[exact] = prepared, route
 
 
 def _is_hashable(key: Key) -> bool:

@@ -251,7 +251,7 @@ def test_a_cached_call_reaches_the_backend_just_as_the_first_did(options):
 
 
 def test_the_caches_of_routes_are_bounded(monkeypatch):
-    caches = (prepared.by_sizes, prepared.by_form, prepared.by_kind, router._routes, router._shortlists)
+    caches = (prepared.by_form, prepared.by_kind, router._routes, router._shortlists)
     for cache in caches:
         monkeypatch.setattr(cache, "limit", 4)
     for size in range(1, 10):

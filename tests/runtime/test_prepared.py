@@ -122,8 +122,8 @@ def test_a_condition_may_read_a_size_in_any_way(is_long):
     assert [route(torch.ones(1, 1, length, 2)) for length in (4, 20)] == ["short", "math"]
 
 
-def test_a_cached_route_survives_the_eviction_of_others(monkeypatch):
-    monkeypatch.setattr(prepared.by_sizes, "limit", 4)
+def test_a_full_cache_of_sizes_starts_again(monkeypatch):
+    monkeypatch.setattr(prepared, "MOST_SIZES", 4)
     for length in range(2, 9):
         route(torch.ones(1, 1, length, 2))
-    assert [sizes[0][2] for _, sizes in prepared.by_sizes] == [5, 6, 7, 8]
+    assert [sizes[0][2] for _, sizes in prepared.by_sizes] == [6, 7, 8]
