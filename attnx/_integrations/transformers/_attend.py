@@ -131,7 +131,7 @@ def attend(
         options = {**options, "sinks": None, "return_lse": True}
     if isinstance(mask, Mask) and mask.device != query.device:
         mask = mask.to(query.device)
-    if isinstance(mask, Mask) and mask.additive is None and mask.shape[2] == length and mask.shape[3] == keys:
+    if isinstance(mask, Mask) and mask.describes(length, keys):
         options = {**options, "is_causal": mask.is_causal, "window": mask.window}
         packing = mask.packing if packing is None else packing
         needs_rows = mask.allowed is not None or "bias" in options or has_sink_per_query

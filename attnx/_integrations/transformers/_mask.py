@@ -59,6 +59,19 @@ class Mask:
 
     ndim = 4
 
+    def describes(self, length: int, keys: int) -> bool:
+        """Whether the fields give the mask of a layer with `length` queries and `keys` keys.
+
+        A mask that treats all queries alike suits any number of them. Some models pass one mask to
+        self-attention and cross-attention, which works in transformers because a mask of ones is None there.
+        """
+        if self.additive is not None or self.shape[3] != keys:
+            return False
+        if self.shape[2] == length:
+            return True
+        is_by_position = self.is_causal or self.window is not None or self.packing is not None
+        return not is_by_position and (self.allowed is None or self.allowed.shape[2] == 1)
+
     def visible(self) -> Tensor:
         """The whole bool [B, 1, L, S]."""
         batch, _, length, keys = self.shape

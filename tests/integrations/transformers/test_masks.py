@@ -1,6 +1,7 @@
 """Packing, masks that attnx has no option for, and masks that the model computes with."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 import attnx
 from attnx._integrations.transformers import _attend
+from attnx._integrations.transformers._mask import Mask
 from tests.integrations.transformers.families import (
     LENGTH,
     VOCABULARY,
@@ -23,6 +25,8 @@ from tests.integrations.transformers.families import (
     pair,
 )
 
+PACKED_ROWS = [(7, 1, 11), (13, 6)]  # the lengths of each row's documents
+
 
 @pytest.fixture
 def _fresh_compiler():
@@ -31,8 +35,7 @@ def _fresh_compiler():
 
 
 def packed_batch():
-    rows = [(7, 1, 11), (13, 6)]
-    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in PACKED_ROWS])
     return batch("llama") | {"position_ids": positions, "use_cache": False}
 
 
@@ -44,8 +47,31 @@ def test_packing_from_positions(name, calls):
 
 
 @pytest.mark.parametrize("name", ["mistral", "gpt_oss", "falcon", "falcon_alibi"])
-def test_packing_matches_stock_however_the_model_builds_its_mask(name):
-    assert_same_step(*pair(name), packed_batch())
+def test_packed_documents_run_as_if_alone_however_the_model_builds_its_mask(name):
+    stock, ours = pair(name)
+    inputs = packed_batch()
+    # Some releases of transformers let these models' documents see each other, so stock gets them one by one.
+    whole_forward = stock.forward
+
+    def one_by_one(input_ids, **_):
+        documents = input_ids.flatten().split([length for row in PACKED_ROWS for length in row])
+        logits = torch.cat([whole_forward(document[None]).logits[0] for document in documents])
+        return SimpleNamespace(logits=logits.unflatten(0, input_ids.shape))
+
+    stock.forward = one_by_one
+    assert_same_step(stock, ours, inputs)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_mask_that_treats_all_queries_alike_suits_any_number_of_them(is_padded):
+    query, key, value = torch.randn(2, 4, 13, 8), torch.randn(2, 4, 17, 8), torch.randn(2, 4, 17, 8)
+    allowed = (torch.arange(17) < 11).expand(2, 1, 1, 17) if is_padded else None
+    mask = Mask(torch.Size((2, 1, 17, 17)), query.dtype, query.device, allowed=allowed)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed)
+    torch.testing.assert_close(_attend.attend(query, key, value, mask, {}).transpose(1, 2), expected)
+    mask.is_causal = True
+    with pytest.raises(attnx.InvalidInputError, match="does not broadcast"):
+        _attend.attend(query, key, value, mask, {})
 
 
 def collated():
