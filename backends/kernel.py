@@ -4,6 +4,7 @@ import abc
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from attnx._core import flops
 from attnx._core.backend import Backend
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients
-from attnx._core.dropout import with_dropout_seeds
+from attnx._core.dropout import with_dropout_seeds, with_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
 from attnx._core.structure import structure_of
@@ -39,6 +40,9 @@ class Forward(NamedTuple):
 class KernelBackend(Backend):
     """A backend whose two passes are plain functions that autograd does not see. They return new tensors."""
 
+    # Whether `forward` draws dropout's seeds itself if the call has none, and leaves them as its one extra.
+    draws_seeds = False
+
     @abc.abstractmethod
     def forward(self, call: Call, trains: bool) -> Forward:
         """Run the call. `trains` says that a backward may follow."""
@@ -50,7 +54,7 @@ class KernelBackend(Backend):
         """The gradients of at least the `wanted` fields. `d_out` and `d_lse` may have any strides."""
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        if call.dropout_p and Feature.DROPOUT_KEYS in self.capabilities.features:
+        if call.dropout_p and Feature.DROPOUT_KEYS in self.capabilities.features and not self.draws_seeds:
             call = with_dropout_seeds(call)
         if torch.is_grad_enabled():
             structure = structure_of(call)
@@ -59,6 +63,16 @@ class KernelBackend(Backend):
                 is_wrapped = private.is_transforming() or any(map(private.is_transformed, tensors))
                 return (_Attention.apply if is_wrapped else _plain_apply)((self, call, structure), *tensors)
         return _run_forward(self, call, False)[:2]
+
+    def bind(self, call: Call) -> Callable[..., Tensor]:
+        """A function from the call's tensors to its output, which a backend may make quicker than `attend`.
+
+        It gets only plain tensors that are aligned, and laid out and tracked like these, in this grad mode
+        and under no tracer, transform or dispatch mode. It must not keep the call's own.
+        """
+        structure = structure_of(call)
+        others = structure.others(call)
+        return lambda *tensors: self.attend(structure.join(tensors, others))[0]
 
 
 def _run_forward(backend: KernelBackend, call: Call, trains: bool) -> Forward:
@@ -75,6 +89,26 @@ def _run_backward(backend: KernelBackend, call: Call, *arguments: Any) -> Gradie
         return backend.backward(call, *arguments)
     with private.counted_as(torch.ops.attnx.attention_backward, lambda: flops.backward_flops(call)):
         return backend.backward(call, *arguments)
+
+
+def find_gradients(
+    backend: KernelBackend,
+    call: Call,
+    forward: Forward,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    wanted: frozenset[str],
+) -> Gradients:
+    """The backend's backward or, if autograd asks for more than a kernel can give, the formula's."""
+    d_out, d_lse = in_memory(d_out), None if d_lse is None else in_memory(d_lse)
+    if not (needs_transforms(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse)):
+        return _run_backward(backend, call, forward, d_out, d_lse, wanted)
+    if call.dropout_p and call.dropout_keys is None:
+        raise UnsupportedError(
+            f"{backend.name} ran this call with its own dropout mask, so its backward can be "
+            "neither differentiated nor batched, and takes no tensor subclass. Pass backend='math'."
+        )
+    return rerouted_gradients(call, d_out, d_lse, wanted)
 
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -96,19 +130,13 @@ class _Attention(torch.autograd.Function):
         (backend, structure, others), saved = ctx.rest, ctx.saved_tensors
         names = structure.tensor_names
         call, (out, lse, stats, *extras) = structure.join(saved[: len(names)], others), saved[len(names) :]
-        wanted, places = _wanted(names, ctx.needs_input_grad[1:])
-        d_out = torch.zeros_like(out) if d_out is None else in_memory(d_out)
-        d_lse = None if d_lse is None else in_memory(d_lse)
-        if needs_transforms(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse):
-            if call.dropout_p and call.dropout_keys is None:
-                raise UnsupportedError(
-                    f"{backend.name} ran this call with its own dropout mask, so its backward can be "
-                    "neither differentiated nor batched, and takes no tensor subclass. Pass backend='math'."
-                )
-            gradients = rerouted_gradients(call, d_out, d_lse, wanted)
-        else:
-            forward = Forward(out, lse, stats, tuple(extras))
-            gradients = _run_backward(backend, call, forward, d_out, d_lse, wanted)
+        if backend.draws_seeds and extras:
+            call = with_seeds(call, extras.pop())
+        wanted, places = wanted_places(names, ctx.needs_input_grad[1:])
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        gradients = find_gradients(
+            backend, call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
+        )
         return None, *[None if place is None else gradients[place] for place in places]
 
 
@@ -116,7 +144,7 @@ _plain_apply = private.plain_apply(_Attention)
 
 
 @functools.cache
-def _wanted(names: tuple[str, ...], needs: tuple[bool, ...]) -> tuple[frozenset[str], list[int | None]]:
+def wanted_places(names: tuple[str, ...], needs: tuple[bool, ...]) -> tuple[frozenset[str], list[int | None]]:
     """The names whose gradients are needed, and for each name that gradient's place in Gradients."""
     wanted = frozenset(itertools.compress(names, needs))
     return wanted, [DIFFERENTIABLE_FIELDS.index(name) if name in wanted else None for name in names]

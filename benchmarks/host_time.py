@@ -22,7 +22,7 @@ from attnx._core.device import default_torch_device
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.text import format_table
 from attnx._routing import router
-from attnx._runtime import ops, prepared, schemas
+from attnx._runtime import ops, prepared, schemas, shortcuts
 from attnx._tools.bench.timing import synchronize
 from attnx._torch.private import torch_attention
 
@@ -105,6 +105,7 @@ def over_lengths(calls: list[Function], forget: bool) -> Function:
         index, call = next(upcoming)
         if index == 0 and forget:  # the call that starts a burst is not timed
             prepared.by_sizes.clear()
+            shortcuts.by_key.clear()
         elif index == 0:
             for other in calls:
                 other()

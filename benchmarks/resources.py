@@ -59,7 +59,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
     if device.sm != 90 or name == "float32":
         return launches
-    passes = Passes(lambda planner, _: hopper.plan_own_forward(planner), hopper.HopperBackward)
+    passes = Passes(hopper.plan_own_forward, hopper.HopperBackward)
     call = sample_call(dtype, int(size), **{name: x for name, x in options.items() if name not in _TERMS})
     own = passes.forward_plan(call, True, device).launches if int(size) > 32 else []
     if int(size) <= 64 and "bias" in options:

@@ -25,7 +25,9 @@ from attnx.backends.triton.host.backward import Backward
 from attnx.backends.triton.host.forward import plan_forward
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.planner import Planner
-from attnx.backends.triton.runtime.launch import Launcher, compile_kernel
+from attnx.backends.triton.runtime import private
+from attnx.backends.triton.runtime.compiler import compile_kernel
+from attnx.backends.triton.runtime.launch import Launcher
 from attnx.backends.triton.runtime.plan import Launch, Tiles
 
 # The kernels that each kind of tile belongs to.
@@ -68,7 +70,7 @@ def passes_of(trial: Trial) -> Passes:
 
     def forward(planner: Planner, trains: bool) -> Any:
         if trial.kind == "hopper_forward":
-            return hopper.plan_own_forward(planner, hopper.ForwardShape(*trial.tiles))
+            return hopper.plan_own_forward(planner, trains, hopper.ForwardShape(*trial.tiles))
         return plan_forward(retiled(planner), trains)
 
     def backward(planner: Planner) -> Backward:
@@ -98,7 +100,7 @@ def compile_trial(trial: Trial, device: Device) -> str:
         return f"! {str(error)[-100:]!r}"
     if torch.cuda.is_available():
         for kernel in kernels:  # each signature has a launcher in C, which is slow to build too
-            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            private.build_launcher(kernel)
     used = resources_of(launches[0], device)
     verdict = "" if used.fits else "! "
     return f"{verdict}{used.shared_memory // 1024} KiB, {used.registers} registers, {used.spilled} spilled"

@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnx._api.dense import attend_dense, check_dense
 from attnx._api.jagged import attend_jagged, is_jagged
@@ -12,12 +13,14 @@ from attnx._api.sharded import attend_sharded
 from attnx._core.call import Call
 from attnx._core.scalars import Window
 from attnx._routing.forcing import BackendChoice, forced_by
+from attnx._runtime import shortcuts
 from attnx._runtime.checks import cast_for_autocast, is_sharded
 from attnx._runtime.prepared import attend_prepared, eager_context, prepare
 from attnx._runtime.shapes import fold, needs_splitting
 from attnx._torch.private import may_autocast
 from attnx._torch.proxies import fx_leaf, has_proxy, record_call
 
+_FIRST_NUMBER = Call._fields.index("is_causal")
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -98,27 +101,24 @@ def scaled_dot_product_attention(
         return record_call(scaled_dot_product_attention, locals())
     if may_autocast(query):
         query, key, value, attn_mask = cast_for_autocast(query, key, value, attn_mask)
-    raw = Call(
-        query,
-        key,
-        value,
-        scale,  # type: ignore[arg-type]
-        attn_mask=attn_mask,
-        bias=bias,
-        relative_bias=relative_bias,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        is_causal=is_causal,
-        window=window,
-        q_offset=q_offset,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=_is_deterministic() if deterministic is None else deterministic,
-        forced=forced_by(backend, dropout_p),
-    )
+    if deterministic is None:
+        deterministic = _is_deterministic()
+    forced = forced_by(backend, dropout_p)
+    # In the order of Call's fields. Making the Call itself would take a tenth of a shortcut's time.
+    fields: tuple[Any, ...] = (
+        query, key, value, scale, attn_mask, bias, relative_bias, alibi_slopes, sinks,
+        is_causal, window, q_offset, softcap, dropout_p, return_lse, deterministic,
+    )  # fmt: skip
+    shortcut_key = None
+    if not is_dynamo_compiling() and type(q_offset) is int:
+        numbers = scale, fields[_FIRST_NUMBER:], enable_gqa, type(enable_gqa), forced
+        shortcut_key, found = shortcuts.look_up(fields, numbers)
+        for pick, fits, run in found:
+            if fits(tensors := pick(fields)):
+                return run(*tensors)
+    raw = Call(*fields, forced=forced)  # type: ignore[misc]
     context = eager_context(raw, enable_gqa)
-    out, lse = attend_prepared(raw, context) or _attend_unprepared(raw, enable_gqa, context)
+    out, lse = attend_prepared(raw, context, shortcut_key) or _attend_unprepared(raw, enable_gqa, context)
     return (out, lse) if return_lse else out  # type: ignore[return-value]
 
 

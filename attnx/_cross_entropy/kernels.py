@@ -115,7 +115,8 @@ PLANS = PlanCache(_write_plan)
 
 def _run(names: tuple[str, ...], logits: Tensor, *others: Tensor) -> None:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    PLANS.run(launcher_for(logits.device), ("logits", "labels", *names), (), (logits, *others))
+    tensors = logits, *others
+    PLANS.bind(launcher_for(logits.device), ("logits", "labels", *names), (), tensors)(*tensors)
 
 
 def write_statistics(logits: Tensor, labels: Tensor, statistics: Tensor) -> None:

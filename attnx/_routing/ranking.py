@@ -97,6 +97,7 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
 # fmt: off
 _ORDERS = (
+    Order(("sm_90",), _always, f"the order for short calls, {_H100}", ("triton.short",)),
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
     Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),

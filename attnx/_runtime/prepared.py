@@ -17,6 +17,7 @@ from attnx._core.spec import has_nothing_to_compute
 from attnx._core.structure import picker
 from attnx._routing import registry, router
 from attnx._routing.router import Route
+from attnx._runtime import shortcuts
 from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.keys import LENGTH_FIELDS, Key, KindFinder, form_and_sizes
 from attnx._runtime.routes import candidate_specs, find_route
@@ -88,8 +89,11 @@ def eager_context(raw: Call, enable_gqa: object = None) -> Hashable | None:
     return enable_gqa, type(enable_gqa), not private.is_outside_function() and is_first_of_two_runs()
 
 
-def look_up(raw: Call, context: Hashable) -> tuple[Call, Route, Shapes | None] | None:
-    """The checked call, its route and the shapes that unfold its results, if its kind has been prepared."""
+def look_up(raw: Call, context: Hashable) -> tuple[Call, Route, Shapes | None, bool] | None:
+    """The checked call and its route, if its kind has been prepared.
+
+    With them come the shapes that unfold its results, and whether its sizes have been seen before.
+    """
     if (keys := form_and_sizes(raw, context)) is None:
         return None
     form, sizes = keys
@@ -100,23 +104,30 @@ def look_up(raw: Call, context: Hashable) -> tuple[Call, Route, Shapes | None] |
     if finder is None:
         return None
     if (found := by_sizes.get(exact := (finder, sizes))) is not None:
-        return found[0].checked_call(raw), found[1], found[0].shapes
+        return found[0].checked_call(raw), found[1], found[0].shapes, True
     if (prepared := by_kind.get(finder.kind_of(raw, sizes))) is None:
         return None
     call = prepared.checked_call(raw)
     if (route := prepared.find_route(call)) is None:
         return None
     _keep_sizes(exact, prepared, route)
-    return call, route, prepared.shapes
+    return call, route, prepared.shapes, False
 
 
-def attend_prepared(raw: Call, context: Hashable | None) -> tuple[Tensor, Tensor | None] | None:
-    """Run an eager call if its kind has been prepared, and give its output and its lse."""
+def attend_prepared(
+    raw: Call, context: Hashable | None, shortcut_key: Hashable | None = None
+) -> tuple[Tensor, Tensor | None] | None:
+    """Run an eager call if its kind has been prepared, and give its output and its lse.
+
+    One that repeats an earlier call's sizes gets a shortcut, if it has a key for that.
+    """
     if context is None or (found := look_up(raw, context)) is None:
         return None
-    call, route, shapes = found
+    call, route, shapes, is_repeat = found
     if router.observers or route.slowness:
         router.announce(route, call)
+    elif is_repeat and shortcut_key is not None:
+        shortcuts.keep(shortcut_key, raw, call, route.backend, shapes)
     if shapes is None:
         return route.backend.attend(call)
     out, lse = route.backend.attend(call)

@@ -5,6 +5,7 @@ either a fallback that errs on the safe side, or a stand-in that raises when it 
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -217,6 +218,16 @@ current_stream: Callable[[Any], int] = getattr(
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 # Takes a shape, strides and a dtype, and skips the dispatcher, as the code that torch.compile writes does.
 empty_on_current_gpu: Callable[..., Tensor] | None = _find("_C._dynamo.guards._empty_strided_cuda", None)
+_precision_of = _find("_C._get_fp32_precision_getter", None)
+# torch's setting for float32 matrix products. Its public attribute takes several times as long to read.
+float32_precision: Callable[[], str] = (
+    functools.partial(_precision_of, "cuda", "matmul")
+    if _precision_of is not None
+    else lambda: torch.backends.cuda.matmul.fp32_precision
+)
+# torch.compile's test of whether a tensor is like an example, in type, dtype, device, sizes, strides,
+# requires_grad and dispatch keys. Those keys include the thread's, which every tracer and transform changes.
+TensorGuards: Any = _find("_C._dynamo.guards.TensorGuards", None)
 
 
 # Takes a class, a function and nested containers, and gives them with the function applied to each instance.

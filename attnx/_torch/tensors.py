@@ -1,11 +1,14 @@
-"""Tensors whose values a kernel cannot simply read from their memory."""
+"""Tells plain tensors from those whose values a kernel cannot simply read from their memory."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnx._torch import private
 
+_ALIGNMENT = 16  # bytes; the most that any kernel asks for
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -27,3 +30,38 @@ def in_memory(x: Any) -> Any:
         if not isinstance(x, Tensor) or is_opaque(x):
             return x
     return x.clone() if x.is_neg() or private.is_zero_tensor(x) else x
+
+
+def layout_test(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool] | None:
+    """A quick test of whether as many tensors differ from these only in their values and addresses.
+
+    It also fails under any tracer, transform or dispatch mode. There is no test while one of those is at
+    work, or for examples that are not plain and aligned.
+    """
+    if private.TensorGuards is None or private.count_dispatch_modes() or private.is_transforming():
+        return None
+    if not all(map(_is_plain, examples)):
+        return None
+    # One for each tensor, since a guard of several refuses a tensor that is passed twice.
+    guards = [private.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in examples]
+    check, address = private.TensorGuards.check, Tensor.data_ptr
+
+    def test(tensors: Sequence[Tensor]) -> bool:
+        if not all(map(check, guards, tensors)):
+            return False
+        for place in map(address, tensors):  # noqa: SIM110  (all() is slower)
+            if place % _ALIGNMENT or not place:
+                return False
+        return True
+
+    return test
+
+
+def _is_plain(x: Tensor) -> bool:
+    if (
+        type(x) not in (Tensor, torch.nn.Parameter)
+        or private.is_transformed(x)
+        or private.is_batched_gradient(x)
+    ):
+        return False
+    return not (x.is_neg() or private.is_zero_tensor(x) or x.data_ptr() % _ALIGNMENT)

@@ -33,7 +33,9 @@ class Whole(NamedTuple):
 
 
 def _reads_out(backend: Backend) -> bool:
-    return registry.family(backend.name) in _FAMILIES_READING_OUT and backend not in registry.plug_ins()
+    if backend.name == "triton.short" or backend in registry.plug_ins():
+        return False
+    return registry.family(backend.name) in _FAMILIES_READING_OUT
 
 
 def choose_backend(call: Call, wanted: frozenset[str]) -> Backend:

@@ -95,17 +95,28 @@ class GpuKernel(TorchKernel):
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         if not (self.has_derivative and _is_simple(call) and saves_as_is()):
             return super().attend(call)
-        call = without_unseen_keys(call)
-        if _fitted(call) is not call:
-            return super().attend(call)
-        trains = torch.is_grad_enabled() and (
-            call.query.requires_grad or call.key.requires_grad or call.value.requires_grad
-        )
-        # The output is stored like the query. Given equal strides or one of 0, torch's order may not be ours.
-        if trains and len({0, *call.query.stride()}) < 5:
+        call, trains = without_unseen_keys(call), _trains(call)
+        if not _suits_operator(call, trains):
             return super().attend(call)
         out = self.run_forward(call, trains).out
-        return (with_guarded_backward(out, call) if trains else out), None
+        return (with_guarded_backward(out, (call.q_offset, call.forced)) if trains else out), None
+
+    def bind(self, call: Call) -> Callable[..., Tensor]:
+        general, trains = super().bind(call), _trains(call)
+        if not (_is_simple(call) and without_unseen_keys(call) is call and _suits_operator(call, trains)):
+            return general
+        if (operator := self.bare_operator(call, trains)) is None:
+            return general
+        if not trains:
+            return operator
+        unsaved = call.q_offset, call.forced
+        return lambda *tensors: (
+            with_guarded_backward(operator(*tensors), unsaved) if saves_as_is() else general(*tensors)
+        )
+
+    def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
+        """The output of `run_forward` as a function of query, key and value, if they need no preparation."""
+        return None
 
     def forward(self, call: Call, trains: bool) -> Forward:
         fitted = _fitted(without_unseen_keys(call))
@@ -125,6 +136,18 @@ class GpuKernel(TorchKernel):
             unpadded(d_x, x.shape[3]) for d_x, x in zip(gradients, call[:3], strict=True)
         )
         return for_all_keys(call, with_positive_scale(d_query, call.scale)[0], d_key, d_value)
+
+
+def _trains(call: Call) -> bool:
+    return torch.is_grad_enabled() and (
+        call.query.requires_grad or call.key.requires_grad or call.value.requires_grad
+    )
+
+
+def _suits_operator(call: Call, trains: bool) -> bool:
+    """Whether a simple call can go to the operator as it is, and to torch's own derivative."""
+    # The output is stored like the query. Given equal strides or one of 0, torch's order may not be ours.
+    return _fitted(call) is call and not (trains and len({0, *call.query.stride()}) < 5)
 
 
 def _fitted(call: Call) -> Call:

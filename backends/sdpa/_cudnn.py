@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -83,6 +84,12 @@ class CudnnBackend(GpuKernel):
         if os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1":
             return Reason("TORCH_CUDNN_SDPA_AVOID_RECOMPILE changes the layout of its lse", "unset it")
         return None
+
+    def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
+        if _query(call) is not call.query:
+            return None
+        operator, is_causal, scale = torch._scaled_dot_product_cudnn_attention, call.is_causal, call.scale
+        return lambda q, k, v: operator(q, k, v, None, trains, _NO_DROPOUT, is_causal, scale=scale)[0]
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         results = torch._scaled_dot_product_cudnn_attention(

@@ -1,5 +1,8 @@
 """torch's memory-efficient kernel: the fused path for float32, bool masks and cards before Ampere."""
 
+from collections.abc import Callable
+from operator import is_
+
 import torch
 from torch import Tensor
 
@@ -80,6 +83,12 @@ class EfficientBackend(GpuKernel):
 
     def build_problem(self, device: Device) -> Reason | None:
         return rocm_problem(device, torch.backends.cuda.can_use_efficient_attention)
+
+    def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
+        if trains or not call.key.stride(1) or not all(map(is_, _operands(call), call)):
+            return None
+        operator, is_causal, scale = torch._scaled_dot_product_efficient_attention, call.is_causal, call.scale
+        return lambda q, k, v: operator(q, k, v, None, False, 0.0, is_causal, scale=scale)[0]
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         query, key, value = _operands(call)

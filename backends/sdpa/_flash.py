@@ -1,5 +1,7 @@
 """torch's own build of FlashAttention-2, and AOTriton's kernel in its place on ROCm."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -61,6 +63,10 @@ class TorchFlashBackend(GpuKernel):
         if not torch.backends.cuda.is_flash_attention_available():
             return Reason("torch was built without flash attention")
         return rocm_problem(device, torch.backends.cuda.can_use_flash_attention)
+
+    def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
+        operator, is_causal, scale = torch._scaled_dot_product_flash_attention, call.is_causal, call.scale
+        return lambda q, k, v: operator(q, k, v, 0.0, is_causal, scale=scale)[0]
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         results = torch._scaled_dot_product_flash_attention(

@@ -1,5 +1,5 @@
 """attnx's own kernels. Triton is imported only when one of them is probed."""
 
-from attnx.backends.triton.backend import HopperBackend, PortableBackend
+from attnx.backends.triton.backend import HopperBackend, PortableBackend, ShortBackend
 
-BACKENDS = (HopperBackend(), PortableBackend())
+BACKENDS = (ShortBackend(), HopperBackend(), PortableBackend())

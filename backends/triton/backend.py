@@ -1,7 +1,8 @@
-"""The declarations of `triton.portable` and `triton.hopper`. Triton is imported only when one is probed."""
+"""The declarations of attnx's three Triton backends. Triton is imported only when one is probed."""
 
 import functools
 import importlib.util
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import ANOTHER_BACKEND, Capabilities, Limit, Reason
 from attnx._core.device import Device
 from attnx._core.options import Feature
+from attnx._core.spec import CallSpec
 from attnx.backends.kernel import Forward, KernelBackend
+from attnx.backends.triton.host.short_tiles import most_keys
 
 if TYPE_CHECKING:
     from attnx.backends.triton.host.passes import Passes
@@ -44,6 +47,7 @@ class PortableBackend(KernelBackend):
     """The Triton kernels that take every option, on NVIDIA and AMD cards."""
 
     name = "triton.portable"
+    draws_seeds = True
     private_parts: tuple[str, ...] = ("compiler",)  # of Triton: see runtime/private.py
     capabilities = Capabilities(
         devices=("sm_75", "sm_8?", "sm_9?", "sm_1??", "CDNA[2-5]", "RDNA[34]*", "cpu"),
@@ -103,6 +107,41 @@ class PortableBackend(KernelBackend):
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> Gradients:
         return self.passes.backward(call, forward, d_out, d_lse, wanted)
+
+    def bind(self, call: Call) -> Callable[..., Tensor]:
+        from attnx.backends.triton.host import bound
+
+        return bound.bind(self, self.passes, call, super().bind(call))
+
+
+def _has_too_many_keys(spec: CallSpec) -> bool:
+    return spec.kv_len > most_keys(
+        spec.device, spec.dtype.itemsize == 2, max(spec.head_size, spec.value_size)
+    )
+
+
+class ShortBackend(PortableBackend):
+    """Kernels for dense calls whose keys fit in one tile: one launch forward, and one backward."""
+
+    name = "triton.short"
+    capabilities = replace(
+        PortableBackend.capabilities,
+        features=PortableBackend.capabilities.features - {Feature.PACKED, Feature.KV_CACHE, Feature.PAGED},
+        limits=(
+            *PortableBackend.capabilities.limits,
+            Limit(
+                "takes up to 128 keys, or fewer of large heads and on small cards, not {spec.kv_len}",
+                _PORTABLE,
+                when=_has_too_many_keys,
+            ),
+        ),
+    )
+
+    @functools.cached_property
+    def passes(self) -> "Passes":
+        from attnx.backends.triton.host import passes, short
+
+        return passes.Passes(short.plan_forward, short.ShortBackward, short.ShortPlanner, reads_forward=False)
 
 
 class HopperBackend(PortableBackend):

@@ -40,6 +40,7 @@ from attnx.backends.triton.kernels.scores import (
     load_head,
     probabilities,
     score_gradients,
+    term_width,
     unhidden_scores,
     within_reach,
 )
@@ -176,7 +177,7 @@ def _store_panel(
         result.pointer + share.plane * result.head_stride + tile.first_row.to(gl.int64) * result.row_stride
     )
     total = gl.where(within_reach(P, seq, tile), total, 0.0)
-    width = seq.k_len // _VECTOR * _VECTOR - tile.first_column  # only shows that vectors stay whole
+    width = term_width(seq.k_len, _VECTOR) - tile.first_column
     store_product(start + tile.first_column, result.row_stride, seq.q_len - tile.first_row, total, width)
 
 

@@ -11,7 +11,7 @@ import triton
 from attnx._core.call import Call
 from attnx._core.device import Device
 from attnx._core.dropout import with_dropout_seeds
-from attnx.backends.triton.runtime.launch import compile_kernel, fits_on_chip
+from attnx.backends.triton.runtime.compiler import compile_kernel, fits_on_chip
 from attnx.backends.triton.runtime.plan import Launch, Tiles
 
 

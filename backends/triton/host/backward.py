@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,12 @@ from attnx.backends.triton.kernels.bias_gradients import (
     slope_gradient,
     term_gradient,
 )
+from attnx.backends.triton.kernels.parts import add_parts
 from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MIN_PART_STEPS = 8
+_PART_TILES = Tiles(queries=8, keys=256, warps=4, stages=1)  # parts by elements
 _SLOPE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
 
@@ -31,7 +33,7 @@ class RowPass(NamedTuple):
     """The inputs and outputs of a kernel over query tiles."""
 
     saved: Saved
-    forward: Outputs
+    forward: Any  # Outputs, unless the kernel needs none
     d_lse: Buffer | None
     row_sums: Buffer | None
     slopes: bool
@@ -45,7 +47,6 @@ class TermSum(NamedTuple):
     division: Division
     programs: Number
     parts: Buffer  # [parts * entries, heads, rows, columns]
-    is_whole: bool  # there is one part, in the term's own dtype
 
 
 class Backward:
@@ -55,23 +56,20 @@ class Backward:
         self.planner, self.plan = planner, planner.plan
 
     def gradients(
-        self, forward: Outputs, d_out: Buffer, d_lse: Buffer | None, wanted: frozenset[str]
+        self, forward: Outputs | None, d_out: Buffer, d_lse: Buffer | None, wanted: frozenset[str]
     ) -> dict[str, Buffer]:
         """Plan the pass. The gradients may be wider than their tensors, in dtype and in head size."""
         planner, call = self.planner, self.planner.call
         rows = call.query.shape[:3]
-        saved = Saved(planner.operand(d_out), planner.operand(planner.floats("records", *rows, 4)))
+        records = planner.operand(planner.floats("records", *rows, 4)) if self.needs_records(wanted) else None
+        saved = Saved(planner.operand(d_out), records)
         slopes, relative = "alibi_slopes" in wanted, "relative_bias" in wanted
         sums = planner.floats("row_sums", 4, *rows) if slopes or relative or call.sinks is not None else None
         found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)
         for name in ("attn_mask", "bias"):
-            if name in wanted:
+            if name in wanted and name not in found:
                 work = self.sum_term(saved, name)
-                found[name] = (
-                    work.parts
-                    if work.is_whole
-                    else self._sum(name, _sum_parts, work.parts, work.division.parts)
-                )
+                found[name] = self.finish_term(name, work.parts, work.division.parts)
         if sums is not None:
             if "sinks" in wanted:
                 found["sinks"] = self._sum("sinks", _sum_plane, sums, kernels.SINK.value, (0, 2))
@@ -80,6 +78,9 @@ class Backward:
             if relative:
                 found["relative_bias"] = self._relative_gradient(saved, sums)
         return found
+
+    def needs_records(self, wanted: frozenset[str]) -> bool:
+        return True
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
         found = {}
@@ -127,20 +128,40 @@ class Backward:
     def divide_term_sum(self, name: str, tiles: Tiles) -> TermSum:
         plan, problem, term = self.plan, self.planner.problem, getattr(self.planner.call, name)
         extents = [f"{side}.{axis}" for side in ("owned", "summed") for axis in Extents._fields]
-        *counts, parts, planes, programs = plan.compute(
-            " ".join([*extents, "parts", "planes", "term_programs"]),
+        *counts, parts, programs = plan.compute(
+            " ".join([*extents, "parts", "term_programs"]),
             _divide_term_sum,
             *(*term.shape, problem.batch, problem.heads, problem.q_rows, problem.k_rows),
             *(tiles.queries, tiles.keys, self.planner.processors),
         )
-        has_parts, has_heads, has_rows, has_columns = plan.decide(_exceed_one, parts, *term.shape[1:])
-        result = plan.allocate(
-            f"d_{name}", (planes, *term.shape[1:]), torch.float32 if has_parts else term.dtype
-        )
+        has_heads, has_rows, has_columns = plan.decide(_exceed_one, *term.shape[1:])
+        result = self.allocate_term_parts(name, parts)
         fixed_distances = has_rows and has_columns and problem.q_offsets is None
         learned = LearnedTerm(name, has_heads, has_rows, has_columns, fixed_distances)
         division = Division(Extents(*counts[:4]), Extents(*counts[4:]), parts)
-        return TermSum(learned, division, programs, result, not has_parts)
+        return TermSum(learned, division, programs, result)
+
+    def allocate_term_parts(self, name: str, parts: Number) -> Buffer:
+        """[parts * entries, heads, rows, columns]. A single part is the gradient, in the term's dtype."""
+        term = getattr(self.planner.call, name)
+        if not self.plan.decide(operator.gt, parts, 1):
+            return self.plan.allocate(f"d_{name}", term.shape, term.dtype)
+        planes = self.planner.product(f"{name}_planes", parts, term.shape[0])
+        return self.planner.floats(f"d_{name}_parts", planes, *term.shape[1:])
+
+    def finish_term(self, name: str, sums: Buffer, parts: Number) -> Buffer:
+        if not self.plan.decide(operator.gt, parts, 1):
+            return sums
+        return self.add_parts(sums, parts, self.allocate_term_parts(name, 1))
+
+    def add_parts(self, sums: Buffer, parts: Number, result: Buffer) -> Buffer:
+        """Add up the parts in `sums`, each of which lies in memory as `result` does."""
+        size, programs = self.plan.compute(
+            f"{result}.size {result}.programs", _divide_elements, *result.shape
+        )
+        constants = (_PART_TILES.queries, _PART_TILES.keys)
+        self.plan.launch(add_parts, programs, _PART_TILES, (sums, result, parts, size), constants)
+        return result
 
     def _sum(self, name: str, function: Callable[..., Tensor], *arguments: object) -> Buffer:
         return self.plan.apply(f"d_{name}", function, *arguments, dtype=torch.float32)
@@ -176,19 +197,20 @@ class Backward:
         return self._sum("relative_bias", Tensor.sum, shares, 0)
 
 
-def _sum_parts(planes: Tensor, parts: int) -> Tensor:
-    return planes.unflatten(0, (parts, -1)).sum(0)
+def _divide_elements(*shape: int) -> tuple[int, int]:
+    size = math.prod(shape)
+    return size, ceil_div(size, _PART_TILES.keys)
 
 
 def _sum_plane(row_sums: Tensor, plane: int, axes: int | tuple[int, ...]) -> Tensor:
     return row_sums[plane].sum(axes)
 
 
-def _exceed_one(first: int, second: int, third: int, fourth: int) -> tuple[bool, ...]:
-    return first > 1, second > 1, third > 1, fourth > 1
+def _exceed_one(heads: int, rows: int, columns: int) -> tuple[bool, ...]:
+    return heads > 1, rows > 1, columns > 1
 
 
-def _count_parts(programs: int, steps: int, processors: int) -> int:
+def count_parts(programs: int, steps: int, processors: int) -> int:
     """Into how many parts to cut each program's sum, so that the GPU is full."""
     return max(min(ceil_div(_PROGRAMS_PER_PROCESSOR * processors, programs), steps // _MIN_PART_STEPS), 1)
 
@@ -199,14 +221,14 @@ def _divide_term_sum(
 ) -> tuple[int, ...]:  # fmt: skip
     """Divide the sum of a term's gradient among programs.
 
-    Returns a Division's owned and summed Extents and its parts, the result's planes, and the program count.
+    Returns a Division's owned and summed Extents and its parts, and the program count.
     """
     owned = entries, heads, ceil_div(height, tile_rows), ceil_div(width, tile_keys)
     whole = batch, all_heads, ceil_div(rows, tile_rows), ceil_div(keys, tile_keys)
     summed = tuple(map(operator.floordiv, whole, owned))
     programs = math.prod(owned)
-    parts = _count_parts(programs, math.prod(summed), processors)
-    return *owned, *summed, parts, parts * entries, parts * programs
+    parts = count_parts(programs, math.prod(summed), processors)
+    return *owned, *summed, parts, parts * programs
 
 
 def _divide_band(
@@ -219,5 +241,5 @@ def _divide_band(
     """
     diagonals = 2 * radius // tile + 3
     programs = batch * heads * diagonals
-    parts = _count_parts(ceil_div(programs, 2), ceil_div(rows, tile), processors)
+    parts = count_parts(ceil_div(programs, 2), ceil_div(rows, tile), processors)
     return diagonals, parts, parts * batch * 2, parts * programs

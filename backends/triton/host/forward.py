@@ -3,15 +3,18 @@
 import operator
 from typing import NamedTuple
 
+import torch
+
 from attnx._core.spec import MOST_DECODE_QUERIES
-from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.host.planner import UNSCANNED, Planner, ceil_div
 from attnx.backends.triton.host.problem import has_ragged_keys
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
-from attnx.backends.triton.runtime.plan import Buffer, Tiles
+from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
 
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
+_PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
 _MERGE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
@@ -21,31 +24,34 @@ class Outputs(NamedTuple):
     """The buffers of a `Forward`."""
 
     out: Buffer
-    lse: Buffer
-    stats: Buffer
+    lse: Buffer | None
+    stats: Buffer | None
 
 
-def allocate_outputs(planner: Planner) -> Outputs:
+def allocate_outputs(planner: Planner, needs_stats: bool) -> Outputs:
     query = planner.call.query
     out = planner.like_heads("out", query, planner.variant.value_size)
+    if not (needs_stats or planner.plan.decide(operator.truth, planner.call.return_lse)):
+        return Outputs(out, None, None)
     return Outputs(out, planner.floats("lse", *query.shape[:3]), planner.floats("stats", 2, *query.shape[:3]))
 
 
 def as_results(planner: Planner, outputs: Outputs) -> Results:
+    if outputs.stats is None:
+        return Results(planner.operand(outputs.out), absent(torch.float32), absent(torch.float32), 0)
     return Results(planner.operand(outputs.out), outputs.lse, outputs.stats, planner.all_rows)
 
 
 def is_decoding(planner: Planner, trains: bool) -> bool:
     """Whether so few queries meet so many keys that reading those is all that counts."""
     call = planner.call
-    has_simple_mask = planner.variant.mask_layout in ("", "padding") and call.cu_seqlens_q is None
-    if trains or call.dropout_keys is not None or not has_simple_mask:
+    if trains or call.dropout_keys is not None or call.cu_seqlens_q is not None:
         return False
     return planner.plan.decide(operator.le, planner.problem.q_rows, MOST_DECODE_QUERIES)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
-    outputs = allocate_outputs(planner)
+    outputs = allocate_outputs(planner, trains)
     results = as_results(planner, outputs)
     if is_decoding(planner, trains):
         _plan_decoding(planner, results)
@@ -72,16 +78,16 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
         *(has_ragged_keys(problem), variant.value_size, planner.processors),
     )
-    count = planner.all_rows
-    sums = Operand(
-        planner.floats("sums", count, parts, variant.value_size), 0, sums_stride, variant.value_size
-    )
-    partials = Partials(
-        sums, planner.floats("peaks", count, parts), planner.floats("totals", count, parts), parts
-    )
-    arguments = (problem, order, planner.spans(tiles.queries), results, partials)
+    count, width = planner.all_rows, variant.value_size + _PEAK_AND_TOTAL
+    is_split = plan.decide(operator.gt, parts, 1)
+    sums = planner.floats("sums", count, parts, width) if is_split else absent(torch.float32)
+    partials = Partials(Operand(sums, 0, sums_stride, width), parts)
+    # A tile mixes heads and tokens, so it can use only the spans that all of them share.
+    spans = planner.spans(tiles.queries) if variant.mask_layout in ("", "padding") else UNSCANNED
+    arguments = (problem, order, spans, results, partials)
     plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
-    plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
+    if is_split:
+        plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
 
 
 def _split_keys(
@@ -97,6 +103,5 @@ def _split_keys(
 ) -> tuple[int, int, int]:
     """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
-    # Always in parts, if only one, so that a growing cache needs no second kernel.
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
-    return parts, programs * parts, parts * size
+    return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)

@@ -152,14 +152,14 @@ def _tile_queue(planner: Planner, tile: int, by_keys: bool) -> tuple[Queue, Numb
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
     return (
-        plan_own_forward(planner)
+        plan_own_forward(planner, trains)
         if _takes_forward(planner, trains)
         else portable.plan_forward(planner, trains)
     )
 
 
-def plan_own_forward(planner: Planner, shape: ForwardShape | None = None) -> Outputs:
-    call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner)
+def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
+    call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner, trains)
     shape = shape or forward_shape(variant)
     tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
     queue, programs = _tile_queue(planner, tiles.queries, False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnx._core.call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, Gradients
 from attnx._core.device import Device
 from attnx._core.structure import Structure, structure_of
+from attnx._torch.private import float32_precision
 from attnx.backends.kernel import Forward
 from attnx.backends.operands import resized_copy
 from attnx.backends.triton.host.backward import Backward
@@ -17,30 +18,56 @@ from attnx.backends.triton.host.forward import Outputs
 from attnx.backends.triton.host.planner import Planner
 from attnx.backends.triton.host.problem import as_operand, contiguous
 from attnx.backends.triton.runtime.launch import Launcher, launcher_for
-from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan
-from attnx.backends.triton.runtime.runner import PlanCache
+from attnx.backends.triton.runtime.plan import Buffer, Launch, LaunchPlan
+from attnx.backends.triton.runtime.runner import PlanCache, Run
 
-_SAVED = ("out", "lse", "stats", "d_out", "d_lse")
+_GRADIENTS = ("d_out", "d_lse")
 
 
 class Passes:
-    """Keeps and runs the plans that two functions write."""
+    """Keeps and runs the plans that two functions write.
+
+    `reads_forward` says whether the backward takes the forward's output, lse and stats.
+    """
 
     def __init__(
-        self, plan_forward: Callable[[Planner, bool], Outputs], backward: Callable[[Planner], Backward]
+        self,
+        plan_forward: Callable[[Any, bool], Outputs],
+        backward: Callable[[Planner], Backward],
+        planner: type[Planner] = Planner,
+        reads_forward: bool = True,
     ) -> None:
-        self._plan_forward, self._backward = plan_forward, backward
+        self._plan_forward, self._backward, self._planner = plan_forward, backward, planner
+        self.reads_forward = reads_forward
         self.forward_plans, self.backward_plans = (
             PlanCache(self._write_forward),
             PlanCache(self._write_backward),
         )
 
     def forward(self, call: Call, trains: bool, launcher: Launcher | None = None) -> Forward:
-        launcher = launcher or launcher_for(call.query.device)
-        if launcher.device.kind == "cpu" and _has_bfloat16(call):
+        """Run the forward. If it draws dropout's seeds, they are its one extra."""
+        if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             result = self.forward(Call._make(map(_widened, call)), trains, launcher)
             return result._replace(out=result.out.to(call.query.dtype))
-        return Forward(*self.forward_plans.run(launcher, *_inputs(call, trains)))
+        inputs = _inputs(call, trains)
+        out, lse, stats, seeds = self._bind_forward(call, trains, launcher, inputs)(*inputs[2])
+        return Forward(out, lse, stats, () if seeds is None else (seeds,))
+
+    def bind_forward(self, call: Call, trains: bool) -> Run:
+        """The function from the tensors of a call like this one to its output, lse, stats and drawn seeds."""
+        return self._bind_forward(call, trains, launcher_for(call.query.device), _inputs(call, trains))
+
+    def _bind_forward(self, call: Call, trains: bool, launcher: Launcher, inputs: tuple[Any, ...]) -> Run:
+        def backward_launches() -> list[Launch]:
+            if not trains:
+                return []
+            # In a compiled graph no tensor shows that it needs a gradient.
+            learned = [
+                name for name in DIFFERENTIABLE_FIELDS if getattr(getattr(call, name), "requires_grad", 0)
+            ]
+            return self.backward_plan(call, frozenset(learned or OPERAND_FIELDS), launcher.device).launches
+
+        return self.forward_plans.bind(launcher, *inputs, later_launches=backward_launches)
 
     def backward(
         self,
@@ -51,8 +78,7 @@ class Passes:
         wanted: frozenset[str],
         launcher: Launcher | None = None,
     ) -> Gradients:
-        launcher = launcher or launcher_for(call.query.device)
-        if launcher.device.kind == "cpu" and _has_bfloat16(call):
+        if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             wide = (
                 Call._make(map(_widened, call)),
                 forward._replace(out=_widened(forward.out)),
@@ -60,8 +86,31 @@ class Passes:
             )
             found = self.backward(*wide, d_lse, wanted, launcher)
             return Gradients(**{name: getattr(found, name).to(getattr(call, name).dtype) for name in wanted})
-        saved = (*forward[:3], d_out) if d_lse is None else (*forward[:3], d_out, d_lse)
-        return Gradients(*self.backward_plans.run_remembering(launcher, *_inputs(call, wanted, saved)))
+        run, tensors = self.bind_backward(call, forward, d_out, d_lse, wanted, launcher)
+        return Gradients(*run(*tensors))
+
+    def bind_backward(
+        self,
+        call: Call,
+        forward: Forward,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+        wanted: frozenset[str],
+        launcher: Launcher | None = None,
+    ) -> tuple[Run, tuple[Tensor, ...]]:
+        """The function that gives the fields of Gradients, and the tensors that it takes."""
+        inputs = self._backward_inputs(call, forward, d_out, d_lse, wanted)
+        return self.backward_plans.bind_remembering(
+            launcher or launcher_for(call.query.device), *inputs
+        ), inputs[2]
+
+    def _backward_inputs(
+        self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
+    ) -> tuple[Any, ...]:
+        saved = (d_out,) if d_lse is None else (d_out, d_lse)
+        if self.reads_forward:
+            return _inputs(call, wanted, (*forward[:3], *saved), (*Outputs._fields, *_GRADIENTS))
+        return _inputs(call, wanted, saved, _GRADIENTS)
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""
@@ -71,64 +120,78 @@ class Passes:
         """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
         rows = call.query.shape[:3]
         out = torch.empty(*rows, call.value.shape[3], dtype=call.query.dtype, device="meta")
-        stats = torch.empty(2, *rows, device="meta")
-        return self.backward_plans.plan(device, *_inputs(call, wanted, (out, stats[0], stats, out)))
+        lse, stats = (
+            torch.empty(*planes, *rows, dtype=torch.float32, device="meta") for planes in ((), (2,))
+        )
+        return self.backward_plans.plan(
+            device, *self._backward_inputs(call, Forward(out, lse, stats), out, None, wanted)
+        )
 
     def _write_forward(
         self, plan: LaunchPlan, device: Device, structure: Structure, precision: str, trains: bool
     ) -> None:
-        planner, _ = _begin(plan, device, structure, precision)
+        planner, _ = self._begin(plan, device, structure, precision)
         out, lse, stats = self._plan_forward(planner, trains)
-        plan.results = (_unpadded(plan, out, planner.value_size), lse, stats)
+        plan.results = (_unpadded(plan, out, planner.value_size), lse, stats, planner.drawn_seeds)
 
     def _write_backward(
         self, plan: LaunchPlan, device: Device, structure: Structure, precision: str, wanted: frozenset[str]
     ) -> None:
-        planner, (out, lse, stats, d_out, *others) = _begin(plan, device, structure, precision)
-        out, d_out = (as_operand(plan, x, planner.value_size) for x in (out, d_out))
-        d_lse = contiguous(plan, others[0]) if others else None
-        found = self._backward(planner).gradients(Outputs(out, lse, stats), d_out, d_lse, wanted)
+        planner, saved = self._begin(plan, device, structure, precision)
+        forward = None
+        if self.reads_forward:
+            out, lse, stats, *saved = saved
+            forward = Outputs(as_operand(plan, out, planner.value_size), lse, stats)
+        d_out, d_lse = (
+            as_operand(plan, saved[0], planner.value_size),
+            contiguous(plan, saved[1]) if saved[1:] else None,
+        )
+        found = self._backward(planner).gradients(forward, d_out, d_lse, wanted)
         sizes = dict(
             zip(OPERAND_FIELDS, (planner.head_size, planner.head_size, planner.value_size), strict=True)
         )
         for name in sorted(wanted):
-            dtype = getattr(planner.call, name).dtype
+            given, read = getattr(planner.given, name), getattr(planner.call, name)
             if name in sizes:
                 found[name] = _unpadded(plan, found[name], sizes[name])
-            elif found[name].dtype != dtype:
-                found[name] = plan.apply(f"d_{name}", Tensor.to, found[name], dtype, dtype=dtype)
+            elif read is not given:  # a term's rows were filled up to whole vectors
+                narrowing = found[name], 3, 0, given.shape[3]
+                found[name] = plan.apply(f"d_{name}", Tensor.narrow, *narrowing, dtype=given.dtype)
+            elif found[name].dtype != given.dtype:
+                found[name] = plan.apply(f"d_{name}", Tensor.to, found[name], given.dtype, dtype=given.dtype)
         plan.results = tuple(found[name] if name in wanted else None for name in DIFFERENTIABLE_FIELDS)
 
+    def _begin(
+        self, plan: LaunchPlan, device: Device, structure: Structure, precision: str
+    ) -> tuple[Planner, list[Any]]:
+        """The planner for the call among the plan's inputs, and the other tensors."""
+        buffers, count = [x for x in plan.inputs if isinstance(x, Buffer)], len(structure.tensor_names)
+        call = structure.join(buffers[:count], plan.inputs[len(buffers) :])
+        return self._planner(plan, call, device, precision), buffers[count:]
 
-def _inputs(call: Call, setting: Any, saved: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+
+def _inputs(
+    call: Call, setting: Any, saved: tuple[Any, ...] = (), saved_names: tuple[str, ...] = ()
+) -> tuple[Any, ...]:
     """The names, settings, tensors and numbers of a pass, as a PlanCache takes them."""
     structure = structure_of(call)
-    precision = torch.backends.cuda.matmul.fp32_precision if call.query.dtype is torch.float32 else ""
-    tensors = structure.tensors(call) + saved
-    return _names(structure, len(saved)), (structure, precision, setting), tensors, structure.others(call)
+    precision = float32_precision() if call.query.dtype is torch.float32 else ""
+    names = _names(structure, saved_names[: len(saved)])
+    return names, (structure, precision, setting), structure.tensors(call) + saved, structure.others(call)
 
 
 @functools.cache
-def _names(structure: Structure, saved: int) -> tuple[str, ...]:
-    return *structure.tensor_names, *_SAVED[:saved], *structure.others(Call._fields)
-
-
-def _begin(
-    plan: LaunchPlan, device: Device, structure: Structure, precision: str
-) -> tuple[Planner, list[Any]]:
-    """The planner for the call among the plan's inputs, and the other tensors."""
-    buffers, count = [x for x in plan.inputs if isinstance(x, Buffer)], len(structure.tensor_names)
-    call = structure.join(buffers[:count], plan.inputs[len(buffers) :])
-    return Planner(plan, call, device, precision), buffers[count:]
+def _names(structure: Structure, saved: tuple[str, ...]) -> tuple[str, ...]:
+    return *structure.tensor_names, *saved, *structure.others(Call._fields)
 
 
 def _unpadded(plan: LaunchPlan, x: Buffer, size: int) -> Buffer:
     return x if x.shape[3] == size else plan.apply(f"unpadded_{x}", resized_copy, x, size, dtype=x.dtype)
 
 
-def _has_bfloat16(call: Call) -> bool:
-    """Whether the call must be widened for Triton's interpreter, whose bfloat16 is silently wrong."""
-    return any(getattr(x, "dtype", None) is torch.bfloat16 for x in call)
+def needs_widening(call: Call, launcher: Launcher) -> bool:
+    """Whether the call has bfloat16 and runs in Triton's interpreter, where that dtype is silently wrong."""
+    return launcher.device.kind == "cpu" and any(getattr(x, "dtype", None) is torch.bfloat16 for x in call)
 
 
 def _widened(x: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnx._core.device import Device
 from attnx._core.dropout import keep_scale, keep_threshold
 from attnx._core.scalars import Window
-from attnx.backends.operands import VECTOR_BYTES
+from attnx.backends.operands import VECTOR_BYTES, without_broadcast
 from attnx.backends.triton.kernels.arguments import (
     MAX_ROW_STRIDE,
     OPEN_SIDE,
@@ -78,16 +78,46 @@ def _contiguous_as(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
 
 
-def _term(plan: LaunchPlan, x: Buffer | None, batch: Number, keys: Number) -> tuple[Term | None, str]:
+def with_aligned_rows(plan: LaunchPlan, term: Buffer) -> Buffer:
+    """A term, or a copy if only the length or the alignment of its rows keeps it from loading in vectors."""
+    strides = _term_strides(plan, term)
+    if not plan.decide(_has_ragged_rows, *strides, term.misalignment, term.shape[3]):
+        return term
+    names = " ".join([f"aligned_{term}.width", *(f"aligned_{term}.stride[{i}]" for i in range(3))])
+    width, *outer = plan.compute(names, _aligned_layout, *term.shape[1:], *strides[:2])
+    copy = plan.apply(f"aligned_{term}", _aligned_copy, term, width, dtype=term.dtype)
+    return copy._replace(shape=(*term.shape[:3], width), strides=(*outer, 1))
+
+
+def _has_ragged_rows(entry: int, head: int, row: int, column: int, misalignment: int, keys: int) -> bool:
+    # Rows that overlap may take far less memory than their copy.
+    return row >= keys and _layout_name(entry, head, row, column, misalignment, False, keys) == "rows"
+
+
+def _aligned_layout(heads: int, rows: int, keys: int, entry_stride: int, head_stride: int) -> tuple[int, ...]:
+    """The width and the outer strides of `_aligned_copy`."""
+    width = keys + -keys % TERM_VECTOR
+    plane = rows * width
+    return width, entry_stride and plane * (heads if head_stride else 1), head_stride and plane, width
+
+
+def _aligned_copy(term: Tensor, width: int) -> Tensor:
+    return _padded_copy(without_broadcast(term), width)
+
+
+def _term_strides(plan: LaunchPlan, x: Buffer) -> tuple[Number, ...]:
+    names = " ".join(f"{x}.{axis}_stride" for axis in ("batch", "head", "row", "column"))
+    return plan.compute(names, _broadcast_strides, *x.shape, *plan.strides_of(x))
+
+
+def _term(plan: LaunchPlan, x: Buffer | None, batch: Number) -> tuple[Term | None, str]:
     """A mask or a bias as the kernels take it, and the name of its layout."""
     if x is None:
         return None, ""
-    names = " ".join(f"{x}.{axis}_stride" for axis in ("batch", "head", "row", "column"))
-    entry, head, row, column = plan.compute(names, _broadcast_strides, *x.shape, *plan.strides_of(x))
+    entry, head, row, column = _term_strides(plan, x)
     is_bool = x.dtype == torch.bool
-    layout, is_grouped = plan.decide(
-        _term_layout, entry, head, row, column, x.misalignment, is_bool, keys, x.shape[0], batch
-    )
+    layout = plan.decide(_layout_name, entry, head, row, column, x.misalignment, is_bool, x.shape[3])
+    is_grouped = plan.decide(_is_grouped, x.shape[0], batch)
     group = plan.compute(f"{x}.batch_group", operator.floordiv, batch, x.shape[0]) if is_grouped else None
     fields = (
         x._replace(dtype=torch.uint8) if is_bool else x,
@@ -104,25 +134,19 @@ def _broadcast_strides(*sizes_and_strides: int) -> list[int]:
     return [sizes_and_strides[4 + i] if sizes_and_strides[i] > 1 else 0 for i in range(4)]
 
 
-def _term_layout(
-    entry: int,
-    head: int,
-    row: int,
-    column: int,
-    misalignment: int,
-    is_bool: bool,
-    keys: int,
-    entries: int,
-    batch: int,
-) -> tuple[str, bool]:
-    """The name of a term's layout, and whether groups of batch entries share it, from its strides."""
+def _layout_name(
+    entry: int, head: int, row: int, column: int, misalignment: int, is_bool: bool, keys: int
+) -> str:
+    """The name of a term's layout, from its strides."""
     if row == 0:
-        layout = "padding" if head == 0 and is_bool else "keys"
-    elif column != 1:
-        layout = "strided"
-    else:
-        layout = "rows" if misalignment or (entry | head | row | keys) % TERM_VECTOR else "aligned"
-    return layout, 1 < entries < batch
+        return "padding" if head == 0 and is_bool else "keys"
+    if column != 1:
+        return "strided"
+    return "rows" if misalignment or (entry | head | row | keys) % TERM_VECTOR else "aligned"
+
+
+def _is_grouped(entries: int, batch: int) -> bool:
+    return 1 < entries < batch
 
 
 def _extended_table(table: Tensor) -> Tensor:
@@ -159,8 +183,8 @@ def state_problem(
     (batch, heads, q_rows, _), (_, kv_heads, k_rows, _) = call.query.shape, call.key.shape
     if call.block_table is not None:
         k_rows = plan.compute("capacity", operator.mul, k_rows, call.block_table.shape[1])
-    mask, mask_layout = _term(plan, call.attn_mask, batch, k_rows)
-    bias, bias_layout = _term(plan, call.bias, batch, k_rows)
+    mask, mask_layout = _term(plan, call.attn_mask, batch)
+    bias, bias_layout = _term(plan, call.bias, batch)
     if call.cu_seqlens_q is not None:
         batch = plan.compute("sequences", operator.sub, call.cu_seqlens_q.shape[0], 1)
     group, left, right = plan.compute(

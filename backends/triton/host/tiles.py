@@ -92,11 +92,21 @@ def table_for(device: Device) -> Table:
     return next(table for patterns, table in _TABLES if device.matches(patterns))
 
 
+def _with_room_for_terms(tiles: TileSet) -> TileSet:
+    """The tiles with no cap on the forward's registers so low that a mask or a bias would spill."""
+    cap = tiles.forward.registers
+    return tiles._replace(forward=tiles.forward._replace(registers=cap and max(cap, 168)))
+
+
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)
     for kind in ("half", "float") if variant.is_half else ("float",):
         for (row_kind, largest), tiles in table.items():
             if row_kind == kind and size <= largest:
-                return tiles
+                return (
+                    _with_room_for_terms(tiles)
+                    if variant.has_bias or variant.mask_layout not in ("", "padding")
+                    else tiles
+                )
     raise AssertionError(f"no tiles for head size {size}")

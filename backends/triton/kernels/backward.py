@@ -79,6 +79,21 @@ def _records(saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, row
 
 
 @triton.jit
+def store_record(
+    saved: Saved, seq: Sequence, head: tl.tensor, first: tl.tensor, rows: tl.tensor, stats: RowStats
+) -> None:
+    record = _records(saved, seq, head, first, rows)
+    for i in tl.static_range(4):
+        tl.store(record + i, stats[i].to(tl.float32, bitcast=True), mask=first + rows < seq.q_len)
+
+
+@triton.jit
+def with_lse_gradient(delta: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """The rows' delta, less the gradient that `d_lse` points at. A row that sees nothing passes none back."""
+    return delta - tl.where(lse == -INFINITY, 0.0, tl.load(d_lse, mask=valid, other=0))
+
+
+@triton.jit
 def _load_floats(pointers: tl.tensor, valid: tl.tensor) -> tl.tensor:
     return tl.load(pointers) if valid is None else tl.load(pointers, mask=valid, other=0)
 
@@ -165,6 +180,20 @@ def store_row_sums(
 
 
 @triton.jit
+def store_sink_shares(
+    P: Problem,
+    head: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    row_sums: tl.tensor,
+    plane_stride: tl.tensor,
+    valid: tl.tensor,
+) -> None:
+    weight = tl.exp2((tl.load(P.sinks + head) - finite_peak(lse)) * LOG2_E)
+    tl.store(row_sums + SINK * plane_stride, -weight * delta, mask=valid)
+
+
+@triton.jit
 def _visit_keys(
     state: tl.tuple,
     rows_held: tl.tuple,
@@ -229,23 +258,16 @@ def query_gradients(
     delta = tl.zeros([QUERIES, 1], tl.float32)
     for i in tl.static_range(len(outputs)):
         delta += tl.sum(outputs[i].to(tl.float32) * d_out[i].to(tl.float32), 1)[:, None]
+    lse = tl.load(forward.lse + index, mask=valid, other=0)
     if d_lse is not None:
-        row_lse = tl.load(forward.lse + index, mask=valid, other=0)
-        delta -= tl.where(row_lse == -INFINITY, 0.0, tl.load(d_lse + index, mask=valid, other=0))
+        delta = with_lse_gradient(delta, lse, d_lse + index, valid)
     # An infinite sum gives the rows past the end weights of 0.
     peak = tl.load(forward.stats + index, mask=valid, other=0)
     log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
     stats = RowStats(peak, log_total, delta, dropout_keys(P, seq, head.number, first_row, rows, False, True))
-    record = _records(saved, seq, head.number, first_row, rows)
-    for i in tl.static_range(4):
-        tl.store(record + i, stats[i].to(tl.float32, bitcast=True), mask=valid)
+    store_record(saved, seq, head.number, first_row, rows, stats)
     if P.sinks is not None:
-        exponent = tl.load(P.sinks + head.number) - finite_peak(
-            tl.load(forward.lse + index, mask=valid, other=0)
-        )
-        tl.store(
-            row_sums + SINK * forward.stats_stride + index, -tl.exp2(exponent * LOG2_E) * delta, mask=valid
-        )
+        store_sink_shares(P, head.number, lse, delta, row_sums + index, forward.stats_stride, valid)
 
     if d_query is not None:
         held = queries, d_out, stats
@@ -305,6 +327,27 @@ def _visit_queries(
 
 
 @triton.jit
+def store_key_gradients(
+    P: Problem,
+    V: tl.constexpr,
+    targets: tl.tuple,
+    seq: Sequence,
+    entry: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    sums: tl.tuple,
+) -> None:
+    """Scale the sums of a tile of keys and of one of values, and store them as their gradients."""
+    rows = tl.arange(0, sums[0][0].shape[0])[:, None]
+    valid, start = first + rows < seq.k_len, seq.k_start + first
+    d_values = sums[1] if P.dropout_keys is None else scale_rows(sums[1], P.keep_scale)
+    store_rows(
+        row_pointers(targets[0], entry, head, start, rows), valid, scale_rows(sums[0], P.scale), V.head_size
+    )
+    store_rows(row_pointers(targets[1], entry, head, start, rows), valid, d_values, V.value_size)
+
+
+@triton.jit
 def key_gradients(
     P: Problem,
     order: Schedule,
@@ -344,14 +387,4 @@ def key_gradients(
                 QUERY_MAJOR,
                 edge == 1,
             )
-
-    rows = tl.arange(0, KEYS)[:, None]
-    valid, start = first_column + rows < seq.k_len, seq.k_start + first_column
-    d_values = state[1] if P.dropout_keys is None else scale_rows(state[1], P.keep_scale)
-    store_rows(
-        row_pointers(d_key, seq.entry, kv_head, start, rows),
-        valid,
-        scale_rows(state[0], P.scale),
-        V.head_size,
-    )
-    store_rows(row_pointers(d_value, seq.entry, kv_head, start, rows), valid, d_values, V.value_size)
+    store_key_gradients(P, V, (d_key, d_value), seq, seq.entry, kv_head, first_column, state)

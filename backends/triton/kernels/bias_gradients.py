@@ -24,6 +24,7 @@ from attnx.backends.triton.kernels.scores import (
     probabilities,
     row_index,
     score_gradients,
+    term_width,
     unhidden_scores,
     within_reach,
 )
@@ -187,7 +188,7 @@ def term_gradient(
         total, columns = tl.sum(total, 1)[:, None], tl.zeros([1, 1], tl.int32)
     else:
         VECTOR: tl.constexpr = V.mask_vector if TERM.name == "attn_mask" else V.bias_vector
-        width = width // VECTOR * VECTOR  # unchanged, but now known to hold whole vectors
+        width = term_width(width, VECTOR)
     rows, columns = own_tile.first_row + rows, own_tile.first_column + columns
     pointers = result + (share.plane * height + rows) * width + columns
     tl.store(pointers, total.to(result.dtype.element_ty), mask=(rows < height) & (columns < width))

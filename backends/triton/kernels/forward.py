@@ -41,9 +41,10 @@ from attnx.backends.triton.kernels.scores import (
     finite_peak,
     frame_at,
     load_head,
+    load_terms,
     row_index,
     score_unit,
-    scores_of,
+    scores_with,
 )
 
 
@@ -51,16 +52,14 @@ class Results(NamedTuple):
     out: Any
     lse: Any
     stats: Any  # [2, B, H, L]
-    stats_stride: Any
+    stats_stride: Any  # 0 if neither the lse nor the stats are wanted
 
 
 class Partials(NamedTuple):
     """Unnormalised results of programs that each took a share of the keys."""
 
-    sums: Any  # an Operand [1, B * H * L, parts, Dv]
-    peaks: Any  # [B * H * L, parts]
-    totals: Any
-    parts: Any
+    sums: Any  # an Operand [1, B * H * L, parts, Dv + 4], whose last four hold the peak and the total
+    parts: Any  # a single one goes straight to the Results
 
 
 @triton.jit
@@ -75,7 +74,7 @@ def store_softmax(
 ) -> tl.tensor:
     """Store the rows' lse and statistics, and return the factor that normalises their output."""
     factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
-    index, valid = row_index(P, seq, head, rows), rows < seq.q_len
+    index, valid = row_index(P, seq, head, rows), (rows < seq.q_len) & (results.stats_stride != 0)
     tl.store(results.lse + index, lse, mask=valid)
     tl.store(results.stats + index, peak, mask=valid)
     tl.store(results.stats + results.stats_stride + index, log_total, mask=valid)
@@ -83,7 +82,7 @@ def store_softmax(
 
 
 @triton.jit
-def _store_results(
+def store_results(
     P: Problem,
     V: tl.constexpr,
     results: Results,
@@ -92,6 +91,7 @@ def _store_results(
     rows: tl.tensor,
     state: tl.tuple,
 ) -> None:
+    """Finish some rows from their sums, peaks and totals."""
     factor = store_softmax(P, V, results, seq, head, rows, (state[1][:, None], state[2][:, None]))
     pointers = row_pointers(results.out, seq.entry, head, seq.q_start + rows, 0)
     store_rows(pointers, rows < seq.q_len, scale_rows(state[0], factor), V.value_size)
@@ -119,7 +119,8 @@ def _visit_keys(
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
-        scores = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)[0]
+        terms = load_terms(P, V, seq, head, tile, EDGE)
+        scores = scores_with(terms, row_products(queries, keys, V), P, V, seq, head, tile, EDGE)[0]
         new_frame = frame_at(P, V, tl.maximum(frame.peak, tl.max(scores, 1)))
         weights, decay = tl.exp2(exponents(scores, new_frame)), decay_between(frame, new_frame)
         frame, total = new_frame, total * decay + tl.sum(weights, 1)
@@ -175,13 +176,13 @@ def attend(
     surplus = tl.exp2(-state[1].excess)
     result = scale_rows(state[0], surplus[:, None]), state[1].peak, state[2] * surplus
 
-    if partials is None:
-        _store_results(P, V, results, seq, head.number, first_row + rows, result)
+    if partials is None or partials.parts == 1:
+        store_results(P, V, results, seq, head.number, first_row + rows, result)
     else:
-        index = row_index(P, seq, head.number, first_row + rows)
-        tl.store(partials.peaks + index * partials.parts + part, result[1][:, None], mask=valid)
-        tl.store(partials.totals + index * partials.parts + part, result[2][:, None], mask=valid)
-        store_rows(_partial_sums(partials.sums, index, part), valid, result[0], V.value_size)
+        pointers = _partial_sums(partials.sums, row_index(P, seq, head.number, first_row + rows), part)
+        store_rows(pointers, valid, result[0], V.value_size)
+        tl.store(pointers + V.value_size, result[1][:, None], mask=valid)
+        tl.store(pointers + V.value_size + 1, result[2][:, None], mask=valid)
 
 
 @triton.jit
@@ -198,14 +199,14 @@ def merge_partials(
     row, head = index % P.q_rows, index // P.q_rows % P.heads
     seq = find_sequence(P, index // (P.q_rows * P.heads), False)
     index, parts = index.to(tl.int64), tl.arange(0, PARTS)[:, None]
-    valid = parts < partials.parts
-    peaks = tl.load(partials.peaks + index * partials.parts + parts, mask=valid, other=-INFINITY)
-    totals = tl.load(partials.totals + index * partials.parts + parts, mask=valid, other=0)
+    valid, pointers = parts < partials.parts, _partial_sums(partials.sums, index, parts)
+    peaks = tl.load(pointers + V.value_size, mask=valid, other=-INFINITY)
+    totals = tl.load(pointers + V.value_size + 1, mask=valid, other=0)
     peak = tl.max(peaks, 0)
     weights = tl.exp2((peaks - finite_peak(peak)[None, :]) * (score_unit(P, V) * LOG2_E))
-    shares = scale_rows(load_rows(_partial_sums(partials.sums, index, parts), valid, V, True), weights)
+    shares = scale_rows(load_rows(pointers, valid, V, True), weights)
     sums = (tl.sum(shares[0], 0)[None, :],)
     if len(shares) == 2:
         sums = (sums[0], tl.sum(shares[1], 0)[None, :])
     state = sums, peak, tl.sum(totals * weights, 0)
-    _store_results(P, V, results, seq, head, row + tl.zeros([1, 1], tl.int32), state)
+    store_results(P, V, results, seq, head, row + tl.zeros([1, 1], tl.int32), state)

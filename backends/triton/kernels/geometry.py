@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from attnx._core.scalars import MAX_OFFSET
-from attnx.backends.triton.kernels.arguments import Problem, Term
+from attnx.backends.triton.kernels.arguments import OPEN_SIDE, Problem, Term
 
 _MAX_OFFSET = tl.constexpr(MAX_OFFSET)
+_OPEN_SIDE = tl.constexpr(OPEN_SIDE)
 
 
 class Schedule(NamedTuple):
@@ -28,6 +29,7 @@ class Spans(NamedTuple):
     batch_stride: Any
     head_stride: Any
     tile_stride: Any
+    are_found: Any  # 0 if the mask has not been scanned, and `pointer` points at nothing
 
 
 class Sequence(NamedTuple):
@@ -149,7 +151,15 @@ def term_entry(term: Term, seq: Sequence) -> tl.tensor:
 def load_span(P: Problem, spans: Spans, seq: Sequence, head: tl.tensor, tile: tl.tensor) -> tl.tuple:
     entry = term_entry(P.mask, seq)
     span = spans.pointer + entry * spans.batch_stride + head * spans.head_stride + tile * spans.tile_stride
-    return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    # Unscanned, any tile may show something, and only a float mask is sure to need no hiding.
+    all_end = _OPEN_SIDE if P.mask.pointer.dtype.element_ty.is_floating() else 0
+    found = spans.are_found != 0
+    return (
+        tl.load(span, mask=found, other=0),
+        tl.load(span + 1, mask=found, other=_OPEN_SIDE),
+        tl.load(span + 2, mask=found, other=0),
+        tl.load(span + 3, mask=found, other=all_end),
+    )
 
 
 @triton.jit

@@ -115,6 +115,12 @@ def distances(seq: Sequence, tile: Tile, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def term_width(keys: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The length of a term's rows. Those of an aligned one hold whole vectors, if need be with zeros."""
+    return (keys + (VECTOR - 1)) // VECTOR * VECTOR
+
+
+@triton.jit
 def load_term(
     term: Term, VECTOR: tl.constexpr, seq: Sequence, head: tl.tensor, tile: Tile, EDGE: tl.constexpr
 ) -> tl.tensor:
@@ -133,9 +139,7 @@ def load_term(
             start += rows.to(tl.int64) * term.row_stride
     pointers = start + (columns if term.column_stride is None else columns.to(tl.int64) * step)
     if EDGE:
-        # Rounding changes nothing for an aligned term, but shows the compiler that vectors stay whole.
-        length = seq.k_len // VECTOR * VECTOR
-        values = tl.load(pointers, mask=columns < length - tile.first_column, other=0)
+        values = tl.load(pointers, mask=columns < term_width(seq.k_len, VECTOR) - tile.first_column, other=0)
     else:
         values = tl.load(pointers)
     return values
@@ -235,6 +239,34 @@ def _hide(scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: H
 
 
 @triton.jit
+def _scores(
+    bias: tl.tensor,
+    mask: tl.tensor,
+    product: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    capped = product if P.softcap is None else _tanh(product * (P.scale / P.softcap), V)
+    scores = capped
+    if V.natural_units:
+        added = bias.to(tl.float32) if V.has_bias else 0.0
+        if P.relative_bias is not None:
+            relative = _relative_bias(P, V, seq, head, tile, EDGE)
+            added = added + relative if V.has_bias else relative
+        # Fused by hand, so that every kernel rounds a score alike.
+        scores = tl.fma(capped, P.scale if P.softcap is None else P.softcap, added)
+    if P.slopes is not None:
+        scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
+    if V.has_float_mask:
+        scores += mask.to(tl.float32)
+    return scores, capped
+
+
+@triton.jit
 def unhidden_scores(
     product: tl.tensor,
     P: Problem,
@@ -250,24 +282,12 @@ def unhidden_scores(
 
     A caller that already holds this tile of a term passes it in, with its name: "bias" or "attn_mask".
     """
-    capped = product if P.softcap is None else _tanh(product * (P.scale / P.softcap), V)
-    scores = capped
-    if V.natural_units:
-        added = 0.0
-        if V.has_bias:
-            dense = held if HELD == "bias" else load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
-            added = dense.to(tl.float32)
-        if P.relative_bias is not None:
-            relative = _relative_bias(P, V, seq, head, tile, EDGE)
-            added = added + relative if V.has_bias else relative
-        # Fused by hand, so that every kernel rounds a score alike.
-        scores = tl.fma(capped, P.scale if P.softcap is None else P.softcap, added)
-    if P.slopes is not None:
-        scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
+    bias, mask = 0.0, 0.0
+    if V.has_bias:
+        bias = held if HELD == "bias" else load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
     if V.has_float_mask:
         mask = held if HELD == "attn_mask" else load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
-        scores += mask.to(tl.float32)
-    return scores, capped
+    return _scores(bias, mask, product, P, V, seq, head, tile, EDGE)
 
 
 @triton.jit
@@ -285,6 +305,43 @@ def scores_of(
     """The results of `unhidden_scores`, with a score of -inf where a key is hidden."""
     scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, held, HELD)
     return _hide(scores, P, V, seq, head, tile) if EDGE else scores, capped
+
+
+@triton.jit
+def load_terms(
+    P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
+) -> tl.tuple:
+    """A tile of the bias and one of the mask, for `scores_with`. One that is not needed is a placeholder.
+
+    Load them before the product. Triton lays out a row's maximum like the last of the tiles that it comes
+    from, and for any layout but the product's it computes the whole softmax twice.
+    """
+    bias, mask = 0.0, 0.0
+    if V.has_bias:
+        bias = load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
+    if V.has_float_mask or (V.has_bool_mask and EDGE):
+        mask = load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
+    return bias, mask
+
+
+@triton.jit
+def scores_with(
+    terms: tl.tuple,
+    product: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """`scores_of` for a tile whose terms have been loaded."""
+    scores, capped = _scores(terms[0], terms[1], product, P, V, seq, head, tile, EDGE)
+    if EDGE:
+        scores = tl.where(within_reach(P, seq, tile), scores, -INFINITY)
+        if V.has_bool_mask:
+            scores = tl.where(terms[1] != 0, scores, -INFINITY)
+    return scores, capped
 
 
 @triton.jit

@@ -51,6 +51,14 @@ class Buffer(NamedTuple):
         return self.tensor.name
 
 
+NOWHERE = Slot("nowhere", -1)
+
+
+def absent(dtype: torch.dtype) -> Buffer:
+    """A pointer that a kernel will not follow. Unlike None, it needs no other variant of that kernel."""
+    return Buffer(NOWHERE, dtype, ())
+
+
 class Descriptor(NamedTuple):
     """A tensor as TMA reads and writes it, a block at a time. `buffer` has its strides spelled out."""
 
@@ -114,9 +122,13 @@ class Launch(NamedTuple):
         return "\n    ".join(lines + [f"{name} = {x!r}" for name, x in values if x is not None])
 
 
+def is_record(x: object) -> bool:
+    return isinstance(x, tuple) and hasattr(x, "_fields")
+
+
 def slot_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Any]:
-    """The values of a plan's first slots: the inputs, then each tensor's shape, strides and misalignment."""
-    values = [*tensors, *numbers]
+    """The values of the slots after a plan's tensors: its numbers, then each tensor's layout."""
+    values = [*numbers]
     for x in tensors:
         values += x.shape
         values += x.stride()
@@ -138,7 +150,7 @@ class LaunchPlan:
         self.results: tuple[Buffer | None, ...] = ()
         self._known: dict[tuple[Any, ...], Any] = {}
 
-        examples = iter(slot_values(tensors, numbers)[len(tensors) :])
+        examples = iter(slot_values(tensors, numbers))
         places = [self._slot(name) for name in names[: len(tensors)]]
         given = [self._slot(name, next(examples)) for name in names[len(tensors) :]]
         self.inputs: list[Any] = []
@@ -201,6 +213,12 @@ class LaunchPlan:
         slot = self._slot(name)
         self.steps.append(Step(function, arguments, slot))
         return Buffer(slot, dtype, tuple(shape))
+
+    def ask(self, names: str, function: Callable[..., tuple[int, ...]], *arguments: Any) -> tuple[Slot, ...]:
+        """The slots for the integers that a function gives anew in each run."""
+        slots = tuple(self._slot(name) for name in names.split())
+        self.steps.append(Step(function, arguments, slots))
+        return slots
 
     def launch(
         self,

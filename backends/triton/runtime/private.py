@@ -68,6 +68,17 @@ def _digest_of_kernel_files() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
+def build_driver() -> Any:
+    """Triton's driver for the GPU, whose C part is compiled on first use."""
+    return triton.runtime.driver.active
+
+
+def build_launcher(compiled: Any) -> None:
+    """Compile the C function that will launch this kernel into Triton's cache, without touching the GPU."""
+    if (make := getattr(build_driver(), "launcher_cls", None)) is not None:
+        make(compiled.src, compiled.metadata)
+
+
 def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
     """The function behind `compiled[grid]`, and its arguments between the stream and the kernel's own.
 

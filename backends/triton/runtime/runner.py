@@ -1,6 +1,5 @@
-"""Runs launch plans, and keeps the plans of a pass so that each is written once."""
+"""Turns launch plans into Python functions, and keeps those of a pass so that each is written once."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,129 +7,111 @@ from typing import Any
 from torch import Tensor
 
 from attnx._core.cache import BoundedCache
-from attnx._core.structure import Picker, picker
 from attnx.backends.operands import VECTOR_BYTES
 from attnx.backends.triton.runtime import private
-from attnx.backends.triton.runtime.launch import Launcher, is_record
+from attnx.backends.triton.runtime.launch import Launcher
 from attnx.backends.triton.runtime.plan import (
+    NOWHERE,
     Allocation,
     Buffer,
     Descriptor,
     Launch,
     LaunchPlan,
     Slot,
-    as_tuple,
+    Step,
+    is_record,
     slot_values,
 )
 
-# `values[target] = function(*pick(values))`. Without a function, the picked tuple itself is the value.
-_Instruction = tuple[Callable[..., Any] | None, Picker, int | slice]
-_ANY = object()
+# Takes a plan's input tensors, and gives its results.
+Run = Callable[..., tuple[Any, ...]]
+# Takes their `slot_values`, and gives the Run for tensors like them, or None if a condition fails.
+Binder = Callable[..., Run | None]
+
 _dtype_and_rank = operator.attrgetter("dtype", "ndim")
 
 
-class Runner:
-    """A plan with its kernels loaded. A run works on one list of values, in which each slot has a place."""
+class _Writer:
+    """Writes a plan as straight-line Python, which takes a third of the time of a loop over its steps.
+
+    The text holds only numbered names and integers. Everything else is a global of the function.
+    """
 
     def __init__(self, plan: LaunchPlan, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._blank: list[Any] = [None] * len(plan.slots)
-        self._steps: list[_Instruction] = []
-        self._places: dict[Hashable, int] = {}
-        self._numbers: list[tuple[Callable[..., Any] | None, Picker, int | slice, object]] = []
-        for x in plan.numbers:
-            expected = _expected(x.results, x.is_condition)
-            self._numbers.append((x.function, self._picker(x.arguments), _target(x.results), expected))
-        direct_allocations: dict[int, _Instruction] = {}
+        self._plan, self._launcher = plan, launcher
+        self._globals: dict[str, Any] = {"allocator": launcher.allocator}
+        self._steps = ["allocate = allocator(slot0)"]
+        self._made: dict[Hashable, str] = {}
+
+    def binder(self) -> Binder:
+        plan = self._plan
+        numbers = [self._call(step) for step in plan.numbers]
         for step in plan.steps:
-            if isinstance(step, Launch):
-                pick = self._picker((step.programs, *step.arguments), for_kernel=True)
-                self._steps.append((launcher.load(step), pick, self._new_place()))
-            elif isinstance(step, Allocation):
-                (slot, dtype, shape, *_), strides = step.buffer, step.strides
-                pick = self._picker((shape, strides, dtype))
-                direct_allocations[len(self._steps)] = launcher.allocate_directly, pick, slot.index
-                allocate = functools.partial(Tensor.new_empty_strided, dtype=dtype)
-                self._steps.append((allocate, self._picker((plan.inputs[0], shape, strides)), slot.index))
-            else:
-                self._steps.append((step.function, self._picker(step.arguments), _target(step.results)))
-        self._results = self._picker(plan.results)
-        self._direct_steps = [direct_allocations.get(i, step) for i, step in enumerate(self._steps)]
-        del self._blank[: plan.input_count], self._places
+            self._steps.append(self._step(step))
+        self._steps.append(f"return {self._value(plan.results)}")
+        tensors = sum(isinstance(x, Buffer) for x in plan.inputs)
+        lines = [
+            f"def bind({self._list(plan.slots[tensors : plan.input_count])}):",
+            *(f"    {line}" for line in numbers),
+            f"    def run({self._list(plan.slots[:tensors])}):",
+            *(f"        {line}" for line in self._steps),
+            "    return run",
+        ]
+        exec(compile("\n".join(lines), "<attnx launch plan>", "exec"), self._globals)
+        return self._globals["bind"]
 
-    def work_out(self, inputs: list[Any]) -> list[Any] | None:
-        """The values of a run, with all that follows from `slot_values`. None if a condition fails."""
-        values = inputs + self._blank
-        for compute, pick, target, expected in self._numbers:
-            if compute is None:
-                values[target] = pick(values)
-            elif expected is _ANY:
-                values[target] = compute(*pick(values))
-            elif compute(*pick(values)) != expected:
-                return None
-        return values
+    def _step(self, step: Step | Allocation | Launch) -> str:
+        if isinstance(step, Launch):
+            arguments = self._list((step.programs, *step.arguments), for_kernel=True)
+            return f"{self._global(self._launcher.load(step))}({arguments})"
+        if isinstance(step, Allocation):
+            x = step.buffer
+            return f"{self._value(x)} = allocate({self._list((x.shape, step.strides, x.dtype))})"
+        return self._call(step)
 
-    def run(self, values: list[Any]) -> tuple[Any, ...]:
-        """Allocate and launch, and give the plan's results."""
-        is_direct = self._launcher.may_allocate_directly(values[0])
-        for function, pick, target in self._direct_steps if is_direct else self._steps:
-            values[target] = pick(values) if function is None else function(*pick(values))
-        return self._results(values)
+    def _call(self, step: Step) -> str:
+        call = f"{self._global(step.function)}({self._list(step.arguments)})"
+        if step.is_condition and isinstance(step.results, Slot):
+            return f"if {call} != {self._global(step.results.example)}: return None"
+        return f"{self._value(step.results)} = {call}"
 
-    def _new_place(self, constant: Any = None) -> int:
-        self._blank.append(constant)
-        return len(self._blank) - 1
+    def _global(self, x: Any) -> str:
+        self._globals[name := f"constant{len(self._globals)}"] = x
+        return name
 
-    def _picker(self, items: Sequence[Any], for_kernel: bool = False) -> Picker:
-        return picker([self._place(x, for_kernel) for x in items])
+    def _list(self, items: Sequence[Any], for_kernel: bool = False) -> str:
+        return "".join(f"{self._value(x, for_kernel)}, " for x in items)
 
-    def _place(self, x: Any, for_kernel: bool) -> int:
-        """Where the value of `x` will lie, after any instructions that this adds to make it."""
+    def _value(self, x: Any, for_kernel: bool = False) -> str:
+        """The expression for `x`, after any lines that this adds to make it."""
         if isinstance(x, Slot):
-            return x.index
+            return f"slot{x.index}"
         if isinstance(x, Buffer):
-            return self._pointer(x) if for_kernel else x.tensor.index
+            return self._pointer(x) if for_kernel else self._value(x.tensor)
         if isinstance(x, Descriptor):
-            maker = private.descriptor_maker(x.block, x.swizzle, x.buffer.dtype)
-            return self._made(maker, (x.buffer, x.buffer.shape, x.buffer.strides))
+            maker = self._global(private.descriptor_maker(x.block, x.swizzle, x.buffer.dtype))
+            return f"{maker}({self._list((x.buffer, x.buffer.shape, x.buffer.strides))})"
+        if x is None or type(x) is int:
+            return str(x)
         if not isinstance(x, tuple) or not any(isinstance(item, Slot | tuple) for item in x):
-            return self._new_place(x)
-        if is_record(x) and not self._launcher.takes_addresses:
-            return self._made(type(x), x, for_kernel)
-        return self._made(None if len(x) > 1 else as_tuple, x, for_kernel)  # one item is picked as a list
+            return self._global(x)
+        # A GPU's launcher takes a record as a plain tuple.
+        record = self._global(type(x)) if is_record(x) and not self._launcher.takes_addresses else ""
+        items = f"({self._list(x, for_kernel)})"
+        return self._once(items, record + items) if for_kernel else record + items
 
-    def _pointer(self, x: Buffer) -> int:
-        key = x.tensor.index, x.dtype
-        if key not in self._places:
-            self._places[key] = self._new_place()
-            self._steps.append((self._launcher.pointer_to(x.dtype), picker(key[:1]), self._places[key]))
-        return self._places[key]
+    def _pointer(self, x: Buffer) -> str:
+        if x.tensor is NOWHERE:
+            return self._global(self._launcher.null_pointer(x.dtype))
+        pointer_to = self._global(self._launcher.pointer_to(x.dtype))
+        return self._once((x.tensor.index, x.dtype), f"{pointer_to}({self._value(x)})")
 
-    def _made(
-        self, function: Callable[..., Any] | None, items: Sequence[Any], for_kernel: bool = False
-    ) -> int:
-        """The place of `function(*items)`, which is computed once however many launches take it."""
-        key = function, for_kernel, *map(id, items)
-        if key not in self._places:
-            pick = self._picker(items, for_kernel)
-            self._places[key] = self._new_place()
-            if _are_numbers(items):
-                self._numbers.append((function, pick, self._places[key], _ANY))
-            else:
-                self._steps.append((function, pick, self._places[key]))
-        return self._places[key]
-
-
-def _are_numbers(items: Sequence[Any]) -> bool:
-    return not any(isinstance(x, Buffer) or (isinstance(x, tuple) and not _are_numbers(x)) for x in items)
-
-
-def _target(results: Slot | tuple[Slot, ...]) -> int | slice:
-    return results.index if isinstance(results, Slot) else slice(results[0].index, results[-1].index + 1)
-
-
-def _expected(results: Any, is_condition: bool) -> object:
-    return results.example if is_condition else _ANY
+    def _once(self, key: Hashable, expression: str) -> str:
+        """A name for the expression's value, which is computed once however many launches take it."""
+        if key not in self._made:
+            self._made[key] = f"made{len(self._made)}"
+            self._steps.append(f"{self._made[key]} = {expression}")
+        return self._made[key]
 
 
 class PlanCache:
@@ -139,8 +120,8 @@ class PlanCache:
     def __init__(self, write: Callable[..., None]) -> None:
         self._write = write
         # A key has a plan for each outcome of its conditions, and no condition is on an exact length.
-        self.runners: BoundedCache[Hashable, list[Runner]] = BoundedCache(1024)
-        self.by_sizes: BoundedCache[Hashable, tuple[Runner, list[Any]]] = BoundedCache(256)
+        self.binders: BoundedCache[Hashable, list[Binder]] = BoundedCache(1024)
+        self.by_sizes: BoundedCache[Hashable, Run] = BoundedCache(256)
 
     def plan(
         self,
@@ -155,48 +136,43 @@ class PlanCache:
         self._write(plan, device, *settings)
         return plan
 
-    def run(
+    def bind(
         self,
         launcher: Launcher,
         names: Sequence[str],
         settings: tuple[Hashable, ...],
         tensors: Sequence[Tensor],
         numbers: Sequence[Any] = (),
-    ) -> tuple[Any, ...]:
-        """Run the pass. The `settings` must tell apart inputs whose `numbers` differ in type."""
-        runner, values = self._find(launcher, names, settings, tensors, numbers)
-        return runner.run(values)
+        *,
+        later_launches: Callable[[], list[Launch]] = list,
+    ) -> Run:
+        """The pass for tensors with the dtypes, sizes, strides and alignment of these.
 
-    def run_remembering(
+        The `settings` must tell apart inputs whose `numbers` differ in type. If kernels have to be compiled,
+        those of the `later_launches` are compiled beside them.
+        """
+        key, values = (launcher, settings, *map(_dtype_and_rank, tensors)), slot_values(tensors, numbers)
+        binders = self.binders.get(key) or self.binders.keep(key, [])
+        for binder in binders:
+            if (run := binder(*values)) is not None:
+                return run
+        plan = self.plan(launcher.device, names, settings, tensors, numbers)
+        if launcher.start_compiling(plan.launches):
+            launcher.start_compiling(later_launches())
+        binders.insert(0, binder := _Writer(plan, launcher).binder())
+        return binder(*values)  # type: ignore[return-value]
+
+    def bind_remembering(
         self,
         launcher: Launcher,
         names: Sequence[str],
         settings: tuple[Hashable, ...],
         tensors: Sequence[Tensor],
         numbers: tuple[Hashable, ...] = (),
-    ) -> tuple[Any, ...]:
-        """Like `run`, but keep the numbers for later inputs of the same sizes, which pays in a long plan."""
+    ) -> Run:
+        """Like `bind`, but keep the result for later inputs of the same sizes, which pays in a long plan."""
         layouts = [(x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES) for x in tensors]
         key = launcher, settings, numbers, *layouts
-        if (known := self.by_sizes.get(key)) is None:
-            runner, values = self._find(launcher, names, settings, tensors, numbers)
-            known = self.by_sizes.keep(key, (runner, values[len(tensors) :]))
-        return known[0].run([*tensors, *known[1]])
-
-    def _find(
-        self,
-        launcher: Launcher,
-        names: Sequence[str],
-        settings: tuple[Hashable, ...],
-        tensors: Sequence[Tensor],
-        numbers: Sequence[Any],
-    ) -> tuple[Runner, list[Any]]:
-        """A runner whose conditions these inputs meet, and the values of its run."""
-        key, inputs = (launcher, settings, *map(_dtype_and_rank, tensors)), slot_values(tensors, numbers)
-        runners = self.runners.get(key) or self.runners.keep(key, [])
-        for runner in runners:
-            if (values := runner.work_out(inputs)) is not None:
-                return runner, values
-        runner = Runner(self.plan(launcher.device, names, settings, tensors, numbers), launcher)
-        runners.insert(0, runner)
-        return runner, runner.work_out(inputs)  # type: ignore[return-value]
+        return self.by_sizes.get(key) or self.by_sizes.keep(
+            key, self.bind(launcher, names, settings, tensors, numbers)
+        )

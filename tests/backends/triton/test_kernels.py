@@ -19,7 +19,7 @@ from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.host.tiles import table_for
-from attnx.backends.triton.runtime import launch
+from attnx.backends.triton.runtime import compiler, launch
 from benchmarks.resources import ARCHITECTURES, rows_of
 from tests.conformance.support import OWN_KERNELS
 
@@ -142,8 +142,8 @@ def test_a_new_length_compiles_nothing(backend, monkeypatch):
 
     for length in (100, 4000):  # short and long calls may use different kernels
         step(2, length, length)
-    compiled, compile_kernel = [], launch.compile_kernel
-    monkeypatch.setattr(launch, "compile_kernel", lambda *x: compiled.append(x[0]) or compile_kernel(*x))
+    compiled, compile_kernel = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *x: compiled.append(x[0]) or compile_kernel(*x))
     for batch, queries, keys in ((1, 1, 1), (3, 16, 77), (2, 128, 128), (16, 1001, 17), (1, 5000, 5000)):
         step(batch, queries, keys, is_causal=queries == keys, window=(keys // 2, None))
     assert compiled == []

@@ -34,14 +34,15 @@ H100 = replace(find_device("sm_90"), processors=132)
 class Listener(Launcher):
     """Stands in for an H100, and keeps what it is asked to launch."""
 
-    allocate_directly = torch._C._dynamo.guards._empty_strided_cpu
-
     def __init__(self, is_direct=True):
         super().__init__(H100)
         self.loaded, self.launched, self.is_direct = [], [], is_direct
 
-    def may_allocate_directly(self, like):
-        return self.is_direct
+    def allocator(self, like):
+        return torch._C._dynamo.guards._empty_strided_cpu if self.is_direct else super().allocator(like)
+
+    def start_compiling(self, launches):
+        return False
 
     def load(self, launch):
         self.loaded.append(launch)
@@ -67,7 +68,7 @@ def test_a_gpus_launch_gets_the_addresses_and_sizes_of_each_run():
     plans, listener = PlanCache(write), Listener()
     for rows, factor in ((2, 1), (4, 3), (9, 2), (3, 5), (5, 1)):
         x = torch.empty(rows, rows + 1)
-        (scratch,) = plans.run(listener, ("x", "factor"), (), [x], [factor])
+        (scratch,) = plans.bind(listener, ("x", "factor"), (), [x], [factor])(x)
         operand = (x.data_ptr(), 0, 0, rows + 1)
         assert listener.launched[-1] == (
             "kernel",
@@ -156,7 +157,7 @@ def test_remembered_numbers_serve_only_inputs_of_the_same_layout_and_numbers():
     inputs = [(store[:4], 2), (store[:5], 2), (store[:4], 3), (store[:8:2], 2), (store[1:5], 2)]
     moved = [(x.as_strided(x.shape, x.stride(), x.storage_offset() + 16), factor) for x, factor in inputs]
     for x, factor in inputs + moved:
-        plans.run_remembering(listener, ("x", "factor"), (), [x], (factor,))
+        plans.bind_remembering(listener, ("x", "factor"), (), [x], (factor,))(x)
         assert listener.launched[-1][2:] == (len(x) * factor, x.data_ptr(), x.stride(0), x.data_ptr() % 16)
     assert len(products) == 1 + len(inputs)  # the first is for writing the plan
 
@@ -164,12 +165,13 @@ def test_remembered_numbers_serve_only_inputs_of_the_same_layout_and_numbers():
 @pytest.mark.gpu
 def test_a_pass_allocates_directly_only_where_nothing_could_tell():
     launcher, x = launcher_for(torch.empty(1, device="cuda").device), torch.empty(1, device="cuda")
-    assert launcher.may_allocate_directly(x)
-    assert not launcher.may_allocate_directly(x.as_subclass(type("Subclass", (torch.Tensor,), {})))
+    direct = torch._C._dynamo.guards._empty_strided_cuda
+    assert launcher.allocator(x) is direct
+    assert launcher.allocator(x.as_subclass(type("Subclass", (torch.Tensor,), {}))) is not direct
     with FlopCounterMode(display=False):
-        assert not launcher.may_allocate_directly(x)
+        assert launcher.allocator(x) is not direct
     with torch.inference_mode():
-        made = launcher.allocate_directly((2, 3), (1, 2), torch.int32)
+        made = direct((2, 3), (1, 2), torch.int32)
     assert (made.shape, made.stride(), made.dtype, made.device) == ((2, 3), (1, 2), torch.int32, x.device)
     assert made.is_inference()
 
@@ -202,7 +204,7 @@ def operands(length=20):
 def test_a_plan_that_was_written_for_self_attention_takes_three_tensors(backend):
     query, key, value = operands()
     expected = attnx.scaled_dot_product_attention(query, key, value, backend=backend)
-    registry.backends()[backend].passes.forward_plans.runners.clear()
+    registry.backends()[backend].passes.forward_plans.binders.clear()
     attnx.scaled_dot_product_attention(value, value, value, backend=backend)
     assert torch.equal(attnx.scaled_dot_product_attention(query, key, value, backend=backend), expected)
 

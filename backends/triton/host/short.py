@@ -1,0 +1,122 @@
+"""Plans the kernels for calls whose keys fit in one tile."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from attnx._core.dropout import reserve_draw
+from attnx.backends.triton.host import short_tiles
+from attnx.backends.triton.host.backward import Backward, RowPass, count_parts
+from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results
+from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.kernels.seeds import Draw
+from attnx.backends.triton.kernels.short import Duties, Loop, Targets, short_attend, short_gradients
+from attnx.backends.triton.runtime.plan import Buffer, Number
+
+_TERMS = ("bias", "attn_mask")
+_ALREADY_DRAWN = Draw(0, -1)
+
+
+class ShortPlanner(Planner):
+    """A planner that launches nothing before the main kernel."""
+
+    draw = _ALREADY_DRAWN
+
+    def draw_seeds(self) -> Buffer:
+        seeds = self.plan.allocate("dropout_keys", self.seeds_shape(), torch.int32)
+        self.draw = Draw(*self.plan.ask(" ".join(Draw._fields), reserve_draw, seeds, self.device))
+        return seeds
+
+    def as_term(self, term: Buffer | None) -> Buffer | None:
+        return term
+
+
+def _choose(planner: Planner, chooser: Callable[..., Any], *lengths: Number) -> Any:
+    variant = planner.variant
+    room = short_tiles.room_on(planner.device, variant.is_half)
+    return planner.plan.decide(chooser, room, *lengths, max(variant.head_size, variant.value_size))
+
+
+def plan_forward(planner: ShortPlanner, trains: bool) -> Outputs:
+    problem, outputs = planner.problem, allocate_outputs(planner, False)
+    tiles = _choose(planner, short_tiles.forward_tiles, problem.q_rows, problem.k_rows)
+    count = planner.plan.compute("tiles", ceil_div, problem.q_rows, tiles.queries)
+    programs = planner.product("programs", count, problem.batch, problem.heads)
+    arguments = (
+        problem,
+        as_results(planner, outputs),
+        None if problem.dropout_keys is None else planner.draw,
+    )
+    planner.plan.launch(
+        short_attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys)
+    )
+    return outputs
+
+
+class ShortBackward(Backward):
+    """One kernel for query, key, value and the usual learned term. Other terms keep their own kernels."""
+
+    def __init__(self, planner: Planner) -> None:
+        super().__init__(planner)
+        problem, self._whole = planner.problem, None
+        if self.plan.decide(operator.eq, problem.group, 1):
+            self._whole = _choose(planner, short_tiles.whole_tiles, problem.q_rows, problem.k_rows)
+
+    def needs_records(self, wanted: frozenset[str]) -> bool:
+        return bool(wanted & {*_TERMS, "relative_bias"} - {self._own_term(wanted)})
+
+    def _own_term(self, wanted: frozenset[str]) -> str | None:
+        """A learned term that only batch entries share, so that a loop over those sums its gradient."""
+        call, problem = self.planner.call, self.planner.problem
+        for name in _TERMS:
+            if name in wanted and self._whole is not None:
+                scores = problem.heads, problem.q_rows, problem.k_rows
+                if self.plan.decide(_are_alike, *getattr(call, name).shape[1:], *scores):
+                    return name
+        return None
+
+    def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
+        planner, problem, term = self.planner, self.planner.problem, self._own_term(wanted)
+        tiles = self._whole or _choose(planner, short_tiles.looping_tiles, problem.k_rows)
+        owners, steps, kind = problem.batch, 1, ""
+        if term is not None:
+            owners, kind = getattr(planner.call, term).shape[0], "entries"
+            steps = self.plan.compute("sharers", operator.floordiv, problem.batch, owners)
+        elif self._whole is None:
+            count = self.plan.compute("tiles", ceil_div, problem.q_rows, tiles.queries)
+            steps, kind = planner.product("steps", count, problem.group), "rows"
+        parts, programs = self.plan.compute(
+            "parts programs", _divide_loop, owners, planner.call.key.shape[1], steps, planner.processors
+        )
+
+        found = {name: self.allocate_gradient(name) for name in ("query", "key", "value")}
+        is_split = kind == "rows" and self.plan.decide(operator.gt, parts, 1)
+        sums = {name: self._allocate_parts(found[name], parts) for name in ("key", "value") if is_split}
+        d_term = None if term is None else self.allocate_term_parts(term, parts)
+        d_query, d_key, d_value = map(planner.operand, (found | sums).values())
+        targets = Targets(d_query, d_key, d_value, d_term, work.row_sums, work.row_sums and planner.all_rows)
+        arguments = (problem, work.saved, work.d_lse, targets, Loop(steps, parts))
+        constants = (planner.variant, tiles.queries, tiles.keys, Duties(kind, work.slopes, work.relative))
+        self.plan.launch(short_gradients, programs, tiles, arguments, constants)
+
+        for name, x in sums.items():
+            self.add_parts(x, parts, found[name])
+        if term is not None and d_term is not None:
+            found[term] = self.finish_term(term, d_term, parts)
+        return found
+
+    def _allocate_parts(self, gradient: Buffer, parts: Number) -> Buffer:
+        shape = self.planner.product("part_entries", parts, gradient.shape[0]), *gradient.shape[1:]
+        return self.plan.allocate(f"{gradient}_parts", shape, torch.float32, gradient.strides)
+
+
+def _are_alike(*sizes: int) -> bool:
+    return sizes[:3] == sizes[3:]
+
+
+def _divide_loop(owners: int, heads: int, steps: int, processors: int) -> tuple[int, int]:
+    """Into how many parts to cut each loop, and the programs that this takes."""
+    parts = count_parts(owners * heads, steps, processors)
+    return parts, parts * owners * heads
