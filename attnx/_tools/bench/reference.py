@@ -23,6 +23,13 @@ class _SampledRows(NamedTuple):
     place: tuple[slice, slice, slice]  # in [B, H, L]
     expected: list[Tensor]  # the output without dropout and, in training, the gradient of query
 
+    def error(self, index: int, result: Tensor) -> float:
+        """The relative error of the output, at index 0, or of the gradient."""
+        out = self.expected[0]
+        # With few keys the gradient is a difference of terms of this size, which may all but cancel.
+        least_size = float(out.square().sum()) / math.sqrt(out.numel()) if index else 0.0
+        return _relative_error(result[self.place], self.expected[index], least_size)
+
 
 class SampledReference:
     """The formula on blocks of rows, spread from the first sequence, head and row to the last."""
@@ -45,8 +52,7 @@ class SampledReference:
             raise WrongResult("the output or the gradient of query is not finite")
         tolerance = max(6 * torch.finfo(w.dtype).eps, 1e-4)
         errors = [
-            [_relative_error(result[sample.place], sample.expected[index]) for sample in self._samples]
-            for index, result in enumerate(results)
+            [sample.error(index, result) for sample in self._samples] for index, result in enumerate(results)
         ]
         if 0 < w.dropout_p < 1:
             return self._check_dropout(errors[0], tolerance)
@@ -73,9 +79,9 @@ class SampledReference:
         return found
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> float:
-    size = float(expected.norm())
-    is_zero = size < 1e-4  # as is the gradient of a query that sees one key
+def _relative_error(found: Tensor, expected: Tensor, least_size: float) -> float:
+    size = max(float(expected.norm()), least_size)
+    is_zero = size < 1e-4  # as when dropout drops everything
     return float((found - expected).norm()) / (math.sqrt(expected.numel()) if is_zero else size)
 
 
