@@ -1,6 +1,7 @@
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -161,6 +162,15 @@ def test_the_reference_rejects_a_wrong_gradient_and_a_nan_in_any_row():
         SampledReference(inputs).check([out, d_query])
 
 
+def test_the_reference_allows_for_a_gradient_that_cancels_and_for_no_more():
+    inputs = make_inputs(layer("two keys", 1, 1, (1, 2), 16), "cpu")
+    inputs.key.detach()[:, :, 1] = inputs.key.detach()[:, :, 0] * 1.01
+    out, d_query = attnx_passes(inputs, "math").output_and_query_gradient()
+    SampledReference(inputs).check([out, d_query + 2e-3])  # a rounding of the terms that cancel
+    with pytest.raises(WrongResult, match="gradient of query is off"):
+        SampledReference(inputs).check([out, d_query + 0.1])
+
+
 @pytest.mark.parametrize("name", ["causal-8k", "window", "bert-pad", "shifted"])
 def test_visible_entries_are_those_that_the_softmax_sums(name):
     x = make_inputs(replace(SMALL[name], alibi=False), "cpu")
@@ -192,6 +202,10 @@ def test_choosing_workloads_and_contestants():
     assert admitted(Lineup(skips=["gemma2:fa2"]), "gemma2") == ["attnx", "sdpa"]
     assert admitted(Lineup(skips=["gemma2:fa2"]), "mla") == ["attnx", "attnx/flash.fa2", "fa2", "sdpa"]
     assert admitted(Lineup(only=["math", "sdpa"]), "mla") == ["attnx/math", "sdpa"]
+    assert admitted(Lineup(), "swap-gpt2") == ["attnx", "sdpa"]
+    assert admitted(Lineup(only=["fa2"]), "swap-gpt2") == ["attnx/flash.fa2", "fa2"]
+    assert len(select_workloads(["swap"])) == 16
+    assert [w.kv_len for w in select_workloads(["decode-b1", "swap-decode-b1"])] == [65536, 200]
 
 
 def entry(side, forward_ms, step_ms, route=None, **more):
@@ -232,13 +246,30 @@ def test_ratios_take_the_fastest_peer_of_each_pass_and_no_failed_contestant():
     assert result["contestants"]["attnx/triton.portable"]["cache_gb_per_s"] == result["copy_gb_per_s"] / 2
 
 
-def test_a_short_step_is_compared_on_one_thread_too():
-    times = measured()
-    times["contestants"]["attnx"]["one_thread_ms"], times["contestants"]["fa4"]["one_thread_ms"] = 2, 3
+def test_chains_are_compared_with_sdpa_and_the_swap_has_its_own_mean():
     report = results.new_report(torch.device("cpu"))
-    report["workloads"] = {"bert-pad": results.completed(WORKLOADS["bert-pad"], times)}
-    table = tables.summary(report).partition("on the calling thread")[2].partition("\n\n")[0]
-    assert table.splitlines()[-1].split() == ["bert-pad", "2", "5", "1.50", "4.00"]
+    for name, sdpa_us in {"bert-pad": 300, "swap-vit-b": 800, "swap-gpt2": 50, "swap-flux": None}.items():
+        times = measured()
+        times["contestants"]["attnx"]["chain_us"] = 100
+        times["contestants"]["sdpa"] = entry("torch", 3, 10, chain_us=sdpa_us)
+        report["workloads"][name] = results.completed(WORKLOADS[name], times)
+
+    def rows(title):
+        table = tables.summary(report).partition(title)[2].partition("\n\n")[0]
+        return [line.split() for line in table.splitlines()[3:]]
+
+    assert rows("Short steps") == [["bert-pad", "300", "100", "flash.fa4", "3.00"]]
+    assert rows("The swap") == [
+        ["swap-vit-b", "800", "100", "flash.fa4", "8.00"],
+        ["swap-gpt2", "50", "100", "flash.fa4", "0.50"],
+        ["swap-flux", "-", "100", "flash.fa4", "-"],
+        ["geometric", "mean", "of", "2", "2.00"],
+    ]
+
+
+def test_results_that_were_saved_without_chains_load(capsys):
+    assert main(["bench", "--load", str(Path(__file__).parents[2] / "docs" / "h100.json")]) == 0
+    assert "decode-b1" in capsys.readouterr().out
 
 
 def test_the_summary_of_every_workload_stays_short():
@@ -250,7 +281,7 @@ def test_the_summary_of_every_workload_stays_short():
     summary = tables.summary(report)
     assert len(summary) < 8000
     assert "50%" in summary
-    assert "Failures (25;" in summary
+    assert "Failures (41;" in summary
 
 
 def test_the_command_measures_saves_and_redraws(tmp_path, capsys):

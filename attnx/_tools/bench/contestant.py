@@ -45,14 +45,14 @@ class TimedPasses:
         key, value = keys or (layout.apply(inputs.key), layout.apply(inputs.value))
         operands = [as_leaf(x, inputs) for x in (layout.apply(inputs.query), key, value)]
         self.forward = functools.partial(attend, *operands)
-        self._leaves = [x for x in (*operands, *learned) if x is not None and x.requires_grad]
-        self._d_out = layout.apply(inputs.d_out)
+        self.leaves = [x for x in (*operands, *learned) if x is not None and x.requires_grad]
+        self.d_out = layout.apply(inputs.d_out)
         self._layout = layout
 
     def step(self) -> tuple[Tensor, ...]:
         """The output, then the gradients of query, key, value and whatever else is learned."""
         out = self.forward()
-        return (out, *torch.autograd.grad(out, self._leaves, self._d_out)) if self._leaves else (out,)
+        return (out, *torch.autograd.grad(out, self.leaves, self.d_out)) if self.leaves else (out,)
 
     def output_and_query_gradient(self) -> list[Tensor]:
         """Run a step, and return the output and, in training, the query's gradient, both as [B, H, L, D]."""
@@ -89,3 +89,4 @@ class Contestant:
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     quadratic_bytes: int = 0  # an estimate of what it needs for L x S tensors
     on_request: bool = False  # too slow to enter unless it is named
+    chains: bool = True  # False if it would have to be compiled for each layer of a chain

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import attnx
 from attnx._routing import registry, router
-from attnx._routing.forcing import AUTOMATIC
+from attnx._routing.forcing import AUTOMATIC, forced_by
 from attnx._tools.bench.contestant import PACKED, Contestant, Side, TimedPasses
 from attnx._tools.bench.inputs import Inputs
 
@@ -39,10 +39,18 @@ def attnx_passes(inputs: Inputs, backend: str | None = None) -> TimedPasses:
     if workload.page_size is not None:
         options |= {"cache_seqlens": inputs.key_counts, "block_table": inputs.block_table}
         return TimedPasses(functools.partial(attnx.kvcache_attention, **options), inputs)
-    options |= inputs.dense_options()
+    if workload.is_torch_call:
+        options = inputs.torch_options() | ({"backend": backend} if backend else {})
+    else:
+        options |= inputs.dense_options()
     return TimedPasses(
         functools.partial(attnx.scaled_dot_product_attention, **options), inputs, learned=learned
     )
+
+
+def unforced_passes(inputs: Inputs) -> TimedPasses:
+    """The workload as a user calls it. It passes `backend` only to override ATTNX_BACKEND and the like."""
+    return attnx_passes(inputs, AUTOMATIC if forced_by(None) else None)
 
 
 class _Routed(Exception):
@@ -55,7 +63,7 @@ def _unforced_route(inputs: Inputs) -> router.RoutedCall:
 
     router.observers.append(stop)
     try:
-        attnx_passes(inputs, AUTOMATIC).forward()
+        unforced_passes(inputs).forward()
     except _Routed as routed:
         return routed.args[0]
     finally:
@@ -70,7 +78,9 @@ def attnx_contestants(inputs: Inputs) -> Iterator[Contestant]:
 
     def contestant(name: str, side: Side, backend: str, on_request: bool = False) -> Contestant:
         is_linear = registry.backends()[backend].capabilities.linear_memory
-        prepare = functools.partial(attnx_passes, backend=AUTOMATIC if side is Side.UNFORCED else backend)
+        prepare = (
+            unforced_passes if side is Side.UNFORCED else functools.partial(attnx_passes, backend=backend)
+        )
         needed = 0 if is_linear else 32 * scores
         return Contestant(name, side, prepare, backend, quadratic_bytes=needed, on_request=on_request)
 

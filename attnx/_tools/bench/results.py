@@ -22,7 +22,7 @@ PEERS = {"torch": (Side.TORCH,), "all": (Side.TORCH, Side.FLASH_ATTN)}
 Json = dict[str, Any]
 
 
-def new_report(device: torch.device) -> Json:
+def describe_machine(device: torch.device) -> Json:
     versions = {
         "attnx": VERSION,
         "torch": str(torch.__version__),
@@ -31,7 +31,11 @@ def new_report(device: torch.device) -> Json:
     for name in ("triton", "flash-attn", "flash-attn-4"):
         if version := installed_version(name):
             versions[name] = version
-    return {"format": FORMAT, "device": str(probe(device)), "versions": versions, "workloads": {}}
+    return {"device": str(probe(device)), "versions": versions}
+
+
+def new_report(device: torch.device) -> Json:
+    return {"format": FORMAT, **describe_machine(device), "workloads": {}}
 
 
 def timed_entries(result: Json) -> dict[str, Json]:
@@ -80,6 +84,8 @@ def failures(report: Json) -> list[str]:
         for subject, entry in subjects.items():
             if "failed" in entry:
                 found.append(f"{subject}: {entry['failed']}")
+            if "chain_failed" in entry:
+                found.append(f"{subject} in a chain: {entry['chain_failed']}")
             if "graph_failed" in entry:
                 found.append(f"{subject} in a CUDA graph: {entry['graph_failed']}")
     return found

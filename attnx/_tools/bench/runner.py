@@ -29,7 +29,7 @@ def default_workers(device: torch.device) -> int:
     return max(1, min(*limits, 2 * (os.cpu_count() or 1)))
 
 
-def _process_context() -> Any:
+def process_context() -> Any:
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
@@ -47,7 +47,7 @@ class _Worker:
         self.start()
 
     def start(self) -> None:
-        context = _process_context()
+        context = process_context()
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=work, args=(self.job, theirs), daemon=True)
         self.process.start()
@@ -93,7 +93,7 @@ class _Worker:
             self.waits_after, self.memory = Message.DONE, 0
             return
         entry = self.result["contestants"][self.busy_with]
-        if "graph_failed" not in entry:
+        if "graph_failed" not in entry and "chain_failed" not in entry:
             entry.setdefault("failed", f"its worker {event}")
         self.job = self.job._replace(excluded=self.job.excluded | {self.busy_with})
         self.start()

@@ -35,7 +35,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 class Lineup:
     """The user's choice of contestants."""
 
-    only: Sequence[str] = ()  # patterns; none means every contestant that is not very slow
+    only: Sequence[str] = ()  # patterns; none means all but the very slow, or in a swap attnx and SDPA
     skips: Sequence[str] = ()  # WORKLOAD:CONTESTANT, both patterns
 
     def check(self, workloads: Sequence[Workload]) -> None:
@@ -56,4 +56,8 @@ class Lineup:
         pairs = [skip.split(":", 1) for skip in self.skips]
         if _matches(contestant.name, [whom for where, whom in pairs if fnmatchcase(workload.name, where)]):
             return False
-        return _matches(contestant.name, self.only) if self.only else not contestant.on_request
+        if self.only:
+            return _matches(contestant.name, self.only)
+        if workload.is_swap:
+            return contestant.name in (ours.UNFORCED, torch_peers.SDPA)
+        return not contestant.on_request

@@ -1,10 +1,13 @@
 """The benchmark's results as tables, for the terminal or in Markdown."""
 
+import statistics
 from typing import NamedTuple
 
 from attnx._core.text import format_markdown, format_table
+from attnx._tools.bench.chain import LAYERS
 from attnx._tools.bench.contestant import Side
-from attnx._tools.bench.results import PASSES, PEERS, Json, failures, fastest, timed_entries
+from attnx._tools.bench.results import PASSES, Json, failures, fastest, timed_entries
+from attnx._tools.bench.workloads import SWAP_PREFIX
 
 NOTHING = "-"
 _MOST_FAILURES = 8
@@ -67,20 +70,30 @@ def _ratios(report: Json) -> _Table:
     return _Table(caption, ["workload", *_RATIO_COLUMNS], rows)
 
 
-def _short_steps(report: Json) -> _Table:
-    def best_ms(result: Json, sides: tuple[Side, ...]) -> float | None:
-        entries = [x for x in timed_entries(result).values() if x["side"] in sides]
-        times: list[float] = [x.get("one_thread_ms") or x["step_ms"] for x in entries]
-        return min(times, default=None)
-
-    rows = []
+def _chains(report: Json, title: str) -> _Table:
+    rows, ratios = [], []
     for workload, result in report["workloads"].items():
-        if ours := timed_entries(result).get("attnx", {}).get("one_thread_ms"):
-            peers = [best_ms(result, PEERS[name]) for name in ("all", "torch")]
-            ratios = (NOTHING if ms is None else f"{ms / ours:.2f}" for ms in peers)
-            rows.append([workload, _number(ours), _number(best_ms(result, (Side.OWN_KERNEL,))), *ratios])
-    header = ["workload", "attnx ms", "own kernel ms", "all peers, over attnx", "torch, over attnx"]
-    return _Table("Short steps again, with every contestant's backward on the calling thread.", header, rows)
+        theirs, ours = (timed_entries(result).get(name, {}) for name in ("sdpa", "attnx"))
+        times = [theirs.get("chain_us"), ours.get("chain_us")]
+        if not any(times):
+            continue
+        ratio = NOTHING
+        if all(times):
+            ratios.append(theirs["chain_us"] / ours["chain_us"])
+            ratio = f"{ratios[-1]:.2f}"
+        rows.append([workload, *map(_number, times), ours.get("route", NOTHING), ratio])
+    if len(ratios) > 1:
+        rows.append(
+            [f"geometric mean of {len(ratios)}", "", "", "", f"{statistics.geometric_mean(ratios):.2f}"]
+        )
+    caption = f"{title}: microseconds for a layer in a chain of {LAYERS}. Above 1, attnx is faster."
+    return _Table(caption, ["workload", "SDPA", "attnx", "route", "ratio"], rows)
+
+
+def _part(report: Json, swap: bool) -> Json:
+    """The report with only the calls of the set "swap", or with only the other workloads."""
+    results = report["workloads"].items()
+    return report | {"workloads": {name: x for name, x in results if name.startswith(SWAP_PREFIX) == swap}}
 
 
 def _decoding(report: Json) -> _Table:
@@ -103,8 +116,11 @@ def details(report: Json, markdown: bool = False) -> str:
     tables = []
     for workload, result in report["workloads"].items():
         entries = sorted(timed_entries(result).items(), key=lambda pair: pair[1]["step_ms"])
-        rows = [[name, _both(x, "ms"), _both(x, "tflops"), _number(x["peak_mib"])] for name, x in entries]
-        header = ["contestant", "ms forward/step", "TFLOP/s", "peak MiB"]
+        rows = [
+            [name, _both(x, "ms"), _both(x, "tflops"), _number(x["peak_mib"]), _number(x.get("chain_us"))]
+            for name, x in entries
+        ]
+        header = ["contestant", "ms forward/step", "TFLOP/s", "peak MiB", "us in a chain"]
         tables.append(_Table(f"{workload}: {result['description']}", header, rows))
     return "\n\n".join(table.render(markdown) for table in tables)
 
@@ -112,7 +128,9 @@ def details(report: Json, markdown: bool = False) -> str:
 def summary(report: Json, markdown: bool = False) -> str:
     """A line or two for each workload, and what went wrong."""
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    tables = (_times(report), _ratios(report), _short_steps(report), _decoding(report))
+    others = _part(report, swap=False)
+    chains = (_chains(others, "Short steps"), _chains(_part(report, swap=True), "The swap"))
+    tables = (_times(others), _ratios(others), _decoding(others), *chains)
     parts = [f"{report['device']}; {versions}", *(table.render(markdown) for table in tables if table.rows)]
     if failed := failures(report):
         lines = [f"- {' '.join(failure.split())[:_FAILURE_WIDTH]}" for failure in failed[:_MOST_FAILURES]]

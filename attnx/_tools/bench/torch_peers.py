@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnx._tools.bench.contestant import PACKED, CannotRun, Contestant, Side, TimedPasses, as_leaf, refuse
-from attnx._tools.bench.inputs import Inputs
+from attnx._tools.bench.inputs import Inputs, additive
 from attnx._tools.bench.workloads import Workload
 from attnx._torch.private import torch_attention
 
@@ -19,21 +19,22 @@ _FUSED_KERNELS = {
     "sdpa-flash": (SDPBackend.FLASH_ATTENTION, torch.backends.cuda.can_use_flash_attention),
     "sdpa-efficient": (SDPBackend.EFFICIENT_ATTENTION, torch.backends.cuda.can_use_efficient_attention),
 }
-NAMES = ("sdpa", *_FUSED_KERNELS, "flex", "varlen")
+SDPA = "sdpa"
+NAMES = (SDPA, *_FUSED_KERNELS, "flex", "varlen")
 
 _BLOCK_MASK_ROWS = 2048
 
 
 def torch_contestants(inputs: Inputs) -> Iterator[Contestant]:
     needed = _sdpa_bytes(inputs.workload)
-    yield Contestant("sdpa", Side.TORCH, sdpa_passes, quadratic_bytes=needed)
+    yield Contestant(SDPA, Side.TORCH, sdpa_passes, quadratic_bytes=needed)
     if inputs.device.type != "cuda":
         return
     for name, (kernel, can_use) in _FUSED_KERNELS.items():
         prepare = functools.partial(sdpa_passes, can_use=can_use)
         context = functools.partial(sdpa_kernel, kernel)
         yield Contestant(name, Side.TORCH, prepare, context=context, quadratic_bytes=needed)
-    yield Contestant("flex", Side.TORCH, flex_passes)
+    yield Contestant("flex", Side.TORCH, flex_passes, chains=False)
     if inputs.workload.documents is not None:
         yield Contestant("varlen", Side.TORCH, varlen_passes)
 
@@ -48,14 +49,10 @@ def _needs_dense_mask(w: Workload) -> bool:
 
 
 def _sdpa_bytes(w: Workload) -> int:
-    if not _needs_dense_mask(w):
+    if w.is_torch_call or not _needs_dense_mask(w):
         return 0
     batch = w.batch if w.padding or w.bias or w.radius is not None else 1
     return 3 * w.dtype.itemsize * batch * (w.heads if _has_head_bias(w) else 2) * w.q_len * w.kv_len
-
-
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 @torch.no_grad()
@@ -71,7 +68,7 @@ def _position_mask(inputs: Inputs) -> Tensor:
         visible &= distance <= right
     by_distance = visible[None]
     if _has_head_bias(w):
-        by_distance = _additive(visible, torch.float32).repeat(w.heads, 1)
+        by_distance = additive(visible, torch.float32).repeat(w.heads, 1)
         if inputs.alibi_slopes is not None:
             by_distance -= inputs.alibi_slopes[:, None] * distance.abs()
         if inputs.relative_bias is not None and w.radius is not None:
@@ -84,14 +81,14 @@ def _position_mask(inputs: Inputs) -> Tensor:
 def _sdpa_mask(inputs: Inputs) -> tuple[Tensor | None, Tensor | None]:
     """The mask, and what must be added to it at every step because the mask is learned."""
     w = inputs.workload
-    if not _needs_dense_mask(w):
-        return inputs.padding, None
+    if w.is_torch_call or not _needs_dense_mask(w):
+        return inputs.attn_mask, None
     mask = _position_mask(inputs)
     if mask.dtype == torch.bool:
         return mask if inputs.padding is None else mask & inputs.padding, None
     if inputs.bias is not None:
         mask += inputs.bias.detach()
-    padding = None if inputs.padding is None else _additive(inputs.padding, w.dtype)
+    padding = None if inputs.padding is None else additive(inputs.padding, w.dtype)
     if w.trains and (w.bias or w.radius is not None):
         return as_leaf(mask, inputs), padding
     return mask if padding is None else mask + padding, None
@@ -106,6 +103,10 @@ def sdpa_passes(inputs: Inputs, can_use: Callable[[Any], bool] | None = None) ->
         operands = (inputs.query, inputs.key, inputs.value)
         if not can_use(torch.backends.cuda.SDPAParams(*operands, mask, w.dropout_p, is_causal, has_groups)):
             raise CannotRun("torch says that this kernel does not take the call")
+    if w.is_torch_call:
+        return TimedPasses(
+            functools.partial(torch_attention, **inputs.torch_options()), inputs, learned=[mask]
+        )
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         whole_mask = mask if mask is None or padding is None else mask + padding

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnx._tools.bench import timing
+from attnx._tools.bench import chain, timing
 from attnx._tools.bench.contestant import CannotRun, Contestant, TimedPasses
 from attnx._tools.bench.flash_peers import flash_contestants
 from attnx._tools.bench.inputs import make_inputs
@@ -26,7 +26,7 @@ from attnx._tools.bench.workloads import Workload
 
 _LONGEST_FAILURE = 600
 _REST_S = 0.05  # a card at its power limit lowers its clock, which would slow the next contestant
-_SHORT_STEP_MS = 3.0
+_SHORT_STEP_MS = 3.0  # below this the host's time counts, and so a chain is timed too
 
 
 class Message(enum.Enum):
@@ -142,7 +142,8 @@ class _Contest:
             if contestant in self.contestants:
                 with self.turn_of(contestant):
                     self.time_once(contestant, samples[contestant.name])
-        if self.job.workload.decodes and self.device.type == "cuda":
+        self.time_chains([x for x in self.contestants if self.needs_chain(x, samples[x.name]["step_ms"])])
+        if self.job.workload.decodes and not self.job.workload.is_swap and self.device.type == "cuda":
             self.runner.send((Message.FACTS, {"copy_gb_per_s": timing.copy_bandwidth(self.device) / 1e9}))
             for contestant in list(self.contestants):
                 with self.turn_of(contestant, "graph_failed"):
@@ -150,16 +151,31 @@ class _Contest:
                     milliseconds = timing.graph_ms(forward, self.device, self.job.budget_ms / 2)
                     self.record(contestant, graph_ms=milliseconds)
 
+    def needs_chain(self, contestant: Contestant, step_ms: list[float]) -> bool:
+        workload = self.job.workload
+        return contestant.chains and (workload.is_swap or (workload.trains and min(step_ms) < _SHORT_STEP_MS))
+
+    def time_chains(self, contestants: list[Contestant]) -> None:
+        layers = chain.layer_inputs(self.inputs) if contestants else []
+        chains: dict[Contestant, chain.Chain] = {}
+
+        def sample_us(contestant: Contestant) -> float | None:
+            layer_us = None
+            with self.turn_of(contestant, "chain_failed"):
+                if contestant not in chains:
+                    chains[contestant] = chain.Chain(contestant.prepare, layers)
+                layer_us = chains[contestant].layer_us()
+            return layer_us if contestant in self.contestants else None
+
+        for contestant, times in chain.take_turns(contestants, sample_us, self.job.budget_ms).items():
+            self.record(contestant, chain_us=statistics.median(times))
+
     def time_once(self, contestant: Contestant, samples: dict[str, list[float]]) -> None:
         passes, budget_ms = self.passes(contestant), self.job.budget_ms / 2
         is_gpu, trains = self.device.type == "cuda", self.job.workload.trains
         time.sleep(_REST_S * is_gpu)
         times, peak = timing.samples_and_peak(passes.step, self.device, budget_ms)
         samples["step_ms"] += times
-        if is_gpu and trains and min(times) < _SHORT_STEP_MS:
-            # A model wakes autograd's thread once for all its layers, and a lone short step every time.
-            with torch.autograd.set_multithreading_enabled(False):
-                samples["one_thread_ms"] += timing.samples_ms(passes.step, self.device, budget_ms / 2)
         if trains:
             times = timing.samples_ms(passes.forward, self.device, budget_ms)
         samples["forward_ms"] += times

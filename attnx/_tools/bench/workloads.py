@@ -1,13 +1,31 @@
 """What the benchmark times: shapes and options, without tensors."""
 
+import enum
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from attnx._core.scalars import Window
 from attnx._core.spec import dtype_name
+
+# It keeps the calls of the set "swap" apart from other workloads of the same model, such as decode-b1.
+SWAP_PREFIX = "swap-"
+
+
+class MaskForm(str, enum.Enum):
+    """How a workload's `attn_mask` is spelled. A float mask has the dtype of the inputs."""
+
+    KEY_BOOL = "bool [B,1,1,S]"  # the padding
+    KEY_FLOAT = "float [B,1,1,S]"  # the padding, as 0 and -inf
+    DENSE_BOOL = "bool [B,1,L,S]"  # the padding, with any causality folded in
+    DENSE_FLOAT = "float [B,1,L,S]"  # the same, as 0 and -inf
+    BIAS = "float [1,H,L,S]"  # the learned bias, in a call without padding
+
+    @property
+    def is_dense(self) -> bool:
+        return self in (MaskForm.DENSE_BOOL, MaskForm.DENSE_FLOAT)
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,24 @@ class Workload:
     documents: tuple[int, int] | None = None  # packed: the bounds on the lengths in the one batch entry
     page_size: int | None = None  # paged: each batch entry has between `fewest_keys` and S keys
     fewest_keys: int = 1
+    mask_form: MaskForm = MaskForm.KEY_BOOL
+
+    @property
+    def is_swap(self) -> bool:
+        return self.name.startswith(SWAP_PREFIX)
+
+    @property
+    def is_torch_call(self) -> bool:
+        """Whether the arguments of torch's SDPA say it all, so that attnx can be given the very same."""
+        extras = (self.window, self.softcap, self.radius, self.documents, self.page_size)
+        if self.alibi or self.sinks or any(extra is not None for extra in extras):
+            return False
+        if self.bias and self.mask_form is not MaskForm.BIAS:
+            return False
+        # torch's flag is_causal is top-left, and goes with no mask.
+        return self.mask_form.is_dense or not (
+            self.is_causal and (self.padding or self.bias or self.q_offset)
+        )
 
     @property
     def reach(self) -> Window:
@@ -109,6 +145,7 @@ class Workload:
             "bias": self.bias,
             f"relative bias R={self.radius}": self.radius is not None,
             "padding": self.padding,
+            f"attn_mask {self.mask_form.value}": self.mask_form is not MaskForm.KEY_BOOL,
             f"dropout {self.dropout_p}": self.dropout_p,
             f"packed documents of {self.documents} tokens": self.documents,
             f"pages of {self.page_size}": self.page_size,
@@ -171,5 +208,37 @@ _UNTUNED = (
     layer("head-96", 4, 32, 4096, 96, is_causal=True),
 )
 
-SETS = {"standard": _STANDARD, "untuned": _UNTUNED, "all": _STANDARD + _UNTUNED}
+
+def masked(form: MaskForm) -> dict[str, Any]:
+    """The options of a workload whose `attn_mask` has this form."""
+    return {"mask_form": form, "bias" if form is MaskForm.BIAS else "padding": True}
+
+
+_FP16: dict[str, Any] = {"dtype": torch.float16}
+_FP32: dict[str, Any] = {"dtype": torch.float32}
+
+# The calls that well-known models make to torch's SDPA.
+_SWAP = tuple(
+    replace(call, name=SWAP_PREFIX + call.name)
+    for call in (
+        layer("vit-b", 64, 12, 197, 64),
+        layer("clip-text", 256, 8, 77, 64, **_FP16, is_causal=True),
+        layer("bert-128", 32, 12, 128, 64, **masked(MaskForm.DENSE_BOOL), dropout_p=0.1),
+        layer("gpt2", 8, 12, 1024, 64, is_causal=True, dropout_p=0.1),
+        layer("swin-49", 4096, 3, 49, 32, **masked(MaskForm.BIAS)),
+        layer("swin-49-infer", 4096, 3, 49, 32, **_FP16, **masked(MaskForm.BIAS), trains=False),
+        layer("beit-197", 64, 12, 197, 64, **masked(MaskForm.BIAS)),
+        layer("sd15-self", 8, 8, 4096, 40, **_FP16, trains=False),
+        layer("sdxl-cross", 8, 10, (4096, 77), 64, **_FP16),
+        layer("flux", 1, 24, 4608, 128, trains=False),
+        layer("video-temporal", 8192, 8, 16, 64, **_FP16),
+        layer("llama-pad-4d", 8, 32, 1000, 128, **masked(MaskForm.DENSE_BOOL), is_causal=True),
+        layer("decode-pad", 16, 32, (1, 1000), 128, **masked(MaskForm.KEY_BOOL), trains=False),
+        layer("decode-b1", 1, 9, (1, 200), 64, trains=False),
+        layer("series-fp32", 256, 8, 96, 16, **_FP32, dropout_p=0.1),
+        layer("mha-fp32", 64, 8, 100, 64, **_FP32, **masked(MaskForm.KEY_FLOAT), dropout_p=0.1),
+    )
+)
+
+SETS = {"standard": _STANDARD, "untuned": _UNTUNED, "swap": _SWAP, "all": _STANDARD + _UNTUNED + _SWAP}
 WORKLOADS = {workload.name: workload for workload in SETS["all"]}

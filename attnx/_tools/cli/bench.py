@@ -1,12 +1,14 @@
 """Time attnx and each of its backends beside torch's and flash-attn's own functions.
 
   attnx bench --json results.json --chart results.png
+  attnx bench --only swap
   attnx bench --only 't5-*,untuned' --contestants attnx,sdpa
   attnx bench --shape 2,32/8,4096,128 --causal --alibi
   attnx bench --load results.json --markdown
 
-A step is a forward and a backward. Sampled rows of every result are checked against the formula before it is
-timed. The exit code is 1 if a contestant failed; the others are timed all the same.
+A step is a forward and a backward. Short steps, and the calls of well-known models in the set "swap", are
+also timed in a chain of layers with one backward. Sampled rows of every result are checked against the
+formula before it is timed. The exit code is 1 if a contestant failed; the others are timed all the same.
 """
 
 import argparse
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         **several,
         metavar="NAMES",
-        help="workloads, patterns or sets: standard (default), untuned, all",
+        help="workloads, patterns or sets: standard (default), untuned, swap, all",
     )
     add("--contestants", **several, metavar="NAMES", help="as in 'attnx,attnx/triton.*,math,sdpa,flex,fa4'")
     add(
