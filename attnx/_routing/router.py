@@ -121,6 +121,13 @@ def _may_build(backend: Backend, spec: CallSpec) -> bool:
     return not (declared.device_refusal(spec.device) or any(declared.call_refusals(spec)))
 
 
+def forget_builds() -> None:
+    """Route the calls from here on as a new process would, with all its builds left."""
+    _built_shapes.clear()
+    _built_lengths.clear()
+    registry.forget_choices()
+
+
 def _has_builds_left(spec: CallSpec) -> bool:
     return len(_built_shapes[spec.q_len == 1]) < MAX_SHAPE_BUILDS
 
