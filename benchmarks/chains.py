@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import attnx
@@ -28,6 +29,7 @@ from attnx._tools.bench.reference import SampledReference, WrongResult
 from attnx._tools.bench.torch_peers import SDPA, sdpa_passes
 from attnx._tools.bench.workloads import Workload
 from benchmarks.pool import Task, Worker, describe_error, run_tasks, stop
+from benchmarks.routes import routes_taken
 
 Row = dict[str, Any]
 Prepare = Callable[[Inputs], TimedPasses]
@@ -120,17 +122,15 @@ def _step_once(workload: Workload, settings: Settings, names: Sequence[str]) -> 
 def _checked(prepare: Prepare, inputs: Inputs, reference: SampledReference) -> Row:
     """The contestant's entry after one step: its route, and its error or what went amiss."""
     entry: Row = {}
-    router.observers.append(lambda routed: entry.update(route=routed.backend.name))
     try:
-        entry["relative_error"] = reference.check(prepare(inputs).output_and_query_gradient())
+        with routes_taken() as routes:
+            entry["relative_error"] = reference.check(prepare(inputs).output_and_query_gradient())
     except WrongResult as error:
         entry["wrong"] = str(error)
     except Exception as error:
         is_refusal = isinstance(error, attnx.UnsupportedError) and prepare is not unforced_passes
         entry["refused" if is_refusal else "failed"] = describe_error(error)
-    finally:
-        router.observers.pop()
-    return entry
+    return entry | ({"route": ", ".join(routes)} if routes else {})
 
 
 def time_row(workload: Workload, settings: Settings) -> Row:
@@ -170,7 +170,8 @@ def profile_row(workload: Workload, settings: Settings) -> Row:
     """For each contestant that runs, a layer's microseconds by GPU kernel, or on a CPU by operator."""
     router.forget_builds()
     layers = chain.layer_inputs(make_inputs(workload, settings.device))
-    activity = ProfilerActivity.CUDA if settings.device.type == "cuda" else ProfilerActivity.CPU
+    is_gpu = settings.device.type == "cuda"
+    activity = ProfilerActivity.CUDA if is_gpu else ProfilerActivity.CPU
     found = {}
     for name, prepare in settings.contestants().items():
         try:
@@ -182,10 +183,9 @@ def profile_row(workload: Workload, settings: Settings) -> Row:
         with profile(activities=[activity], acc_events=True) as profiler:
             timing.wall_ms(run, settings.device)
         totals = {
-            event.key: event.self_cpu_time_total
-            if activity == ProfilerActivity.CPU
-            else event.self_device_time_total
+            event.key: event.self_device_time_total if is_gpu else event.self_cpu_time_total
             for event in profiler.key_averages()
+            if (event.device_type == DeviceType.CUDA) == is_gpu
         }
         by_time = sorted(totals.items(), key=lambda pair: -pair[1])
         found[name] = {kernel: round(us / len(layers), 2) for kernel, us in by_time if us > 0}
