@@ -1,9 +1,10 @@
-"""Time and peak memory of whole training steps in transformers, with attnx and without.
+"""Times whole models in transformers, with attnx and without.
 
-    python -m benchmarks.models [--only t5 long llama] [--json models.json]
-    python -m benchmarks.models --toy       # tiny models and inputs, for a CPU
+    python -m benchmarks.models [--json models.json]    # stock "sdpa" against attnx.enable
+    python -m benchmarks.models --only t5 long llama    # long inputs, with AdamW and the peak memory
+    python -m benchmarks.models --toy                   # tiny models and inputs, for a CPU
 
-The models are random, so nothing is downloaded. A step is forward, backward and AdamW, all in bf16.
+The models are random and in bf16, so nothing is downloaded.
 """
 
 import argparse
@@ -21,10 +22,13 @@ import transformers
 
 from attnx._core.text import format_table
 from attnx._integrations.transformers import register_name
-from attnx._routing import router
 from attnx._tools.bench.timing import wall_ms
+from benchmarks import model_swap
+from benchmarks.model_cases import CASES, LLAMA_1B, LLAMA_TOY, T5_BASE, T5_TOY
+from benchmarks.routes import routes_taken
 
 STOCK = ("eager", "sdpa")
+TOY_SECONDS = 0.05
 SHORTER_INPUTS = 8  # a stock setting that runs out of memory retries at 7/8 of the length, then 6/8...
 
 
@@ -37,35 +41,8 @@ class Sizes(NamedTuple):
     llama_batch: tuple[int, int]
 
 
-FULL = Sizes(
-    t5={"d_model": 768, "d_kv": 64, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
-    llama={
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    },
-    t5_length=8192,
-    long_length=65536,
-    target_length=128,
-    llama_batch=(2, 4096),
-)
-TOY = Sizes(
-    t5={"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2, "vocab_size": 64},
-    llama={
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "vocab_size": 64,
-    },
-    t5_length=64,
-    long_length=256,
-    target_length=8,
-    llama_batch=(2, 32),
-)
+FULL = Sizes(T5_BASE, LLAMA_1B, t5_length=8192, long_length=65536, target_length=128, llama_batch=(2, 4096))
+TOY = Sizes(T5_TOY, LLAMA_TOY, t5_length=64, long_length=256, target_length=8, llama_batch=(2, 32))
 
 
 class Result(NamedTuple):
@@ -109,12 +86,8 @@ class Run:
         is_gpu = self.device.type == "cuda"
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
-        backends: set[str] = set()
-        router.observers.append(lambda routed: backends.add(routed.backend.name))
-        try:
+        with routes_taken() as backends:
             ms = self.step_ms(inputs)
-        finally:
-            router.observers.pop()
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
         return ms, peak, tuple(sorted(backends))
 
@@ -212,37 +185,57 @@ def table(results: list[Result]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Measure training steps of T5 and Llama in transformers.")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="timed steps; Llama takes twice as many")
-    parser.add_argument("--json", type=Path, help="write the results here, and not to the output")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", choices=[*CASES, *WORKLOADS], default=list(CASES))
+    add("--seconds", type=float, help="the most time for a model's rounds; generation takes three times that")
+    add("--steps", type=int, default=3, help="timed steps of t5; llama takes twice as many")
+    add("--json", type=Path, help="write the results here, and not to the output")
+    add("--toy", action="store_true", help="tiny sizes, to try the script")
     options = parser.parse_args(arguments)
     if options.steps < 1:
         parser.error(f"--steps is {options.steps}, but must be at least 1")
+    if options.seconds is not None and not 0 < options.seconds < math.inf:
+        parser.error(f"--seconds is {options.seconds}, but must be a number above 0")
     if not torch.cuda.is_available() and not options.toy:
         parser.error("the full sizes need a GPU; pass --toy")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    register_name()
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
     report: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
+        "swaps": [],
         "results": [],
     }
+
+    def keep(part: str, row: dict[str, Any], line: object) -> None:
+        print(line, file=sys.stderr, flush=True)
+        report[part].append(row)
+        if options.json:  # after every result, so that a run cut short keeps what it measured
+            options.json.write_text(json.dumps(report, indent=1))
+
+    cases = {
+        name: CASES[name].toy() if options.toy else CASES[name] for name in options.only if name in CASES
+    }
+    seconds = options.seconds or (TOY_SECONDS if options.toy else model_swap.SECONDS)
+    for row in model_swap.compare_all(cases, device, seconds, jobs=1 if options.toy else len(cases)):
+        keep("swaps", row, "  ".join(model_swap.cells(row)))
     results = []
-    for name in options.only:
+    for name in filter(WORKLOADS.__contains__, options.only):
+        register_name()
         for result in WORKLOADS[name](TOY if options.toy else FULL, device, options.steps):
-            print(result, file=sys.stderr, flush=True)
             results.append(result)
-            report["results"].append(result._asdict())
-            if options.json:  # after every result, so that a run cut short keeps what it measured
-                options.json.write_text(json.dumps(report, indent=1))
+            keep("results", result._asdict(), result)
     if not options.json:
         print(json.dumps(report))
-    print(table(results))
-    return 0
+    if cases:
+        print(model_swap.table(report["swaps"]))
+    if results:
+        print(table(results))
+    return int(any("failed" in row for row in report["swaps"]))
 
 
 if __name__ == "__main__":
