@@ -7,7 +7,7 @@ Call it under `if __name__ == "__main__":`, since the worker processes import th
 
 import contextlib
 import functools
-import itertools
+import gc
 import statistics
 import sys
 import time
@@ -32,6 +32,7 @@ from benchmarks.pool import Task, Worker, describe_error, run_tasks, stop
 from benchmarks.routes import routes_taken
 
 Row = dict[str, Any]
+_MOST_IDLE_BYTES = 2**30  # that a worker keeps between rows
 Prepare = Callable[[Inputs], TimedPasses]
 
 
@@ -39,7 +40,7 @@ class Settings(NamedTuple):
     device: torch.device
     also: Sequence[str] = ()  # backends to force, where they fit
     kernels: bool = False  # whether to add each contestant's time by kernel
-    jobs: int = 15  # processes that fill Triton's disk cache beforehand
+    jobs: int = 15  # processes that compile side by side, and then time their rows in turn
     budget_ms: float = 40.0  # for each contestant in each row
     timeout_s: float = 90.0  # for each row
 
@@ -58,25 +59,49 @@ def measure(
     `on_change` is given the rows so far, after each.
     """
     rows: list[Row] = []
-    timer = Worker(settings.device, settings.timeout_s)
+    pool = [
+        Worker(settings.device, settings.timeout_s) for _ in range(max(min(settings.jobs, len(workloads)), 1))
+    ]
     try:
-        _warm_up(workloads, settings, timer)
+        # No disk cache keeps what cuDNN builds, so each row is timed by the process that warmed it up.
+        owners = (
+            _warm_up(workloads, settings, pool)
+            if settings.jobs
+            else dict.fromkeys(range(len(workloads)), pool[0])
+        )
+
+        def results(function: Callable[..., Row]) -> Iterator[tuple[int, Row]]:
+            for task in _tasks(function, workloads, settings):
+                yield from run_tasks({owners[task.row]: iter([task])})
+
         with _stage(f"Timing {len(workloads)} calls"):
-            for index, result in run_tasks({timer: _tasks(time_row, workloads, settings)}):
+            for index, result in results(time_row):
                 rows.append(_described(workloads[index]) | result)
                 on_change(rows)
         if settings.kernels:  # last, since a process that has profiled launches its kernels more slowly
             with _stage("Profiling"):
-                for index, result in run_tasks({timer: _tasks(profile_row, workloads, settings)}):
+                for index, result in results(profile_row):
                     rows[index]["kernels"] = result
                     on_change(rows)
     finally:
-        stop([timer])
+        stop(pool)
     return rows
 
 
 def _tasks(function: Callable[..., Row], workloads: Sequence[Workload], *arguments: Any) -> Iterator[Task]:
-    return (Task(index, functools.partial(function, w, *arguments)) for index, w in enumerate(workloads))
+    return (
+        Task(index, functools.partial(_then_free, function, w, *arguments))
+        for index, w in enumerate(workloads)
+    )
+
+
+def _then_free(function: Callable[..., Row], *arguments: Any) -> Row:
+    try:
+        return function(*arguments)
+    finally:
+        if torch.cuda.memory_reserved() > _MOST_IDLE_BYTES:
+            gc.collect()
+            timing.free_memory()
 
 
 @contextlib.contextmanager
@@ -91,31 +116,28 @@ def _described(w: Workload) -> Row:
     return {"name": w.name, "description": str(w), "workload": fields, "contestants": {}}
 
 
-def _warm_up(workloads: Sequence[Workload], settings: Settings, timer: Worker) -> None:
-    """Compiles attnx's kernels in a pool. Meanwhile the timer has cuDNN build, which no disk cache keeps."""
-    pool = [Worker(settings.device, settings.timeout_s) for _ in range(min(settings.jobs, len(workloads)))]
-    if not pool:
-        return
-    ours = [name for name in settings.contestants() if name != SDPA]
-    queues = dict.fromkeys(pool, _tasks(_step_once, workloads, settings, ours))
-    queues[timer] = itertools.takewhile(
-        lambda _: any(worker.task for worker in pool), _tasks(_step_once, workloads, settings, [SDPA])
-    )
+def _warm_up(workloads: Sequence[Workload], settings: Settings, pool: Sequence[Worker]) -> dict[int, Worker]:
+    """Runs a step of each row in the pool, and says which worker took which."""
+    tasks, owners = _tasks(_step_once, workloads, settings), {}
+
+    def taken_by(worker: Worker) -> Iterator[Task]:
+        for task in tasks:
+            owners[task.row] = worker
+            yield task
+
     with _stage(f"Compiling in {len(pool)} processes"):
-        try:
-            for _ in run_tasks(queues):
-                pass
-        finally:
-            stop(pool)
+        for _ in run_tasks({worker: taken_by(worker) for worker in pool}):
+            pass
+    return owners
 
 
-def _step_once(workload: Workload, settings: Settings, names: Sequence[str]) -> Row:
+def _step_once(workload: Workload, settings: Settings) -> Row:
     router.forget_builds()
-    timing.free_memory()
     inputs = make_inputs(workload, settings.device)
-    for name in names:
+    for prepare in settings.contestants().values():
         with contextlib.suppress(Exception):  # `time_row` meets it again, and reports it
-            settings.contestants()[name](inputs).step()
+            prepare(inputs).step()
+    SampledReference(inputs)  # loads torch's kernels for the check
     return {}
 
 

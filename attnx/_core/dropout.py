@@ -8,17 +8,18 @@ That costs a kernel one multiplication an entry, in any tile order, and holds no
 checkpointing, vmap and CUDA graphs act on the draw as on any other torch.randint.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from attnx._core.call import Call
-from attnx._core.device import Device
 from attnx._torch.private import current_device
 
 _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 _PHILOX_WORDS = 4  # that one step of its counter gives
-# Up to this many elements for each processor, torch draws each in a thread of its own, on every card.
-_ONE_FOR_EACH_THREAD = 1024
+_BLOCK = 256  # threads, in torch's random kernels
+_MOST_IN_ONE_DRAW = 2**28  # torch cuts up a tensor of 2^31 bytes
 _KEYS_FIELD = Call._fields.index("dropout_keys")
 
 
@@ -39,21 +40,31 @@ def draw_seeds(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.randint(_INT32_MIN, _INT32_MAX, shape, dtype=torch.int32, device=device).bitwise_or_(1)
 
 
-def reserve_draw(seeds: Tensor, device: Device) -> tuple[int, int]:
-    """Move torch's generator past a draw of these seeds, and return the Philox seed and counter for it.
+def reserve_draw(seeds: Tensor) -> tuple[int, int, int]:
+    """Move torch's generator past a draw of these seeds, for a kernel to make instead.
 
-    Where a kernel cannot draw what `draw_seeds` would, they are filled in here, and the counter is -1.
+    Returns Philox's seed and counter, and the number of threads that torch would draw in. Where a kernel
+    cannot match `draw_seeds`, the seeds are filled in here, and there are no threads.
     """
-    index = seeds.get_device()
-    is_small = device.kind == "cuda" and seeds.numel() <= _ONE_FOR_EACH_THREAD * device.processors
+    index, count = seeds.get_device(), seeds.numel()
+    is_known = seeds.is_cuda and torch.version.hip is None and count <= _MOST_IN_ONE_DRAW
     # A CUDA graph reads the generator's state from memory, anew for each replay.
-    if not is_small or index != current_device() or torch.cuda.is_current_stream_capturing():
+    if not is_known or index != current_device() or torch.cuda.is_current_stream_capturing():
         seeds.random_(_INT32_MIN, _INT32_MAX).bitwise_or_(1)
-        return 0, -1
-    generator = torch.cuda.default_generators[index]
+        return 0, 0, 0
+    generator, threads = (
+        torch.cuda.default_generators[index],
+        min(count + -count % _BLOCK, _resident_threads(index)),
+    )
     seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + _PHILOX_WORDS)
-    return seed - (seed >> 63 << 64), offset // _PHILOX_WORDS  # the seed as a signed integer
+    generator.set_offset(offset + -(-count // (2 * threads)) * _PHILOX_WORDS)
+    return seed - (seed >> 63 << 64), offset // _PHILOX_WORDS, threads  # the seed as a signed integer
+
+
+@functools.cache
+def _resident_threads(index: int) -> int:
+    card = torch.cuda.get_device_properties(index)
+    return card.multi_processor_count * (card.max_threads_per_multi_processor // _BLOCK * _BLOCK)
 
 
 def keep_threshold(dropout_p: float) -> int:

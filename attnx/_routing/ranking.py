@@ -18,22 +18,27 @@ class Order(NamedTuple):
     leaders: tuple[str, ...]
 
 
-# A call's work counts the multiplications of its forward. Below these amounts an H100 finishes a step before
-# the host has launched it, so the backend with the least host time wins.
-_TINY_CALL = 3e9
-_SHORT_CALL = 3.5e10
-_SHORT_CALL_OF_SMALL_HEADS = 7.5e10  # where the portable kernels are nearly as fast as Hopper's
-_SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where Hopper's kernels add only one launch
-_WORK_LIMITS = sorted((_TINY_CALL, _SHORT_CALL, _SHORT_CALL_OF_SMALL_HEADS, _SHORT_CALL_OF_PAIR_BIAS))
+# A call's work counts the multiplications of its forward. Below these amounts an H100 finishes before the
+# host has launched the next call, so the backend with the least host time wins.
+_TINY_CALL = 4e9
+_TINY_STEP = 1.5e10  # with a backward
+_SHORT_CALL = 2.5e10  # up to which Hopper's kernels cost the host more than they save
+_SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where they add only one launch
+_SHORT_CALL_OF_BUILDS = 3.5e10  # up to which flash-attn does
+_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _SHORT_CALL, _SHORT_CALL_OF_PAIR_BIAS, _SHORT_CALL_OF_BUILDS))
+_ONE_TILE = 128  # keys
+_FEW_ROWS = 256  # over the batch and the heads
+_FEWEST_ROWS = 128  # fewer take as long, since reading the keys then sets the pace
 _OWN_KERNELS_LEAD = {
     *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
     *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
 }
 
 
-def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[int, bool]:
+def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[int, ...]:
     """All that the order reads of a call's sizes. Calls of one kind and one class have one order."""
-    return bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len)), q_len <= MOST_DECODE_QUERIES
+    work = bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len))
+    return work, q_len <= MOST_DECODE_QUERIES, kv_len <= _ONE_TILE, q_rows * kind.heads <= _FEW_ROWS
 
 
 def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
@@ -43,7 +48,10 @@ def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
         keys = triangle if Feature.TOP_LEFT in kind.features else keys - triangle
     if kind.window is not None and kind.window[0] is not None:
         keys = min(keys, kind.window[0] + (kind.window[1] or 0) + 1)
-    return q_rows * kind.heads * keys * (kind.head_size + kind.value_size)
+    # In decoding, a group of heads reads its keys once.
+    heads = kind.kv_heads if q_len <= MOST_DECODE_QUERIES and not kind.trains else kind.heads
+    rows = q_rows * max(_FEWEST_ROWS / max(q_len, 1), 1)
+    return rows * heads * keys * (kind.head_size + kind.value_size)
 
 
 def _work(spec: CallSpec) -> float:
@@ -62,12 +70,19 @@ def _decodes(spec: CallSpec) -> bool:
     return not spec.trains and spec.q_len <= MOST_DECODE_QUERIES
 
 
+def _has_few_keys(spec: CallSpec) -> bool:
+    # A small decoding step gains nothing, and its growing cache would compile for each class of lengths.
+    if _decodes(spec) and spec.q_rows * spec.heads <= _FEW_ROWS:
+        return False
+    return spec.features.isdisjoint((Feature.PACKED, Feature.KV_CACHE)) and spec.kv_len <= _ONE_TILE
+
+
 def _is_tiny(spec: CallSpec) -> bool:
-    return not spec.dropout_p and _work(spec) < _TINY_CALL
+    return _work(spec) < (_TINY_STEP if spec.trains else _TINY_CALL)
 
 
 def _is_short(spec: CallSpec) -> bool:
-    return _work(spec) < _SHORT_CALL
+    return _work(spec) < (_SHORT_CALL if _suits_own_kernel(spec) else _SHORT_CALL_OF_BUILDS)
 
 
 def _learns_a_large_bias(spec: CallSpec) -> bool:
@@ -79,15 +94,14 @@ def _suits_own_kernel(spec: CallSpec) -> bool:
     return not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
 
 
-def _suits_portable(spec: CallSpec) -> bool:
-    is_small = max(spec.head_size, spec.value_size) <= 64
-    return is_small and _suits_own_kernel(spec) and _work(spec) < _SHORT_CALL_OF_SMALL_HEADS
-
-
 def _beats_cudnn(spec: CallSpec) -> bool:
-    """Whether our kernels lead at this head size. Above 128 our backward takes two passes."""
-    size = max(spec.head_size, spec.value_size)
-    return size > 64 and (size <= 128 or not spec.trains)
+    """Whether our kernels lead by the 3% that make them worth compiling."""
+    trains_groups = spec.trains and Feature.GQA in spec.features
+    return (
+        Feature.CAUSAL in spec.features
+        and 64 < max(spec.head_size, spec.value_size) <= 128
+        and not trains_groups
+    )
 
 
 _H100 = "measured on an H100"
@@ -97,12 +111,11 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
 # fmt: off
 _ORDERS = (
-    Order(("sm_90",), _always, f"the order for short calls, {_H100}", ("triton.short",)),
-    Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
-    Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("sdpa.cudnn", "sdpa.flash")),
+    Order(("sm_90",), _has_few_keys, f"the order for short sequences, {_H100}", ("triton.short",)),
     Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),
+    Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("triton.portable",)),
+    Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
-    Order(("sm_90",), _suits_portable, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
     Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
     Order(("sm_90",), _beats_cudnn, "", ("triton",)),

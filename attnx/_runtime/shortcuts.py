@@ -43,7 +43,7 @@ def look_up(fields: tuple[Any, ...], numbers: tuple[Any, ...]) -> tuple[Hashable
     `fields` are the first of a Call's, and `numbers` all the arguments that are no tensors. What the key
     leaves out about the tensors, and every tracer, transform and dispatch mode, is left to `Shortcut.fits`.
     """
-    if router.observers or private.may_have_tangents() or private.is_jit_tracing():
+    if router.observers or private.may_have_tangents():
         return None, ()
     is_tracked, window = _is_grad_enabled(), fields[_WINDOW]
     if not (is_tracked or private.is_outside_function() or _is_inference()):

@@ -1,5 +1,6 @@
 """Tells plain tensors from those whose values a kernel cannot simply read from their memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,15 +43,16 @@ def layout_test(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool
         return None
     if not all(map(_is_plain, examples)):
         return None
-    # One for each tensor, since a guard of several refuses a tensor that is passed twice.
-    guards = [private.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in examples]
     check, address = private.TensorGuards.check, Tensor.data_ptr
+    make = functools.partial(private.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    together, apart = make(*examples), list(map(make, examples))
 
     def test(tensors: Sequence[Tensor]) -> bool:
-        if not all(map(check, guards, tensors)):
+        # A guard of several is quicker, but refuses a tensor that is passed twice.
+        if not (check(together, *tensors) or all(map(check, apart, tensors))):
             return False
-        for place in map(address, tensors):  # noqa: SIM110  (all() is slower)
-            if place % _ALIGNMENT or not place:
+        for x in tensors:  # noqa: SIM110  (all() is slower)
+            if (place := address(x)) % _ALIGNMENT or not place:
                 return False
         return True
 

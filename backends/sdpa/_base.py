@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from attnx._core.options import Feature
 from attnx.backends.fast_paths import sets_only
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.operands import padded, unpadded, with_positive_scale, with_vector_rows
-from attnx.backends.sdpa._derivative import saves_as_is, with_guarded_backward
+from attnx.backends.sdpa._derivative import backward_guard, saves_as_is, with_guarded_backward
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 AMPERE_ONWARD = ("sm_8?", "sm_90", "sm_1[012]?")
@@ -109,10 +110,18 @@ class GpuKernel(TorchKernel):
             return general
         if not trains:
             return operator
-        unsaved = call.q_offset, call.forced
-        return lambda *tensors: (
-            with_guarded_backward(operator(*tensors), unsaved) if saves_as_is() else general(*tensors)
-        )
+        unsaved, guard = (call.q_offset, call.forced), None
+
+        def attend(*tensors: Tensor) -> Tensor:
+            nonlocal guard
+            if not saves_as_is():
+                return general(*tensors)
+            out: Any = operator(*tensors)
+            guard = guard or backward_guard(out, unsaved)
+            out.grad_fn.register_prehook(guard)
+            return out
+
+        return attend
 
     def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
         """The output of `run_forward` as a function of query, key and value, if they need no preparation."""

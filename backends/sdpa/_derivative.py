@@ -1,6 +1,7 @@
 """Lets torch differentiate its own operator, without giving up what our backward guarantees."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call, Forced
 from attnx._torch import private
-from attnx._torch.tensors import in_memory, is_opaque
+from attnx._torch.tensors import in_memory, is_opaque, layout_test
 from attnx.backends.derivatives import needs_transforms, rerouted_gradients
 from attnx.backends.operands import VECTOR_BYTES
 
 # What the formula needs of a call, besides what torch's node has saved: `q_offset` and `forced`.
 Unsaved = tuple[int | Tensor | None, Forced]
+
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def saves_as_is() -> bool:
@@ -25,6 +28,18 @@ def with_guarded_backward(out: Any, unsaved: Unsaved) -> Tensor:
     """Have `_before_backward` look at the gradient of this output of one of torch's operators."""
     out.grad_fn.register_prehook(functools.partial(_before_backward, out.stride(), unsaved))
     return out
+
+
+def backward_guard(strides_like: Tensor, unsaved: Unsaved) -> Callable[..., Any]:
+    """`_before_backward` for outputs like this one, with a quick way out for a gradient that is so too."""
+    fits, strides = layout_test((strides_like.detach(),)), strides_like.stride()
+
+    def before_backward(d_results: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if fits and not (_is_grad_enabled() or private.may_have_tangents()) and fits(d_results[:1]):
+            return None
+        return _before_backward(strides, unsaved, d_results)
+
+    return before_backward
 
 
 def _before_backward(

@@ -11,6 +11,7 @@ from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._core.call import accumulator_dtype
 from attnx._tools.bench.inputs import Inputs
 
+_FEWEST_DROPPED = 20
 _SAMPLES = 6
 _ROWS = 32
 
@@ -72,7 +73,9 @@ class SampledReference:
         rows = sum(math.prod(sample.expected[0].shape[:3]) for sample in self._samples)
         expected, slack = math.sqrt(p / (1 - p)), 1.25 + 1.5 / math.sqrt(rows * p * (1 - p))
         found = math.sqrt(statistics.fmean(error**2 for error in errors))
-        if not expected / slack - tolerance <= found <= expected * slack + tolerance:
+        # Among a few weights, none that matters may have been dropped.
+        least = expected / slack if rows * self._workload.kv_len * p >= _FEWEST_DROPPED else 0.0
+        if not least - tolerance <= found <= expected * slack + tolerance:
             raise WrongResult(
                 f"the output is off by {found:.2g} of its size; dropout explains {expected:.2g}"
             )

@@ -25,7 +25,7 @@ from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MIN_PART_STEPS = 8
-_PART_TILES = Tiles(queries=8, keys=256, warps=4, stages=1)  # parts by elements
+_PART_TILES = Tiles(queries=16, keys=128, warps=4, stages=1)  # parts by elements
 _SLOPE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
 

@@ -14,6 +14,8 @@ from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
 
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
+# On an H100, one program gets through this many keys in the time that the host takes for a call.
+_MOST_KEYS_ALONE = 2048
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
@@ -43,11 +45,20 @@ def as_results(planner: Planner, outputs: Outputs) -> Results:
 
 
 def is_decoding(planner: Planner, trains: bool) -> bool:
-    """Whether so few queries meet so many keys that reading those is all that counts."""
+    """Whether so few queries meet so many keys that the programs should share out the keys."""
     call = planner.call
     if trains or call.dropout_keys is not None or call.cu_seqlens_q is not None:
         return False
-    return planner.plan.decide(operator.le, planner.problem.q_rows, MOST_DECODE_QUERIES)
+    problem = planner.problem
+    sizes = problem.batch, problem.heads, problem.q_rows, problem.k_rows
+    return planner.plan.decide(
+        _has_few_queries, *sizes, planner.tiles.forward.queries, planner.device.processors
+    )
+
+
+def _has_few_queries(batch: int, heads: int, rows: int, keys: int, tile: int, processors: int) -> bool:
+    leaves_gpu_idle = 2 * batch * heads * ceil_div(rows, tile) <= processors
+    return rows <= MOST_DECODE_QUERIES or (leaves_gpu_idle and keys > _MOST_KEYS_ALONE)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
@@ -76,14 +87,23 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         "parts part_programs sums.head_stride",
         _split_keys,
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
-        *(has_ragged_keys(problem), variant.value_size, planner.processors),
+        *(
+            has_ragged_keys(problem),
+            problem.cache_seqlens is None and planner.device.is_gpu,
+            variant.value_size,
+            planner.processors,
+        ),
     )
     count, width = planner.all_rows, variant.value_size + _PEAK_AND_TOTAL
     is_split = plan.decide(operator.gt, parts, 1)
     sums = planner.floats("sums", count, parts, width) if is_split else absent(torch.float32)
     partials = Partials(Operand(sums, 0, sums_stride, width), parts)
     # A tile mixes heads and tokens, so it can use only the spans that all of them share.
-    spans = planner.spans(tiles.queries) if variant.mask_layout in ("", "padding") else UNSCANNED
+    mask = problem.mask
+    is_shared = mask is None or (
+        mask.row_stride is None and not plan.decide(operator.truth, mask.head_stride)
+    )
+    spans = planner.spans(tiles.queries) if is_shared else UNSCANNED
     arguments = (problem, order, spans, results, partials)
     plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
     if is_split:
@@ -98,10 +118,13 @@ def _split_keys(
     keys: int,
     left: int,
     is_ragged: bool,
+    spares_host: bool,
     size: int,
     processors: int,
 ) -> tuple[int, int, int]:
     """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
+    if spares_host and programs <= processors and keys * max(size, 128) <= _MOST_KEYS_ALONE * 128:
+        parts = 1
     return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)

@@ -1,5 +1,6 @@
 """What the launches of one pass share: its Problem, its layouts, its programs' order and its spans."""
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import torch
 
 from attnx._core.call import heads_strides
 from attnx._core.device import Device
-from attnx._core.dropout import draw_seeds
+from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host.problem import (
     PlannedCall,
     as_operand,
@@ -18,17 +19,22 @@ from attnx.backends.triton.host.problem import (
 from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
+from attnx.backends.triton.kernels.seeds import Draw, draw_all_seeds
 from attnx.backends.triton.kernels.spans import find_spans
 from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number, Tiles, absent
 
 # Tiles in the last section, for each processor, when their lengths differ. Tuned on an H100.
 _LAST_SECTION_TILES = 2
 _MOST_BIAS_SHARERS = 8
-_SPAN_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
+_SPAN_TILES = Tiles(queries=0, keys=0, warps=8, stages=1)
+_SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
-# An H100 takes as long over this many scores on each processor as its host takes over two launches.
-_SCORES_FOR_A_PASS = 2**17
-_FEWEST_READS = 4  # of each entry of a term
+# A pass over a term pays once the GPU sets the pace, and not the host. These are scores times the head size,
+# for each processor, measured on an H100.
+_WORK_FOR_A_SCAN, _WORK_FOR_A_COPY = 2**24, 2**25
+_FEWEST_READERS = 4  # of each entry of the term
+_SEED_TILES = Tiles(queries=0, keys=512, warps=4, stages=1)
+_ALREADY_DRAWN = Draw(0, 0, 0)
 UNSCANNED = Spans(absent(torch.int32), 0, 0, 0, 0)
 
 
@@ -42,6 +48,7 @@ class Planner:
     def __init__(self, plan: LaunchPlan, given: PlannedCall, device: Device, precision: str) -> None:
         self.plan, self.given, self.device = plan, given, device
         self.head_size, self.value_size = plan.fix(given.query.shape[3], given.value.shape[3])  # unpadded
+        self.draw = _ALREADY_DRAWN
         draws = given.dropout_keys is None and plan.decide(operator.truth, given.dropout_p)
         self.drawn_seeds = self.draw_seeds() if draws else None
         self.call = given._replace(
@@ -59,27 +66,35 @@ class Planner:
 
     def draw_seeds(self) -> Buffer:
         """Plan the seeds of a call with dropout that came without any."""
-        shape = self.seeds_shape()
-        return self.plan.apply(
-            "dropout_keys", _drawn, self.given.query, shape, dtype=torch.int32, shape=shape
+        seeds = self.allocate_seeds()
+        count = self.product("seed_count", *seeds.shape)
+        programs = self.plan.compute("seed_programs", ceil_div, count, _SEED_TILES.keys)
+        self.plan.launch(
+            draw_all_seeds, programs, _SEED_TILES, (seeds, self.draw, count), (_SEED_TILES.keys,)
         )
+        return seeds
 
-    def seeds_shape(self) -> tuple[Number, ...]:
+    def allocate_seeds(self) -> Buffer:
+        """Make room for the seeds, and set `draw` to the generator's state for a kernel to fill them from."""
         batch, heads, rows, _ = self.given.query.shape
-        return batch, heads, self.plan.compute("seeds", operator.add, rows, self.given.key.shape[2])
+        width = self.plan.compute("seeds", operator.add, rows, self.given.key.shape[2])
+        seeds = self.plan.allocate("dropout_keys", (batch, heads, width), torch.int32)
+        self.draw = Draw(*self.plan.ask(" ".join(Draw._fields), reserve_draw, seeds))
+        return seeds
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         """A mask or a bias as the kernels will read it."""
-        return (
-            with_aligned_rows(self.plan, term) if term is not None and self._is_worth_a_pass(term) else term
-        )
+        if term is None or not (self._is_longer_than(_WORK_FOR_A_COPY) and self._is_read_often(term)):
+            return term
+        return with_aligned_rows(self.plan, term)
 
-    def _is_worth_a_pass(self, term: Buffer) -> bool:
-        """Whether the call is so long, and reads the term so often, that a launch to prepare it pays."""
-        sizes = *self.given.query.shape[:3], self.given.key.shape[2], *term.shape[:3]
-        return self.plan.decide(
-            _repays_a_pass, *sizes, *self.plan.strides_of(term)[:3], self.device.processors
-        )
+    def _is_longer_than(self, work: int) -> bool:
+        sizes = *self.given.query.shape[:3], self.given.key.shape[2], max(self.head_size, self.value_size)
+        return self.plan.decide(_exceeds, *sizes, work * self.device.processors)
+
+    def _is_read_often(self, term: Buffer) -> bool:
+        sizes = *self.given.query.shape[:3], *term.shape[:3], *self.plan.strides_of(term)[:3]
+        return self.plan.decide(_has_many_readers, *sizes)
 
     def operand(self, x: Buffer) -> Operand:
         return operand(self.plan, x)
@@ -134,15 +149,18 @@ class Planner:
             if self._key_spans is None:
                 self._key_spans = self._find_spans(1, 1, 1024, False)._replace(tile_stride=0)
             return self._key_spans
-        return self._find_spans(problem.k_rows if by_keys else problem.q_rows, tile, 64, by_keys)
+        step = _SCANNED_AT_ONCE // tile if self.variant.mask_vector > 1 else 64
+        return self._find_spans(problem.k_rows if by_keys else problem.q_rows, tile, step, by_keys)
 
     def _scans_mask(self) -> bool:
-        if self.plan.decide(
-            operator.le, self.problem.k_rows, _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
+        fewest_keys = _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
+        if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys) or not self._is_longer_than(
+            _WORK_FOR_A_SCAN
         ):
             return False
-        # A bool mask's spans also spare its full tiles the work of hiding.
-        return self.variant.has_bool_mask or self._is_worth_a_pass(self.call.attn_mask)
+        # A bool mask is small, and its spans also spare the full tiles the work of hiding.
+        has_rows = self.problem.mask.row_stride is not None
+        return self.variant.has_bool_mask or not has_rows or self._is_read_often(self.call.attn_mask)
 
     def _find_spans(self, length: Number, lines: int, step: int, by_keys: bool) -> Spans:
         plan, problem, mask = self.plan, self.problem, self.problem.mask
@@ -157,18 +175,14 @@ class Planner:
         return Spans(spans, batch_stride, head_stride, 4, 1)
 
 
-def _drawn(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    return draw_seeds(shape, like.device)
+def _exceeds(batch: int, heads: int, rows: int, keys: int, size: int, work: int) -> bool:
+    # With fewer rows reading the keys sets the pace, and with smaller heads the softmax.
+    return batch * heads * max(rows, 128) * keys * max(size, 64) >= work
 
 
-def _repays_a_pass(
-    batch: int, heads: int, rows: int, keys: int, term_entries: int, term_heads: int, term_rows: int,
-    entry_stride: int, head_stride: int, row_stride: int, processors: int,
-) -> bool:  # fmt: skip
-    stored_rows = (term_entries if entry_stride else 1) * (term_heads if head_stride else 1)
-    stored_rows *= term_rows if row_stride else 1
-    all_rows = batch * heads * rows
-    return all_rows >= _FEWEST_READS * stored_rows and all_rows * keys >= _SCORES_FOR_A_PASS * processors
+def _has_many_readers(batch: int, heads: int, rows: int, *sizes_and_strides: int) -> bool:
+    stored_rows = math.prod(sizes_and_strides[i] for i in range(3) if sizes_and_strides[3 + i])
+    return batch * heads * rows >= _FEWEST_READERS * stored_rows
 
 
 def _strides_like(heads: int, rows: int, size: int, head_stride: int, row_stride: int) -> Sequence[int]:

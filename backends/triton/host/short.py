@@ -6,28 +6,21 @@ from typing import Any
 
 import torch
 
-from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host import short_tiles
 from attnx.backends.triton.host.backward import Backward, RowPass, count_parts
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results
 from attnx.backends.triton.host.planner import Planner, ceil_div
-from attnx.backends.triton.kernels.seeds import Draw
 from attnx.backends.triton.kernels.short import Duties, Loop, Targets, short_attend, short_gradients
 from attnx.backends.triton.runtime.plan import Buffer, Number
 
 _TERMS = ("bias", "attn_mask")
-_ALREADY_DRAWN = Draw(0, -1)
 
 
 class ShortPlanner(Planner):
     """A planner that launches nothing before the main kernel."""
 
-    draw = _ALREADY_DRAWN
-
     def draw_seeds(self) -> Buffer:
-        seeds = self.plan.allocate("dropout_keys", self.seeds_shape(), torch.int32)
-        self.draw = Draw(*self.plan.ask(" ".join(Draw._fields), reserve_draw, seeds, self.device))
-        return seeds
+        return self.allocate_seeds()
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         return term
@@ -98,7 +91,12 @@ class ShortBackward(Backward):
         d_query, d_key, d_value = map(planner.operand, (found | sums).values())
         targets = Targets(d_query, d_key, d_value, d_term, work.row_sums, work.row_sums and planner.all_rows)
         arguments = (problem, work.saved, work.d_lse, targets, Loop(steps, parts))
-        constants = (planner.variant, tiles.queries, tiles.keys, Duties(kind, work.slopes, work.relative))
+        constants = (
+            planner.variant,
+            tiles.queries,
+            tiles.keys,
+            Duties(kind, term, work.slopes, work.relative),
+        )
         self.plan.launch(short_gradients, programs, tiles, arguments, constants)
 
         for name, x in sums.items():

@@ -46,9 +46,13 @@ def most_keys(device: Device, is_half: bool, head_size: int) -> int:
 
 
 def _tiles(room: Room, queries: int, keys: int, width: int, stages: int, for_each_warp: int) -> Tiles:
-    warps = max(queries * keys, queries * width, keys * width) // for_each_warp
-    warps = max(warps, min(queries // SMALLEST, 4), room.fewest_warps)
-    return Tiles(queries, keys, min(warps, 8), stages)
+    # From 64 rows on, each warp takes 16 of them, so that no row's softmax spans warps.
+    warps = (
+        queries // SMALLEST
+        if queries >= 64
+        else max(queries * keys, keys * width, queries * width) // for_each_warp
+    )
+    return Tiles(queries, keys, max(min(warps, 8), room.fewest_warps), stages)
 
 
 def _most_queries(room: Room, scores: int, keys: int, width: int) -> int:

@@ -16,7 +16,7 @@ def add_parts(
     """The kernel. Each part lies in memory as the result does, without gaps."""
     elements = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     total = tl.zeros([PARTS, ELEMENTS], tl.float32)
-    for first in range(0, parts, PARTS):
+    for first in tl.range(0, parts, PARTS, loop_unroll_factor=2):
         part = first + tl.arange(0, PARTS)[:, None]
         valid = (part < parts) & (elements < part_stride)[None, :]
         total += tl.load(sums + part.to(tl.int64) * part_stride + elements[None, :], mask=valid, other=0)

@@ -239,6 +239,25 @@ def _hide(scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: H
 
 
 @triton.jit
+def _added_terms(
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    held: tl.tensor,
+    HELD: tl.constexpr,
+) -> tl.tuple:
+    bias, mask = 0.0, 0.0
+    if V.has_bias:
+        bias = held if HELD == "bias" else load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
+    if V.has_float_mask:
+        mask = held if HELD == "attn_mask" else load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
+    return bias, mask
+
+
+@triton.jit
 def _scores(
     bias: tl.tensor,
     mask: tl.tensor,
@@ -282,11 +301,7 @@ def unhidden_scores(
 
     A caller that already holds this tile of a term passes it in, with its name: "bias" or "attn_mask".
     """
-    bias, mask = 0.0, 0.0
-    if V.has_bias:
-        bias = held if HELD == "bias" else load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
-    if V.has_float_mask:
-        mask = held if HELD == "attn_mask" else load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
+    bias, mask = _added_terms(P, V, seq, head, tile, EDGE, held, HELD)
     return _scores(bias, mask, product, P, V, seq, head, tile, EDGE)
 
 
@@ -309,17 +324,22 @@ def scores_of(
 
 @triton.jit
 def load_terms(
-    P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    held: tl.tensor = None,
+    HELD: tl.constexpr = None,
 ) -> tl.tuple:
     """A tile of the bias and one of the mask, for `scores_with`. One that is not needed is a placeholder.
 
     Load them before the product. Triton lays out a row's maximum like the last of the tiles that it comes
     from, and for any layout but the product's it computes the whole softmax twice.
     """
-    bias, mask = 0.0, 0.0
-    if V.has_bias:
-        bias = load_term(P.bias, V.bias_vector, seq, head.number, tile, EDGE)
-    if V.has_float_mask or (V.has_bool_mask and EDGE):
+    bias, mask = _added_terms(P, V, seq, head, tile, EDGE, held, HELD)
+    if V.has_bool_mask and EDGE:
         mask = load_term(P.mask, V.mask_vector, seq, head.number, tile, EDGE)
     return bias, mask
 

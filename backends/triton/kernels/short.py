@@ -49,7 +49,7 @@ from attnx.backends.triton.kernels.scores import (
     score_unit,
     scores_with,
 )
-from attnx.backends.triton.kernels.seeds import Draw, draw_seeds
+from attnx.backends.triton.kernels.seeds import Draw, draw_tile_seeds
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Duties:
     # What a program loops over: "" for nothing; "rows" for the tiles of queries of a group's heads;
     # "entries" for the batch entries that share a learned term.
     loop: str
+    term: str | None  # "bias" or "attn_mask", with a loop over entries
     slopes: bool
     relative: bool
 
@@ -83,10 +84,16 @@ class Targets(NamedTuple):
 
 @triton.jit
 def _weights(
-    queries: tl.tuple, keys: tl.tuple, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile
+    terms: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
 ) -> tl.tuple:
     """The weights, not yet divided by their total; the rows' peaks and totals; and the capped product."""
-    terms = load_terms(P, V, seq, head, tile, True)
     scores, capped = scores_with(terms, row_products(queries, keys, V), P, V, seq, head, tile, True)
     peak = tl.max(scores, 1)
     weights = tl.exp2((scores - finite_peak(peak)[:, None]) * (score_unit(P, V) * LOG2_E))
@@ -117,8 +124,9 @@ def short_attend(
     queries = load_rows(pointers, rows < seq.q_len, V, False)
     keys, values = load_keys(P, V, seq, head_number // P.group, tile.first_column, KEYS, True)
     if draw is not None:
-        draw_seeds(P, draw, seq, head.number, tile.first_row, QUERIES, KEYS)
-    weights, peak, total, _ = _weights(queries, keys, P, V, seq, head, tile)
+        draw_tile_seeds(P, draw, seq, head_number, tile.first_row, QUERIES, KEYS)
+    terms = load_terms(P, V, seq, head, tile, True)
+    weights, peak, total, _ = _weights(terms, queries, keys, P, V, seq, head, tile)
     sums = accumulate(zero_rows(QUERIES, V, True), _drop(P, V, weights, seq, head, tile), values, V)
     store_results(P, V, results, seq, head.number, rows, (sums, peak, total))
 
@@ -137,16 +145,19 @@ def _visit_queries(
     head_number: tl.tensor,
     tile: Tile,
     DUTIES: tl.constexpr,
+    held: tl.tensor = None,
 ) -> tl.tuple:
     """Store the gradient of a tile of queries.
 
     Returns the `sums` for the keys and the values with this tile's share, and the scores' gradient.
     """
     QUERIES: tl.constexpr = tile.rows.shape[0]
+    HELD: tl.constexpr = DUTIES.term
     head, valid = load_head(P, V, seq, head_number), tile.first_row + tile.rows < seq.q_len
     index = row_index(P, seq, head.number, tile.first_row + tile.rows)
     queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, QUERIES, True)
-    weights, peak, total, capped = _weights(queries, keys, P, V, seq, head, tile)
+    terms = load_terms(P, V, seq, head, tile, True, held, HELD)
+    weights, peak, total, capped = _weights(terms, queries, keys, P, V, seq, head, tile)
     _, lse, peak, log_total = finish_softmax(P, V, head.number, peak[:, None], total[:, None])
     weights *= tl.exp2(-log_total)
 
@@ -211,12 +222,14 @@ def short_gradients(
     zeros = zero_rows(KEYS, V, False), zero_rows(KEYS, V, True)
 
     if DUTIES.loop == "entries":
-        total = tl.zeros([QUERIES, KEYS], tl.float32)
+        own_seq = find_sequence(P, owner * loop.steps, False)
+        own_terms = load_terms(P, V, own_seq, load_head(P, V, own_seq, kv_head), tile, True)
+        held, total = own_terms[0 if DUTIES.term == "bias" else 1], tl.zeros([QUERIES, KEYS], tl.float32)
         for step in range(first, end):
             seq = find_sequence(P, owner * loop.steps + step, False)
             keys, values = load_keys(P, V, seq, kv_head, tile.first_column, KEYS, True)
             sums, d_scores = _visit_queries(
-                zeros, keys, values, P, V, saved, d_lse, targets, seq, kv_head, tile, DUTIES
+                zeros, keys, values, P, V, saved, d_lse, targets, seq, kv_head, tile, DUTIES, held
             )
             store_key_gradients(P, V, (targets.d_key, targets.d_value), seq, seq.entry, kv_head, 0, sums)
             total += d_scores

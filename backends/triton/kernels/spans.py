@@ -32,7 +32,9 @@ def find_spans(
     length = q_len if BY_KEYS else k_len
     lines, steps = tl.arange(0, LINES)[:, None], tl.arange(0, STEP)
 
-    any_start, any_end, all_start, all_end = length, length * 0, length, length
+    # For each place in a step: the first and the last position where any line shows, and where all do.
+    none = tl.zeros([STEP], tl.int32)
+    any_starts, any_ends, all_starts, all_ends, all_counts = none + length, none, none + length, none, none
     for block in range(tl.cdiv(length, STEP)):
         first = block * STEP
         if BY_KEYS:
@@ -42,17 +44,19 @@ def find_spans(
         values = load_term(mask, V.mask_vector, seq, head, tile, True)
         shown = (values != 0 if V.has_bool_mask else values.to(tl.float32) != -INFINITY).to(tl.int32)
         positions = first + steps
-        has_any = (tl.max(shown, 0) != 0) & (positions < length)
-        any_start = tl.minimum(any_start, tl.min(tl.where(has_any, positions, length)))
-        any_end = tl.maximum(any_end, tl.max(tl.where(has_any, positions + 1, 0)))
-        if V.has_bool_mask:
-            has_all = tl.min(shown, 0) != 0
-            all_start = tl.minimum(all_start, tl.min(tl.where(has_all, positions, length)))
-            all_end = tl.minimum(
-                all_end, tl.min(tl.where(~has_all & (positions > all_start), positions, length))
-            )
-    if not V.has_bool_mask:  # a float mask is added in every tile, so none needs masking for its sake
-        all_start = length * 0
+        count = tl.where(positions < length, tl.sum(shown, 0), 0)
+        any_starts = tl.where(count > 0, tl.minimum(any_starts, positions), any_starts)
+        any_ends = tl.where(count > 0, positions + 1, any_ends)
+        all_starts = tl.where(count == LINES, tl.minimum(all_starts, positions), all_starts)
+        all_ends = tl.where(count == LINES, positions + 1, all_ends)
+        all_counts += (count == LINES).to(tl.int32)
+    any_start, any_end = tl.min(any_starts), tl.max(any_ends)
+    all_start, all_end = length * 0, length  # a float mask is added in every tile, so none needs hiding
+    if V.has_bool_mask:
+        all_start, all_end = tl.min(all_starts), tl.max(all_ends)
+        all_end = tl.where(
+            tl.sum(all_counts) == all_end - all_start, all_end, all_start
+        )  # none, if it has gaps
     span = spans + program.to(tl.int64) * 4
     tl.store(span, any_start)
     tl.store(span + 1, any_end)

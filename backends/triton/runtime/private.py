@@ -86,7 +86,12 @@ def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
     """
     if not all(hasattr(compiled, name) for name in ("run", "function", "packed_metadata")):
         return None
-    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    run, rest = compiled.run, (compiled.packed_metadata, None, None, None)
+    is_known = triton.__version__.startswith("3.6.") and type(run).__name__ == "CudaLauncher"
+    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
+        # In this release the launcher only adds scratch memory, before it calls its C function.
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+    return run, (compiled.function, *rest)
 
 
 def has_launch_hooks() -> bool:
