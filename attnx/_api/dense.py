@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call
@@ -10,7 +9,8 @@ from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import check_flag
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
-from attnx._runtime.shapes import Shapes, check_shapes, fold, needs_splitting, split_first_dimension, unfold
+from attnx._runtime.rearranging import rearrange
+from attnx._runtime.shapes import Shapes, check_shapes, fold, needs_rearranging, unfold
 from attnx._torch.tracing import is_known
 
 
@@ -54,11 +54,10 @@ def attend_dense(call: Call, shapes: Shapes) -> tuple[Tensor, Tensor | None]:
         call, shapes = _without_keys(call, shapes)
     if any(is_known(size == 0) for size in shapes.batch):
         call = call._replace(attn_mask=_emptied(call.attn_mask, shapes), bias=_emptied(call.bias, shapes))
-    elif needs_splitting(call, shapes):
-        inner = shapes._replace(leading=shapes.leading[1:])
-        results = [attend_dense(part, inner) for part in split_first_dimension(call, shapes)]
-        lses = [lse for _, lse in results if lse is not None]
-        return torch.stack([out for out, _ in results]), torch.stack(lses) if call.return_lse else None
+    elif needs_rearranging(call, shapes):
+        moved = rearrange(call, shapes)
+        out, lse = dispatch(fold(moved.call, moved.shapes))
+        return moved.restore(out), moved.restore(lse) if call.return_lse and lse is not None else None
     out, lse = dispatch(fold(call, shapes))
     return unfold(out, shapes), unfold(lse, shapes) if call.return_lse and lse is not None else None
 

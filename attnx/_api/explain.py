@@ -16,8 +16,9 @@ from attnx._routing.forcing import forced_by, forced_names
 from attnx._routing.registry import Assumptions
 from attnx._routing.router import Decision, decide
 from attnx._runtime.checks import cast_for_autocast
+from attnx._runtime.rearranging import rearrange
 from attnx._runtime.routes import routing_spec
-from attnx._runtime.shapes import fold, needs_splitting, split_first_dimension
+from attnx._runtime.shapes import fold, needs_rearranging
 
 
 def explain(
@@ -62,6 +63,6 @@ def _as_dispatched(raw: Call, enable_gqa: bool) -> Call:
     if is_jagged(raw):
         return as_packed(raw, enable_gqa)[0]
     call, shapes = check_dense(raw, enable_gqa)
-    while 0 not in shapes.batch and needs_splitting(call, shapes):
-        call, shapes = split_first_dimension(call, shapes)[0], shapes._replace(leading=shapes.leading[1:])
+    if 0 not in shapes.batch and needs_rearranging(call, shapes):
+        call, shapes, *_ = rearrange(call, shapes)
     return fold(call, shapes)

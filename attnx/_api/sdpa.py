@@ -16,7 +16,7 @@ from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import shortcuts
 from attnx._runtime.checks import cast_for_autocast, is_sharded
 from attnx._runtime.prepared import attend_prepared, eager_context, prepare
-from attnx._runtime.shapes import fold, needs_splitting
+from attnx._runtime.shapes import fold, needs_rearranging
 from attnx._torch.private import may_autocast
 from attnx._torch.proxies import fx_leaf, has_proxy, record_call
 
@@ -131,7 +131,7 @@ def _attend_unprepared(raw: Call, enable_gqa: bool, context: Hashable | None) ->
     if (
         context is not None
         and 0 not in (*shapes.batch, call.key.shape[-2])
-        and not needs_splitting(call, shapes)
+        and not needs_rearranging(call, shapes)
     ):
         folded = fold(call, shapes)
         is_unchanged = all(before is after for before, after in zip(call, folded, strict=True))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from attnx._runtime.checks import INTEGER_DTYPES, check_head_groups, check_head_
 from attnx._torch.tracing import is_known
 from attnx.backends.math import FLOAT_DTYPES
 
-_TERMS = tuple(name for name, option in OPTIONS.items() if option.axes == "BHLS")
+TERMS = tuple(name for name, option in OPTIONS.items() if option.axes == "BHLS")
 _PER_SEQUENCE_AND_HEAD = tuple(name for name, option in OPTIONS.items() if option.axes == "BH")
 
 
@@ -98,11 +98,11 @@ def _check_broadcast(name: str, term: Tensor, scores: tuple[int, ...]) -> None:
 
 
 def fold(call: Call, shapes: Shapes) -> Call:
-    """The call with one batch dimension, as a backend takes it. It must not be one that `needs_splitting`."""
+    """The call with one batch dimension, as a backend takes it. Not for one that `needs_rearranging`."""
     folded = {"query": _fold_operand(call.query, shapes.batch, shapes.heads)}
     for name in ("key", "value"):
         folded[name] = _fold_operand(getattr(call, name), shapes.batch, shapes.kv_heads)
-    for name in _TERMS:
+    for name in TERMS:
         if (term := getattr(call, name)) is not None:
             folded[name] = _fold_term(term, shapes.batch)
     count = math.prod(shapes.batch)
@@ -137,13 +137,16 @@ def _reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor if has_shape(tensor, shape) else tensor.reshape(shape)
 
 
-def _fold_operand(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+def expand_operand(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """Query, key or value as [*batch, heads, length, size]."""
     if _heads(tensor) != 1 and _heads(tensor) != heads:
         tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
     full = (*batch, heads, *tensor.shape[-2:])
-    if not has_shape(tensor, full):
-        tensor = tensor.expand(full)
-    return _reshape(tensor, (math.prod(batch), *full[-3:]))
+    return tensor if has_shape(tensor, full) else tensor.expand(full)
+
+
+def _fold_operand(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    return _reshape(expand_operand(tensor, batch, heads), (math.prod(batch), heads, *tensor.shape[-2:]))
 
 
 def _fold_term(term: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -155,11 +158,11 @@ def _fold_term(term: Tensor, batch: tuple[int, ...]) -> Tensor:
     return _reshape(term, (math.prod(shape[:-3]), *shape[-3:]))
 
 
-def needs_splitting(call: Call, shapes: Shapes) -> bool:
+def needs_rearranging(call: Call, shapes: Shapes) -> bool:
     """Whether a mask or a bias is shared in a way that one batch dimension cannot express."""
     if len(shapes.batch) < 2 or torch.jit.is_tracing():
         return False
-    return not all(_can_fold(getattr(call, name), shapes.batch) for name in _TERMS)
+    return not all(_can_fold(getattr(call, name), shapes.batch) for name in TERMS)
 
 
 def _can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
@@ -167,19 +170,10 @@ def _can_fold(term: Tensor | None, batch: tuple[int, ...]) -> bool:
     if term is None:
         return True
     sizes = ((1,) * (len(batch) + 3 - term.dim()) + tuple(term.shape))[:-3]
-    is_shared = [size == 1 for size, full in zip(sizes, batch, strict=True) if full != 1]
-    return is_shared == sorted(is_shared)
-
-
-def split_first_dimension(call: Call, shapes: Shapes) -> list[Call]:
-    """One call for each entry of the first batch dimension, for terms that cannot be folded."""
-    rank = len(shapes.batch)
-    parts: dict[str, Any] = {}
-    for name, option in OPTIONS.items():
-        tensor, axis = getattr(call, name), option.axis("B")
-        if axis is not None and isinstance(tensor, Tensor) and tensor.dim() == rank - axis - 1:
-            parts[name] = tensor.expand(shapes.batch[0], *tensor.shape[1:]).unbind(0)
-    return [call._replace(**{name: part[i] for name, part in parts.items()}) for i in range(shapes.batch[0])]
+    # Lists of dimensions, since torch.compile cannot sort comparisons of dynamic sizes.
+    varying = [dim for dim, size in enumerate(sizes) if size != 1]
+    shared = [dim for dim, size in enumerate(sizes) if size == 1 and batch[dim] != 1]
+    return not varying or not shared or varying[-1] < shared[0]
 
 
 def unfold(tensor: Tensor, shapes: Shapes) -> Tensor:
