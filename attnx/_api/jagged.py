@@ -13,6 +13,7 @@ from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
 from attnx._runtime.shapes import check_sequence_terms
 from attnx._torch.private import jagged_facts
+from attnx._torch.tracing import is_tracing
 
 
 def attend_jagged(raw: Call, enable_gqa: bool) -> tuple[Tensor, Tensor | None]:
@@ -62,7 +63,16 @@ def without_nesting(raw: Call) -> tuple[Call, Tensor]:
 
 
 def _without_holes(nested: Any) -> Tensor:
-    return nested if nested.lengths() is None else nested.contiguous()
+    """A jagged [B, ragged, ...] with its sequences end to end. `contiguous` would loop over them."""
+    if (lengths := nested.lengths()) is None:
+        return nested
+    if is_tracing():  # the number of rows depends on values, which torch's own operator declares
+        return nested.contiguous()
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    shifts = (nested.offsets()[:-1] - offsets[:-1]).repeat_interleave(lengths)
+    rows = nested.values().index_select(0, shifts + torch.arange(len(shifts), device=shifts.device))
+    shortest, longest = map(int, lengths.aminmax())
+    return torch.nested.nested_tensor_from_jagged(rows, offsets, min_seqlen=shortest, max_seqlen=longest)
 
 
 def as_packed(raw: Call, enable_gqa: bool) -> tuple[Call, Tensor]:
