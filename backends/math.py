@@ -1,6 +1,5 @@
 """The formula as written, in differentiable PyTorch. Every other backend is tested against it."""
 
-import collections
 import contextlib
 from typing import Any
 
@@ -13,9 +12,11 @@ from attnx._core.capabilities import Capabilities
 from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
 from attnx._core.options import Feature
 from attnx._torch.tracing import is_tracing, is_under_transform
-from attnx.backends.packing import is_capturing, longest_lengths, scatter, sequence_lengths, unpack
+from attnx.backends import packing
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Packed sequences run together up to this many scores, so that long ones need the memory of one alone.
+_BATCH_SCORES = 2**22
 
 
 class MathBackend(Backend):
@@ -94,29 +95,30 @@ def _packed_formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None)
     """The formula on each sequence by itself. Rows that belong to none keep the result of seeing no key."""
     out = call.query.new_zeros((*call.query.shape[:3], call.value.shape[3]))
     _, lse = _softmax(out[..., :0].to(accumulator_dtype(product_dtype)), call.sinks)
-    for sequences, q_len, kv_len in _batches(call):
-        dense, rows, keys = unpack(call, sequences, q_len, kv_len)
+    bounds = packing.sequence_bounds(call)
+    for sequences, q_len, kv_len in _batches(call, packing.sequence_lengths(bounds)):
+        dense, rows, keys = packing.unpack(call, bounds, sequences, q_len, kv_len, packing.gather)
         own_keep = None if keep is None else keep[0, :, rows[:, :, None], keys[:, None, :]].transpose(0, 1)
         own_out, own_lse = formula(dense, product_dtype, own_keep)
-        out, lse = scatter(out, rows, own_out), scatter(lse, rows, own_lse)
+        out, lse = packing.scatter(out, rows, own_out), packing.scatter(lse, rows, own_lse)
     return out.contiguous(), lse.contiguous()
 
 
-def _batches(call: Call) -> list[tuple[Tensor, Any, Any]]:
+def _batches(call: Call, lengths: Tensor) -> list[tuple[Tensor, Any, Any]]:
     """Which packed sequences run together, and to how many queries and keys they are filled up.
 
-    Where the host can read the lengths, equal ones run together. Elsewhere all do, at the longest length.
+    Where the host can read the lengths, similar ones run together. Elsewhere all do, at the longest length.
     """
-    q_lengths, k_lengths = sequence_lengths(call)
     device = call.query.device
     if torch.jit.is_tracing():  # a size may be a tensor there, whereas max_seqlen would stay the example's
-        return [(torch.arange(call.sequences, device=device), q_lengths.max(), k_lengths.max())]
-    if is_tracing() or is_under_transform(call) or q_lengths.is_meta or is_capturing(q_lengths):
-        return [(torch.arange(call.sequences, device=device), *longest_lengths(call))]
-    by_lengths = collections.defaultdict(list)
-    for sequence, lengths in enumerate(zip(q_lengths.tolist(), k_lengths.tolist(), strict=True)):
-        by_lengths[lengths].append(sequence)
-    return [(torch.tensor(sequences, device=device), *lengths) for lengths, sequences in by_lengths.items()]
+        return [(torch.arange(call.sequences, device=device), lengths[0].max(), lengths[1].max())]
+    if is_tracing() or is_under_transform(call) or lengths.is_meta or packing.is_capturing(lengths):
+        return [(torch.arange(call.sequences, device=device), *packing.longest_lengths(call))]
+    on_host, batches = lengths.cpu(), []
+    for sequences, q_len, kv_len in packing.length_classes(on_host):
+        for part in sequences.split(max(_BATCH_SCORES // max(call.query.shape[1] * q_len * kv_len, 1), 1)):
+            batches.append((part.to(device), *on_host[:, part].amax(1).tolist()))
+    return batches
 
 
 def _repeated(x: Tensor, dim: int, size: int) -> Tensor:

@@ -3,12 +3,16 @@
 No product then joins two sequences. Hiding the scores between them would not do: 0 times NaN is NaN.
 """
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnx._core.call import Call
+
+# Filling a sequence up to this length costs less than another class of lengths would.
+_SHORTEST_CLASS = 4
 
 
 class Unpacked(NamedTuple):
@@ -32,24 +36,47 @@ def longest_lengths(call: Call) -> tuple[int, int]:
     )
 
 
-def sequence_lengths(call: Call) -> tuple[Tensor, Tensor]:
-    """The number of queries and of keys in each sequence: within the tokens, whatever the offsets hold."""
+def sequence_bounds(call: Call) -> Tensor:
+    """[2, sequences + 1], the queries' and the keys' offsets: within the tokens, whatever they hold."""
     assert call.cu_seqlens_q is not None
     assert call.cu_seqlens_k is not None
-    q_lengths, k_lengths = (
-        offsets.long().clamp(0, x.shape[2]).diff().clamp(min=0)
-        for offsets, x in ((call.cu_seqlens_q, call.query), (call.cu_seqlens_k, call.key))
-    )
-    return q_lengths, k_lengths
+    sides = ((call.cu_seqlens_q, call.query), (call.cu_seqlens_k, call.key))
+    return torch.stack([offsets.long().clamp(0, x.shape[2]) for offsets, x in sides])
 
 
-def unpack(call: Call, sequences: Tensor, q_len: int, kv_len: int) -> Unpacked:
-    """The sequences with these numbers as a dense call of `q_len` queries and `kv_len` keys."""
-    assert call.cu_seqlens_q is not None
-    assert call.cu_seqlens_k is not None
-    q_lengths, k_lengths = (lengths[sequences] for lengths in sequence_lengths(call))
-    rows = _tokens(call.cu_seqlens_q[sequences], q_lengths, q_len)
-    keys = _tokens(call.cu_seqlens_k[sequences], k_lengths, kv_len)
+def sequence_lengths(bounds: Tensor) -> Tensor:
+    """[2, sequences], the number of queries and of keys in each."""
+    return bounds.diff().clamp(min=0)
+
+
+def length_classes(lengths: Tensor) -> Iterator[tuple[Tensor, int, int]]:
+    """The numbers of the sequences whose `lengths` round up to the same powers of two, and their longest.
+
+    Filling up to those at most doubles a length, and the classes are few however many the sequences are.
+    """
+    _, exponents = torch.frexp(lengths.clamp(min=_SHORTEST_CLASS).double() - 1)
+    classes, order = (exponents[0] * 64 + exponents[1]).sort(stable=True)
+    for sequences in order.split(classes.unique_consecutive(return_counts=True)[1].tolist()):
+        q_len, kv_len = lengths[:, sequences].amax(1).tolist()
+        yield sequences, q_len, kv_len
+
+
+def unpack(
+    call: Call,
+    bounds: Tensor,
+    sequences: Tensor,
+    q_len: int,
+    kv_len: int,
+    gather: Callable[[Tensor, Tensor], Tensor],
+) -> Unpacked:
+    """The sequences with these numbers as a dense call of `q_len` queries and `kv_len` keys.
+
+    `gather` takes the tokens [sequences, n] of a tensor [1, H, all tokens, ...] as [sequences, H, n, ...].
+    """
+    starts = bounds[:, sequences]
+    lengths = (bounds[:, sequences + 1] - starts).clamp(min=0)
+    q_lengths, k_lengths = lengths[0], lengths[1]
+    rows, keys = _tokens(starts[0], q_lengths, q_len), _tokens(starts[1], k_lengths, kv_len)
     offsets = k_lengths - q_lengths if call.q_offset is None else torch.zeros_like(q_lengths) + call.q_offset
 
     # Filler queries follow the real ones, and must not see a key that those cannot.
@@ -76,11 +103,11 @@ def unpack(call: Call, sequences: Tensor, q_len: int, kv_len: int) -> Unpacked:
 
 def _tokens(starts: Tensor, lengths: Tensor, size: int) -> Tensor:
     places = torch.arange(size, device=starts.device)
-    return torch.where(places < lengths[:, None], starts.long().clamp(min=0)[:, None] + places, -1)
+    return torch.where(places < lengths[:, None], starts[:, None] + places, -1)
 
 
 def gather(packed: Tensor, tokens: Tensor) -> Tensor:
-    """The `tokens` [sequences, n] of a tensor [1, H, all tokens, ...], as [sequences, H, n, ...]."""
+    """The `tokens` for `unpack`, with zeros for filler, in a way that every tracer and transform follows."""
     found = _after_filler(packed).index_select(2, tokens.flatten() + 1)
     return found.squeeze(0).unflatten(1, tokens.shape).transpose(0, 1)
 

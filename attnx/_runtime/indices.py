@@ -1,6 +1,6 @@
 """Checks the values of offsets, lengths and page numbers, where that is free or asked for."""
 
-import itertools
+import operator
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def may_read(indices: Tensor) -> bool:
 
 def _check_offsets(side: str, offsets: Tensor, bound: int, tokens: int) -> None:
     values = offsets.tolist()
-    lengths = [end - start for start, end in itertools.pairwise(values)]
+    lengths = list(map(operator.sub, values[1:], values))
     if values[0] != 0 or min(lengths, default=0) < 0 or values[-1] > tokens:
         raise InvalidInputError(
             f"cu_seqlens_{side} is {offsets}, but must start at 0, never fall, and end within the {tokens} "
@@ -55,9 +55,14 @@ def _check_offsets(side: str, offsets: Tensor, bound: int, tokens: int) -> None:
         )
 
 
+def _extremes(indices: Tensor) -> list[int]:
+    """The lowest and the highest, if there are any."""
+    return list(map(int, indices.aminmax())) if indices.numel() else []
+
+
 def _check_cache(call: Call, lengths: Tensor) -> None:
     capacity, table = call.key_capacity, call.block_table
-    for length in lengths.tolist():
+    for length in _extremes(lengths):
         if not 0 <= length <= capacity:
             raise InvalidInputError(
                 f"cache_seqlens holds {length}, but must lie in [0, {capacity}], the capacity of a "
@@ -65,6 +70,8 @@ def _check_cache(call: Call, lengths: Tensor) -> None:
             )
     if table is not None and capacity and may_read(table):
         pages, _, page_size, _ = call.key.shape
+        if all(0 <= page < pages for page in _extremes(table)):
+            return
         starts = torch.arange(0, capacity, page_size, device=table.device)
         in_use = starts < lengths[:, None]
         if (left := call.reach[0]) is not None:  # servers free the pages behind the window

@@ -5,10 +5,9 @@ from torch import Tensor
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities
 from attnx._core.options import Feature
-from attnx.backends.chunked import _captured, _passes
+from attnx.backends.chunked import _packed, _passes
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.math import FLOAT_DTYPES, without_autocast
-from attnx.backends.packing import is_capturing
 
 # fmt: off
 _FEATURES = frozenset({
@@ -32,21 +31,16 @@ class ChunkedBackend(KernelBackend):
     )
 
     def forward(self, call: Call, trains: bool) -> Forward:
-        run = _captured.forward if _hides_offsets(call) else _passes.forward
+        run = _passes.forward if call.cu_seqlens_q is None else _packed.forward
         with without_autocast(call.query.device):
             return run(call, trains or call.return_lse)
 
     def backward(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> Gradients:
-        run = _captured.backward if _hides_offsets(call) else _passes.backward
+        run = _passes.backward if call.cu_seqlens_q is None else _packed.backward
         with without_autocast(call.query.device):
             return run(call, forward, d_out, d_lse, wanted)
-
-
-def _hides_offsets(call: Call) -> bool:
-    """Whether the call is packed, and the host may not read where its sequences start."""
-    return call.cu_seqlens_q is not None and is_capturing(call.cu_seqlens_q)
 
 
 CHUNKED = ChunkedBackend()

@@ -1,4 +1,4 @@
-"""torch's fused CPU kernel for a slab of plain attention: much the quicker on short packed sequences."""
+"""torch's fused CPU kernel for a slab of plain attention: much the quicker on a packed sequence."""
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ _is_plain = sets_only(
 
 def takes(call: Call, slab: Slab) -> bool:
     """Whether the kernel can compute the slab, and would be the quicker."""
-    if not call.query.is_cpu or slab.padding is not None or not _is_plain(call):
+    if not call.query.is_cpu or isinstance(slab.offset, Tensor) or not _is_plain(call):
         return False
-    is_top_left = isinstance(slab.offset, int) and slab.offset == slab.keys.start - slab.rows.start
+    is_top_left = slab.offset == slab.keys.start - slab.rows.start
     return (
         (is_top_left or not call.is_causal)
         and call.value.shape[3] == call.query.shape[3]

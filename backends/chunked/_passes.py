@@ -5,15 +5,18 @@ in one product. `_by_head` views them as [entries, heads, rows, n].
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._core.call import OPERAND_FIELDS, Call, Gradients, accumulator_dtype, empty_like_heads
 from attnx._core.dropout import keep_scale, kept
-from attnx.backends.chunked import _fused, _positions
-from attnx.backends.chunked._slabs import SlabTile, length, load_keys, slabs, term_part, tiles
+from attnx.backends.chunked import _fused, _positions, _slabs
+from attnx.backends.chunked._loads import load_keys, seen_keys
+from attnx.backends.chunked._sequences import whole_slabs
+from attnx.backends.chunked._slabs import Slab, SlabTile, add_to_term, length, slabs, term_part, tiles
 from attnx.backends.kernel import Forward
 
 _LOG2_E = math.log2(math.e)
@@ -92,16 +95,31 @@ def _kept(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
 def forward(call: Call, needs_lse: bool) -> Forward:
     out = empty_like_heads(call.query, call.value.shape[3])
     lse = out.new_empty(out.shape[:3], dtype=accumulator_dtype(out.dtype)) if needs_lse else None
-    for slab in slabs(call):
-        key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
-        if _fused.takes(call, slab) and (fused := _fused.forward(call, slab, key, value)) is not None:
-            out[slab.row_index], slab_lse = fused
-            if lse is not None:
-                lse[slab.row_index] = slab_lse
-        else:
-            for tile in tiles(call, slab):
-                _write_rows(call, tile, key, value, out, lse)
+    write_results(call, whole_slabs(call), out, lse)
     return Forward(out, lse)
+
+
+def write_results(call: Call, wholes: Iterable[Slab], out: Tensor, lse: Tensor | None) -> None:
+    """Write the rows of some slabs of all heads to the call's `out` and `lse`."""
+    for slab in slabs(call, wholes):
+        key = load_keys(call, slab, call.key)  # an unseen key's scores are overwritten, whatever they are
+        if _slabs.reads_freely(key):
+            # Clearing unseen values takes as long as decoding does, and matters only if one is not finite.
+            _write_slab(call, slab, key, load_keys(call, slab, call.value), out, lse)
+            may_have_unseen = call.has_key_padding or isinstance(slab.offset, Tensor)
+            if not (may_have_unseen and math.isnan(out[slab.row_index].sum())):
+                continue
+        _write_slab(call, slab, key, load_keys(call, slab, call.value, seen_keys(call, slab)), out, lse)
+
+
+def _write_slab(call: Call, slab: Slab, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None) -> None:
+    if _fused.takes(call, slab) and (fused := _fused.forward(call, slab, key, value)) is not None:
+        out[slab.row_index], slab_lse = fused
+        if lse is not None:
+            lse[slab.row_index] = slab_lse
+    else:
+        for tile in tiles(call, slab):
+            _write_rows(call, tile, key, value, out, lse)
 
 
 def _write_rows(
@@ -120,21 +138,45 @@ def _write_rows(
 def backward(
     call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
 ) -> Gradients:
+    gradients = zero_gradients(call, wanted)
+    write_gradients(call, whole_slabs(call), forward, d_out, d_lse, gradients)
+    return rounded(call, gradients)
+
+
+def zero_gradients(call: Call, wanted: frozenset[str]) -> Gradients:
+    """Those of the terms are sums over many tiles, and so have the accumulator dtype until `rounded`."""
     dtype, inputs = accumulator_dtype(call.query.dtype), call._asdict()
-    operands, terms = wanted & {"query", "key", "value"}, wanted - {"query", "key", "value"}
-    gradients = Gradients(
+    operands, terms = wanted.intersection(OPERAND_FIELDS), wanted.difference(OPERAND_FIELDS)
+    return Gradients(
         **{name: empty_like_heads(inputs[name], inputs[name].shape[3]).zero_() for name in operands},
         **{name: inputs[name].new_zeros(inputs[name].shape, dtype=dtype) for name in terms},
     )
-    for slab in slabs(call):
-        key, value = load_keys(call, slab, call.key), load_keys(call, slab, call.value)
+
+
+def rounded(call: Call, gradients: Gradients) -> Gradients:
+    found = gradients._asdict().items()
+    return Gradients(**{name: x.to(getattr(call, name).dtype) for name, x in found if x is not None})
+
+
+def write_gradients(
+    call: Call,
+    wholes: Iterable[Slab],
+    forward: Forward,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    gradients: Gradients,
+) -> None:
+    """Write the share of some slabs of all heads to the call's `gradients`, which start as zeros."""
+    for slab in slabs(call, wholes):
+        is_seen = seen_keys(call, slab)
+        key, value = load_keys(call, slab, call.key, is_seen), load_keys(call, slab, call.value, is_seen)
         parts: tuple[Tensor | None, ...]
         if d_lse is None and forward.lse is not None and _fused.takes_backward(call, slab, forward.lse):
             parts = _fused.backward(call, slab, key, value, forward.out, forward.lse, d_out)
         else:
             sums = gradients._replace(
-                key=key.new_zeros(key.shape) if "key" in wanted else None,
-                value=value.new_zeros(value.shape) if "value" in wanted else None,
+                key=None if gradients.key is None else key.new_zeros(key.shape),
+                value=None if gradients.value is None else value.new_zeros(value.shape),
             )
             for tile in tiles(call, slab):
                 _add_gradients(call, tile, key, value, d_out, d_lse, sums)
@@ -143,7 +185,6 @@ def backward(
         for whole, part, index in zip(gradients, parts, (slab.row_index, key_index, key_index), strict=False):
             if whole is not None and part is not None:
                 whole[index] = part.view(*map(length, index), whole.shape[3])
-    return gradients._replace(**{name: getattr(gradients, name).to(inputs[name].dtype) for name in terms})
 
 
 def _add_gradients(
@@ -200,8 +241,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _add_term_gradients(call: Call, tile: SlabTile, d_scores: Tensor, sums: Gradients) -> None:
     for d_term in (sums.attn_mask, sums.bias):
         if d_term is not None:
-            part = term_part(call, d_term, tile)
-            part.add_(d_scores.sum_to_size(part.shape))
+            add_to_term(call, d_term, tile, d_scores)
     if sums.relative_bias is not None:
         _positions.add_relative_bias_gradient(call, tile, d_scores, sums.relative_bias)
     if sums.alibi_slopes is not None:

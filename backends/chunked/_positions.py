@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import Call
+from attnx.backends.chunked import _slabs
 from attnx.backends.chunked._slabs import SMALL_TILE_SIZE, SlabTile, clipped, length, shifted, term_part
 
 _BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (torch.int64, -(2**52))}  # of -inf
@@ -91,6 +92,8 @@ def add_relative_bias_gradient(call: Call, tile: SlabTile, d_scores: Tensor, d_t
         nearest, farthest = first_key - tile.rows.stop + 1, first_key + length(tile.keys) - tile.rows.start
         inner = clipped(nearest, farthest, inner)
     distances = _distances(call, tile, band)
+    if isinstance(tile.slab.offset, Tensor) and _slabs.reads_freely(distances):
+        inner = clipped(int(distances.amin()), int(distances.amax()) + 1, inner)
     d_table[:, 0].add_((d_band * (distances <= -radius)).sum((0, 2, 3)))
     d_table[:, -1].add_((d_band * (distances >= radius)).sum((0, 2, 3)))
     columns = torch.arange(inner.start, inner.stop, device=d_band.device) - distances[..., :1]

@@ -1,20 +1,17 @@
-"""Cuts a call of any layout into slabs, a few heads of a few sequences, and those into tiles of query rows.
+"""Cuts a call's sequences into slabs, a few heads of a few sequences, and those into tiles of query rows.
 
 A tile spans every key that its rows can see, so its softmax is complete and needs no running sums.
 """
 
-import functools
 import math
-import operator
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call, accumulator_dtype
-from attnx.backends.operands import keeping_shared, without_broadcast, without_padding
+from attnx._core.call import Call
+from attnx.backends.operands import without_broadcast
 
 # Scores in a tile: what a core's cache holds, or enough to hide a GPU's launches.
 CPU_TILE_SIZE = 2**19
@@ -38,7 +35,6 @@ class Slab(NamedTuple):
     # Row i stands at key i + offset. A tensor is [B, 1, 1, 1].
     offset: int | Tensor
     sequences: slice  # of 2-D alibi_slopes
-    padding: Tensor | None = None  # bool [B or 1, 1, 1, S]
     heads: slice = slice(0, 0)
     kv_heads: slice = slice(0, 0)
     tile_rows: int = 0
@@ -84,16 +80,31 @@ def _pieces(span: slice, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step))
 
 
-def slabs(call: Call) -> Iterator[Slab]:
-    """Slabs that cover every query row once, and no key twice."""
+def reads_freely(x: Tensor) -> bool:
+    """Whether the host can read the tensor's values without waiting for a device."""
+    return x.is_cpu
+
+
+def _tile_size(call: Call) -> int:
+    return CPU_TILE_SIZE if call.query.is_cpu else GPU_TILE_SIZE
+
+
+def sequences_per_tile(call: Call, rows: int, keys: int) -> int:
+    """How many whole sequences of these lengths a tile has room for. It may be none."""
+    (_, heads, _, size), kv_heads = call.query.shape, call.key.shape[1]
+    return _tile_size(call) // max(heads * rows * max(keys, size), kv_heads * keys * size)
+
+
+def slabs(call: Call, wholes: Iterable[Slab]) -> Iterator[Slab]:
+    """Slabs of all heads, cut into slabs whose tiles have the right size."""
     kv_heads = call.key.shape[1]
     group = call.query.shape[1] // kv_heads
-    for whole in _sequences(call):
+    for whole in wholes:
         if length(whole.rows) == 0:
             continue
         whole = whole._replace(keys=_keys_in_reach(call, whole, whole.rows))
         tile_rows, tile_heads = _tile_shape(call, whole, group)
-        for batch in _pieces(whole.batch, _batch_step(call, max(tile_heads // kv_heads, 1))):
+        for batch in _pieces(whole.batch, max(tile_heads // kv_heads, 1)):
             sequences = whole.sequences if call.cu_seqlens_q is not None else batch
             for part in _pieces(slice(0, kv_heads), tile_heads):
                 heads = slice(part.start * group, part.stop * group)
@@ -104,78 +115,17 @@ def slabs(call: Call) -> Iterator[Slab]:
 
 def _tile_shape(call: Call, slab: Slab, group: int) -> tuple[int, int]:
     """How many query rows and key heads a tile takes."""
-    size, (fewest, most) = (
-        (CPU_TILE_SIZE, CPU_TILE_ROWS) if call.query.is_cpu else (GPU_TILE_SIZE, GPU_TILE_ROWS)
-    )
+    size, (fewest, most) = _tile_size(call), CPU_TILE_ROWS if call.query.is_cpu else GPU_TILE_ROWS
     keys, (left, right) = max(length(slab.keys), 1), call.reach
     if left is not None and right is not None and isinstance(slab.offset, int):
         keys = min(keys, left + right + most)
+    if call.relative_bias is not None and isinstance(slab.offset, Tensor) and not reads_freely(slab.offset):
+        keys = max(keys, call.relative_bias.shape[1])  # its gradient then takes that many entries a row
     rows = min(max(size // (keys * group), -(-fewest // group)), length(slab.rows))
     if call.uses_positions:
         rows = min(rows, most)
     # With few rows, a head's copy of the keys outweighs its scores.
     return rows, max(size // (keys * max(rows * group, call.key.shape[3])), 1)
-
-
-def _batch_step(call: Call, wanted: int) -> int:
-    """How many batch entries a slab takes: at most `wanted`, which share one entry of a grouped term."""
-    batch = call.query.shape[0]
-    for term in (call.attn_mask, call.bias):
-        if term is not None and 1 < term.shape[0] < batch:
-            wanted = math.gcd(wanted, batch // term.shape[0])
-    return wanted
-
-
-def _sequences(call: Call) -> Iterator[Slab]:
-    """Cut the call into slabs of all heads, wherever the sequences' lengths or offsets differ."""
-    batch, _, rows, _ = call.query.shape
-    keys, offset, lengths = call.key_capacity, call.q_offset, call.cache_seqlens
-    padding = call.attn_mask if call.has_key_padding else None
-    whole = Slab(slice(0, batch), slice(0, rows), slice(0, keys), 0, slice(0, batch), padding)
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        # Waiting for the offsets costs a GPU less than the scores between sequences would.
-        yield from _packed_on_host(whole, call.cu_seqlens_q, call.cu_seqlens_k, offset)
-    elif lengths is not None:
-        split_cache = _cached_on_host if reads_freely(lengths) else _cached_on_device
-        yield from split_cache(whole, lengths.clamp(0, keys))
-    elif not isinstance(offset, Tensor):
-        yield whole._replace(offset=keys - rows if offset is None else offset)
-    elif reads_freely(offset):
-        for entry, own in enumerate(offset.expand(batch).tolist()):
-            yield whole._replace(batch=slice(entry, entry + 1), offset=own)
-    else:
-        yield whole._replace(offset=offset.long()[:, None, None, None])
-
-
-def reads_freely(x: Tensor) -> bool:
-    """Whether the host can read the tensor's values without waiting for a device."""
-    return x.is_cpu
-
-
-def _cached_on_host(whole: Slab, lengths: Tensor) -> Iterator[Slab]:
-    for entry, used in enumerate(lengths.tolist()):
-        yield whole._replace(
-            batch=slice(entry, entry + 1), keys=slice(0, used), offset=used - whole.rows.stop
-        )
-
-
-def _cached_on_device(whole: Slab, lengths: Tensor) -> Iterator[Slab]:
-    used = lengths.long()[:, None, None, None]
-    in_use = torch.arange(whole.keys.stop, device=used.device) < used
-    yield whole._replace(offset=used - whole.rows.stop, padding=in_use)
-
-
-def _packed_on_host(whole: Slab, cu_q: Tensor, cu_k: Tensor, offset: int | Tensor | None) -> Iterator[Slab]:
-    assert not isinstance(offset, Tensor)
-    # Rising and within the tensors, whatever the offsets hold.
-    row_ends, key_ends = (
-        list(accumulate((min(end, span.stop) for end in cu[1:].tolist()), max, initial=0))
-        for cu, span in ((cu_q, whole.rows), (cu_k, whole.keys))
-    )
-    for index, (rows, keys) in enumerate(zip(pairwise(row_ends), pairwise(key_ends), strict=True)):
-        own = keys[1] - rows[1] if offset is None else keys[0] - rows[0] + offset
-        yield Slab(whole.batch, slice(*rows), slice(*keys), own, slice(index, index + 1))
-    yield Slab(whole.batch, slice(row_ends[-1], whole.rows.stop), slice(0, 0), 0, slice(0, 1))
 
 
 def _keys_in_reach(call: Call, slab: Slab, rows: slice) -> slice:
@@ -188,11 +138,24 @@ def _keys_in_reach(call: Call, slab: Slab, rows: slice) -> slice:
 
 
 def tiles(call: Call, slab: Slab) -> Iterator[SlabTile]:
-    mask = slab.padding if call.attn_mask is None else call.attn_mask
+    mask = call.attn_mask
     mask = without_broadcast(mask) if mask is not None and mask.dtype == torch.bool else None
     for rows in _pieces(slab.rows, slab.tile_rows):
         tile = SlabTile(slab, rows, _keys_in_reach(call, slab, rows))
-        yield tile if mask is None else _masked(tile, term_part(call, mask, tile))
+        if mask is not None:
+            yield _masked(tile, term_part(call, mask, tile))
+        else:  # causality hides a cache's unused rows by itself
+            yield tile if call.is_causal else tile._replace(mask=keys_in_use(call, tile))
+
+
+def keys_in_use(call: Call, tile: SlabTile) -> Tensor | None:
+    """Which of the tile's keys are no padding or unused rows: bool [entries or 1, 1, 1, keys], or None."""
+    if call.attn_mask is not None and call.has_key_padding:
+        return term_part(call, call.attn_mask, tile)
+    if call.cache_seqlens is None or isinstance(tile.slab.offset, int):
+        return None
+    keys = torch.arange(tile.keys.start, tile.keys.stop, device=call.query.device)
+    return keys < term_part(call, tile.slab.offset, tile) + call.query.shape[2]
 
 
 def _masked(tile: SlabTile, mask: Tensor) -> SlabTile:
@@ -210,41 +173,32 @@ def _masked(tile: SlabTile, mask: Tensor) -> SlabTile:
 
 
 def term_part(call: Call, term: Tensor, tile: SlabTile) -> Tensor:
-    """The view of a mask, a bias or its gradient that broadcasts to the tile's scores."""
-    batch, heads, rows = tile.row_index
-    shared_by = call.query.shape[0] // term.shape[0]
-    entries = slice(batch.start // shared_by, (batch.stop - 1) // shared_by + 1)
-    spans = zip(term.shape[1:], (heads, rows, tile.keys), strict=True)
-    return term[(entries, *(slice(min(length(span), 1)) if size == 1 else span for size, span in spans))]
+    """The part of a mask or a bias that broadcasts to the tile's scores."""
+    batch, shared_by = tile.slab.batch, call.query.shape[0] // term.shape[0]
+    part = _term_view(term, tile, batch, shared_by)
+    if part.shape[0] in (1, length(batch)):
+        return part
+    entries = torch.arange(batch.start, batch.stop, device=term.device)
+    return part.index_select(0, entries // shared_by - batch.start // shared_by)
 
 
-def load_keys(call: Call, slab: Slab, keys: Tensor) -> Tensor:
-    """The slab's keys or values as [entries * key heads, keys, size], in the accumulator dtype."""
-    if call.block_table is None:
-        part = keys[slab.batch, slab.kv_heads, slab.keys]
-    else:
-        page_size = keys.shape[2]
-        first, stop = slab.keys.start // page_size, -(-slab.keys.stop // page_size)
-        pages = call.block_table[slab.batch, first:stop].long().clamp(0, keys.shape[0] - 1)
-        part = keys[:, slab.kv_heads][pages].transpose(1, 2).flatten(2, 3)
-        part = part[:, :, shifted(slab.keys, -first * page_size)]
-    if (is_seen := _seen_keys(call, slab)) is not None:
-        part = without_padding(part, is_seen)
-    return keeping_shared(part, lambda x: x.to(accumulator_dtype(x.dtype))).flatten(0, 1)
+def add_to_term(call: Call, d_term: Tensor, tile: SlabTile, d_scores: Tensor) -> None:
+    """Add a tile's share to a term's gradient, by sums: a scatter has no fixed order on a GPU."""
+    batch, shared_by = tile.slab.batch, call.query.shape[0] // d_term.shape[0]
+    whole_groups = clipped(batch.start + -batch.start % shared_by, batch.stop - batch.stop % shared_by, batch)
+    for entries in (
+        slice(batch.start, whole_groups.start),
+        whole_groups,
+        slice(whole_groups.stop, batch.stop),
+    ):
+        if length(entries):
+            part = _term_view(d_term, tile, entries, shared_by).unsqueeze(1)
+            by_group = d_scores[shifted(entries, -batch.start)].unflatten(0, (part.shape[0], -1))
+            part.add_(by_group.sum_to_size(part.shape))
 
 
-def _seen_keys(call: Call, slab: Slab) -> Tensor | None:
-    """Which of the slab's keys some row of their sequence sees: bool [entries or 1, 1, 1, keys], or None."""
-    whole = SlabTile(slab, slab.rows, slab.keys)
-    is_seen = None if slab.padding is None else term_part(call, slab.padding, whole)
-    left, right = call.reach
-    if isinstance(slab.offset, int) or (left is None and right is None):
-        return is_seen  # with an int offset the slab's keys end where its reach does
-    keys = torch.arange(slab.keys.start, slab.keys.stop, device=slab.offset.device)
-    keys = keys - term_part(call, slab.offset, whole)  # counted like the rows
-    bounds = [] if is_seen is None else [is_seen]
-    if left is not None:
-        bounds.append(keys >= slab.rows.start - left)
-    if right is not None:
-        bounds.append(keys < slab.rows.stop + right)
-    return functools.reduce(operator.and_, bounds)
+def _term_view(term: Tensor, tile: SlabTile, batch: slice, shared_by: int) -> Tensor:
+    """The term for the tile's heads, rows and keys, with one entry for each group that `batch` touches."""
+    groups = slice(batch.start // shared_by, (batch.stop - 1) // shared_by + 1)
+    spans = zip(term.shape[1:], (tile.slab.heads, tile.rows, tile.keys), strict=True)
+    return term[(groups, *(slice(min(length(span), 1)) if size == 1 else span for size, span in spans))]

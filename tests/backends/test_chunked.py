@@ -9,8 +9,7 @@ import attnx
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.dropout import with_dropout_seeds
 from attnx._tools.conformance import CASES, check
-from attnx.backends import chunked
-from attnx.backends.chunked import CHUNKED, _fused, _positions, _slabs
+from attnx.backends.chunked import CHUNKED, _fused, _packed, _positions, _sequences, _slabs
 from attnx.backends.math import MathBackend
 
 B, H, L, S = 4, 4, 13, 18
@@ -25,7 +24,7 @@ def tiling(request, monkeypatch):
         monkeypatch.setattr(_positions, "SMALL_TILE_SIZE", 1)
     if request.param == "values unread":  # the path of a GPU that is capturing a graph
         monkeypatch.setattr(_slabs, "reads_freely", lambda x: False)
-        monkeypatch.setattr(chunked, "is_capturing", lambda x: True)
+        monkeypatch.setattr(_packed, "is_capturing", lambda x: True)
 
 
 def rand(*shape):
@@ -144,13 +143,13 @@ def test_packed_sequences_keep_their_nan_to_themselves(tiling, q_offset):
 @pytest.mark.parametrize("name", [x.name for x in CASES if x.out_of_reach and x.head_size == 64])
 def test_keys_out_of_reach_when_no_value_is_read(name, monkeypatch):
     monkeypatch.setattr(_slabs, "reads_freely", lambda x: False)
-    monkeypatch.setattr(chunked, "is_capturing", lambda x: True)
+    monkeypatch.setattr(_packed, "is_capturing", lambda x: True)
     check(next(case for case in CASES if case.name == name), "chunked", torch.device("cpu"))
 
 
 def test_the_fused_kernel_takes_no_option_that_it_does_not_name():
     call = Call(*torch.randn(3, 1, 1, 16, 8), 0.3)
-    (slab,) = _slabs.slabs(call)
+    (slab,) = _sequences.whole_slabs(call)
     taken = {name for name in Call._field_defaults if _fused.takes(call._replace(**{name: 1}), slab)}
     layouts = {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "cache_seqlens", "block_table"}
     assert taken - {"forced"} == {"is_causal", "q_offset", "return_lse", "deterministic", *layouts}
