@@ -22,6 +22,8 @@ from attnx.backends.packing import is_capturing
 FEWEST_IN_BATCH = 8
 # torch's fused CPU kernel needs no copies and few steps, so only far shorter sequences gain from a batch.
 _FEWEST_PER_TILE_IF_FUSED = 64
+# A batch's copies of the operands and the output must share a core's cache with its scores.
+_BATCHES_PER_TILE = 4
 
 
 class _Plan(NamedTuple):
@@ -50,6 +52,7 @@ def _plan(call: Call) -> _Plan:
             if len(sequences) < FEWEST_IN_BATCH or size < _fewest_per_tile(call, q_len, kv_len):
                 alone += sequences.tolist()
             else:
+                size = max(size // _BATCHES_PER_TILE, FEWEST_IN_BATCH)
                 plan.batches.extend((part, q_len, kv_len) for part in sequences.to(bounds.device).split(size))
     row_bounds, key_bounds = on_host.tolist()
     plan.in_place.extend(_slab(call, sequence, row_bounds, key_bounds) for sequence in alone)

@@ -22,6 +22,8 @@ from attnx.backends.kernel import Forward
 _LOG2_E = math.log2(math.e)
 # The log2 of weights too small to matter. Smaller ones lead to denormals, on which a CPU crawls.
 _NEGLIGIBLE = {torch.float32: -80.0, torch.float64: -900.0}
+# With fewer multiplications for each matrix, torch's bmm on a CPU is a plain loop.
+_SMALLEST_QUICK_PRODUCT = 400
 
 
 class _Softmax(NamedTuple):
@@ -129,10 +131,16 @@ def _write_rows(
     weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
     if call.dropout_keys is not None:
         _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
-    rows = _by_head(tile, torch.bmm(weights, value[:, keys])).div_(total)
+    rows = _by_head(tile, _weighted_sum(weights, value[:, keys])).div_(total)
     out[tile.row_index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
     if lse is not None:
         lse[tile.row_index] = total.log_().add_(peak).squeeze(3)
+
+
+def _weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
+    if weights.is_cpu and weights.shape[1] * value.shape[1] * value.shape[2] < _SMALLEST_QUICK_PRODUCT:
+        return (weights.unsqueeze(3) * value.unsqueeze(1)).sum(2)
+    return torch.bmm(weights, value)
 
 
 def backward(

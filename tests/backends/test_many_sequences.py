@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnx
 from attnx._core.call import Call
 from attnx._core.dropout import with_dropout_seeds
-from attnx.backends.chunked import CHUNKED, _packed, _slabs
+from attnx.backends.chunked import CHUNKED, _packed, _positions, _slabs
 from attnx.backends.math import MathBackend
 from tests.backends.test_chunked import LargestTensor, ProductFlops, assert_matches_formula, rand, results
 
@@ -181,9 +181,10 @@ def test_the_steps_do_not_grow_with_the_sequences(monkeypatch, backend, options,
             results(backend, call)
         return counter.count
 
-    # Larger tiles take shortcuts, each of a few steps.
-    monkeypatch.setattr("attnx.backends.chunked._slabs.SMALL_TILE_SIZE", 1)
-    monkeypatch.setattr("attnx.backends.chunked._positions.SMALL_TILE_SIZE", 1)
+    # The steps may grow with the work, so all of it fits a tile, and every tile takes the same shortcuts.
+    monkeypatch.setattr(_slabs, "CPU_TILE_SIZE", 2**22)
+    monkeypatch.setattr(_slabs, "SMALL_TILE_SIZE", 1)
+    monkeypatch.setattr(_positions, "SMALL_TILE_SIZE", 1)
     assert 0 < steps(960) <= steps(48)
 
 
