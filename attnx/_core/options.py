@@ -42,7 +42,7 @@ class Feature(str, enum.Enum):
     BOOL_MASK = "bool_mask", "a bool attn_mask that varies by head or query"
     BIAS = "bias", "bias or a float attn_mask"
     BIAS_GRAD = "bias_grad", "the gradient of bias or of a float attn_mask"
-    GROUPED_BIAS = "grouped_bias", "a bias or mask of a 5-D call that is shared along its second dimension"
+    GROUPED_BIAS = "grouped_bias", "a bias or mask of a 5-D call that is shared along one batch dimension"
     RELATIVE_BIAS = "relative_bias", "relative_bias"
     RELATIVE_BIAS_GRAD = "relative_bias_grad", "the gradient of relative_bias"
     LSE = "lse", "return_lse"
