@@ -6,6 +6,7 @@ from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities
 from attnx._core.options import Feature
 from attnx.backends.chunked import _packed, _passes
+from attnx.backends.chunked._windows import with_aligned_windows
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.math import FLOAT_DTYPES, without_autocast
 
@@ -33,7 +34,7 @@ class ChunkedBackend(KernelBackend):
     def forward(self, call: Call, trains: bool) -> Forward:
         run = _passes.forward if call.cu_seqlens_q is None else _packed.forward
         with without_autocast(call.query.device):
-            return run(call, trains or call.return_lse)
+            return run(with_aligned_windows(call), trains or call.return_lse)
 
     def backward(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]

@@ -173,7 +173,7 @@ def test_wild_indices_stay_in_bounds(tiling):
     packed = make_call(1, q_offset=None, cu_seqlens_q=wild, cu_seqlens_k=wild.flip(0), **position_terms(3))
     packed = packed._replace(max_seqlen_q=L, max_seqlen_k=S)
     paged = paged_call(wild, wild.repeat(B, 1), **position_terms(B))
-    for call in (packed, paged, make_call(q_offset=wild, **position_terms(B))):
+    for call in (packed, paged, paged._replace(window=(2, 0)), make_call(q_offset=wild, **position_terms(B))):
         assert all(x.isfinite().all() for x in results(CHUNKED, call))
 
 

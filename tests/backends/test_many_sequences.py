@@ -204,6 +204,20 @@ def test_one_long_sequence_does_not_lengthen_the_short_ones(monkeypatch, layout)
     assert steps < 4  # halving the batch around the long one takes a few more slabs
 
 
+@pytest.mark.parametrize("layout", ["cached", "paged"])
+def test_narrow_windows_that_lie_far_apart_run_together(monkeypatch, layout):
+    monkeypatch.setattr(_slabs, "CPU_TILE_SIZE", 2**14)
+
+    def steps(sequences):
+        call = LAYOUTS[layout](torch.linspace(0, 900, sequences).long(), window=(4, 0), alibi_slopes=rand(H))
+        assert_matches_formula(call)
+        with Steps() as counter:
+            CHUNKED.attend(call)
+        return counter.count
+
+    assert steps(100) <= steps(10)
+
+
 def test_math_takes_long_sequences_one_at_a_time(monkeypatch):
     monkeypatch.setattr("attnx.backends.math._BATCH_SCORES", 2**14)
     lengths = torch.arange(55, 65)
