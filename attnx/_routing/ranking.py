@@ -4,6 +4,8 @@ from bisect import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from attnx._core.options import Feature
 from attnx._core.spec import MOST_DECODE_QUERIES, CallSpec, reads_sizes
 from attnx._routing import registry
@@ -21,11 +23,21 @@ class Order(NamedTuple):
 # A call's work counts the multiplications of its forward. Below these amounts an H100 finishes before the
 # host has launched the next call, so the backend with the least host time wins.
 _TINY_CALL = 4e9
+_TINY_CALL_IN_FLOAT32 = 4e8
 _TINY_STEP = 1.5e10  # with a backward
 _SHORT_CALL = 2.5e10  # up to which Hopper's kernels cost the host more than they save
 _SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where they add only one launch
 _SHORT_CALL_OF_BUILDS = 3.5e10  # up to which flash-attn does
-_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _SHORT_CALL, _SHORT_CALL_OF_PAIR_BIAS, _SHORT_CALL_OF_BUILDS))
+_WORK_LIMITS = sorted(
+    (
+        _TINY_CALL,
+        _TINY_CALL_IN_FLOAT32,
+        _TINY_STEP,
+        _SHORT_CALL,
+        _SHORT_CALL_OF_PAIR_BIAS,
+        _SHORT_CALL_OF_BUILDS,
+    )
+)
 _ONE_TILE = 128  # keys
 _FEW_ROWS = 256  # over the batch and the heads
 _FEWEST_ROWS = 128  # fewer take as long, since reading the keys then sets the pace
@@ -94,6 +106,11 @@ def _suits_own_kernel(spec: CallSpec) -> bool:
     return not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
 
 
+def _has_large_float32_heads(spec: CallSpec) -> bool:
+    is_large = spec.dtype == torch.float32 and max(spec.head_size, spec.value_size) > 128
+    return is_large and not _decodes(spec) and _work(spec) >= _TINY_CALL_IN_FLOAT32
+
+
 def _beats_cudnn(spec: CallSpec) -> bool:
     """Whether our kernels lead by the 3% that make them worth compiling."""
     trains_groups = spec.trains and Feature.GQA in spec.features
@@ -113,6 +130,7 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 _ORDERS = (
     Order(("sm_90",), _has_few_keys, f"the order for short sequences, {_H100}", ("triton.short",)),
     Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),
+    Order(("sm_90",), _has_large_float32_heads, f"the order for float32, {_H100}", ("sdpa.efficient",)),
     Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),

@@ -48,21 +48,26 @@ class _Step:
     ) -> None:
         self._backend, self._passes, self.forward = backend, passes, forward
         self._structure = structure_of(call)
-        self._others, self._draws = self._structure.others(call), bool(call.dropout_p)
+        self._others = self._structure.others(call)
         needs = tuple(x.requires_grad for x in self._structure.tensors(call))
         self._wanted, places = wanted_places(self._structure.tensor_names, needs)
         # The plan's results in the order of the Function's inputs, with None appended for those without one.
         self.in_order = picker([-1, *(-1 if place is None else place for place in places)])
-        # Of the forward's output, lse, stats and seeds, those that the backward's plan takes, in its order.
-        self.to_save = picker([*[3] * self._draws, *range(3 * passes.reads_forward)])
+        # Where the seeds, the output, the lse and the stats lie among the forward's results, if the backward
+        # takes them.
+        reads = passes.reads_forward
+        takes = {3: bool(call.dropout_p), 0: reads, 1: reads and call.sinks is not None, 2: reads}
+        self._saved_results = [place for place, is_taken in takes.items() if is_taken]
+        self.to_save = picker(self._saved_results)
         self.precision = private.float32_precision() if call.query.dtype is torch.float32 else None
         self.backward: tuple[Callable[..., bool], Callable[..., Any]] | None = None
 
     def general_backward(self, saved: tuple[Tensor, ...], d_out: Tensor) -> tuple[Tensor | None, ...]:
         count = len(self._structure.tensor_names)
         call = self._structure.join(saved[:count], self._others)
-        call = with_seeds(call, saved[count]) if self._draws else call
-        forward = Forward(*saved[count + self._draws :] or (d_out, None))
+        results: Any = dict(zip(self._saved_results, saved[count:], strict=True))
+        out, lse, stats, seeds = map(results.get, range(4))
+        call, forward = call if seeds is None else with_seeds(call, seeds), Forward(out, lse, stats)
         gradients = find_gradients(self._backend, call, forward, d_out, None, self._wanted)
         if self.is_ordinary() and (fits := layout_test((*saved, d_out))) is not None:
             self.backward = fits, self._passes.bind_backward(call, forward, d_out, None, self._wanted)[0]

@@ -14,8 +14,8 @@ from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
 
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
-# On an H100, one program gets through this many keys in the time that the host takes for a call.
-_MOST_KEYS_ALONE = 2048
+# On an H100, one program gets through this many keys of size 128 in the host's time for a call.
+_MOST_KEYS_ALONE = 1024
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
@@ -33,15 +33,17 @@ class Outputs(NamedTuple):
 def allocate_outputs(planner: Planner, needs_stats: bool) -> Outputs:
     query = planner.call.query
     out = planner.like_heads("out", query, planner.variant.value_size)
-    if not (needs_stats or planner.plan.decide(operator.truth, planner.call.return_lse)):
+    returns_lse = planner.plan.decide(operator.truth, planner.call.return_lse)
+    if not (needs_stats or returns_lse):
         return Outputs(out, None, None)
-    return Outputs(out, planner.floats("lse", *query.shape[:3]), planner.floats("stats", 2, *query.shape[:3]))
+    lse = planner.floats("lse", *query.shape[:3]) if returns_lse or planner.needs_lse else None
+    return Outputs(out, lse, planner.floats("stats", 2, *query.shape[:3]))
 
 
 def as_results(planner: Planner, outputs: Outputs) -> Results:
-    if outputs.stats is None:
-        return Results(planner.operand(outputs.out), absent(torch.float32), absent(torch.float32), 0)
-    return Results(planner.operand(outputs.out), outputs.lse, outputs.stats, planner.all_rows)
+    (out, lse, stats), nowhere = outputs, absent(torch.float32)
+    stats_stride = 0 if stats is None else planner.all_rows
+    return Results(planner.operand(out), lse or nowhere, stats or nowhere, stats_stride, int(lse is not None))
 
 
 def is_decoding(planner: Planner, trains: bool) -> bool:
@@ -68,8 +70,10 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
         _plan_decoding(planner, results)
         return outputs
     problem, tiles = planner.problem, planner.tiles.forward
+    # Every program draws the seeds of all keys, which only a short call can afford.
+    draw = planner.draw_seeds(problem.cu_seqlens_q is None and not planner.is_long())
     order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
-    arguments = (problem, order, planner.spans(tiles.queries), results, None)
+    arguments = (problem, order, planner.spans(tiles.queries), results, None, draw)
     planner.plan.launch(
         attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys, False)
     )
@@ -82,6 +86,9 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     rows = planner.product("group_rows", problem.q_rows, problem.group)
     if plan.decide(operator.gt, rows, tiles.queries):
         tiles = tiles._replace(queries=min(64, planner.tiles.forward.queries))
+    elif (crowded := planner.tiles.crowded_decode) is not None:
+        slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
+        tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
     order, tile_count = planner.schedule(rows, tiles.queries, planner.call.key.shape[1])
     parts, programs, sums_stride = plan.compute(
         "parts part_programs sums.head_stride",
@@ -104,7 +111,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         mask.row_stride is None and not plan.decide(operator.truth, mask.head_stride)
     )
     spans = planner.spans(tiles.queries) if is_shared else UNSCANNED
-    arguments = (problem, order, spans, results, partials)
+    arguments = (problem, order, spans, results, partials, None)
     plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
     if is_split:
         plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
@@ -125,6 +132,6 @@ def _split_keys(
     """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
-    if spares_host and programs <= processors and keys * max(size, 128) <= _MOST_KEYS_ALONE * 128:
+    if spares_host and programs <= processors and keys * max(size, 64) <= _MOST_KEYS_ALONE * 128:
         parts = 1
     return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)

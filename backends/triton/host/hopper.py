@@ -161,6 +161,7 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
 def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
     call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner, trains)
     shape = shape or forward_shape(variant)
+    planner.draw_seeds()
     tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
     queue, programs = _tile_queue(planner, tiles.queries, False)
     descriptors = (

@@ -21,7 +21,7 @@ from attnx.backends.triton.runtime.launch import Launcher, launcher_for
 from attnx.backends.triton.runtime.plan import Buffer, Launch, LaunchPlan
 from attnx.backends.triton.runtime.runner import PlanCache, Run
 
-_GRADIENTS = ("d_out", "d_lse")
+_SAVED = ("out", "lse", "stats", "d_out", "d_lse")
 
 
 class Passes:
@@ -32,7 +32,7 @@ class Passes:
 
     def __init__(
         self,
-        plan_forward: Callable[[Any, bool], Outputs],
+        plan_forward: Callable[[Planner, bool], Outputs],
         backward: Callable[[Planner], Backward],
         planner: type[Planner] = Planner,
         reads_forward: bool = True,
@@ -49,13 +49,17 @@ class Passes:
         if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             result = self.forward(Call._make(map(_widened, call)), trains, launcher)
             return result._replace(out=result.out.to(call.query.dtype))
-        inputs = _inputs(call, trains)
+        inputs = _inputs(call, (trains, True))
         out, lse, stats, seeds = self._bind_forward(call, trains, launcher, inputs)(*inputs[2])
         return Forward(out, lse, stats, () if seeds is None else (seeds,))
 
     def bind_forward(self, call: Call, trains: bool) -> Run:
-        """The function from the tensors of a call like this one to its output, lse, stats and drawn seeds."""
-        return self._bind_forward(call, trains, launcher_for(call.query.device), _inputs(call, trains))
+        """The function from the tensors of a call like this one to its output, lse, stats and drawn seeds.
+
+        It leaves out the lse unless the backward will read it.
+        """
+        inputs = _inputs(call, (trains, call.sinks is not None))
+        return self._bind_forward(call, trains, launcher_for(call.query.device), inputs)
 
     def _bind_forward(self, call: Call, trains: bool, launcher: Launcher, inputs: tuple[Any, ...]) -> Run:
         def backward_launches() -> list[Launch]:
@@ -100,21 +104,19 @@ class Passes:
     ) -> tuple[Run, tuple[Tensor, ...]]:
         """The function that gives the fields of Gradients, and the tensors that it takes."""
         inputs = self._backward_inputs(call, forward, d_out, d_lse, wanted)
-        return self.backward_plans.bind_remembering(
-            launcher or launcher_for(call.query.device), *inputs
-        ), inputs[2]
+        run = self.backward_plans.bind_remembering(launcher or launcher_for(call.query.device), *inputs)
+        return run, inputs[2]
 
     def _backward_inputs(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> tuple[Any, ...]:
-        saved = (d_out,) if d_lse is None else (d_out, d_lse)
-        if self.reads_forward:
-            return _inputs(call, wanted, (*forward[:3], *saved), (*Outputs._fields, *_GRADIENTS))
-        return _inputs(call, wanted, saved, _GRADIENTS)
+        given = (*(forward[:3] if self.reads_forward else (None,) * 3), d_out, d_lse)
+        saved = {name: x for name, x in zip(_SAVED, given, strict=True) if x is not None}
+        return _inputs(call, (wanted, *saved), tuple(saved.values()), tuple(saved))
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""
-        return self.forward_plans.plan(device, *_inputs(call, trains))
+        return self.forward_plans.plan(device, *_inputs(call, (trains, True)))
 
     def backward_plan(self, call: Call, wanted: frozenset[str], device: Device) -> LaunchPlan:
         """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
@@ -128,24 +130,33 @@ class Passes:
         )
 
     def _write_forward(
-        self, plan: LaunchPlan, device: Device, structure: Structure, precision: str, trains: bool
+        self,
+        plan: LaunchPlan,
+        device: Device,
+        structure: Structure,
+        precision: str,
+        trains: bool,
+        needs_lse: bool,
     ) -> None:
         planner, _ = self._begin(plan, device, structure, precision)
+        planner.needs_lse = needs_lse
         out, lse, stats = self._plan_forward(planner, trains)
         plan.results = (_unpadded(plan, out, planner.value_size), lse, stats, planner.drawn_seeds)
 
     def _write_backward(
-        self, plan: LaunchPlan, device: Device, structure: Structure, precision: str, wanted: frozenset[str]
+        self,
+        plan: LaunchPlan,
+        device: Device,
+        structure: Structure,
+        precision: str,
+        wanted: frozenset[str],
+        *names: str,
     ) -> None:
-        planner, saved = self._begin(plan, device, structure, precision)
-        forward = None
-        if self.reads_forward:
-            out, lse, stats, *saved = saved
-            forward = Outputs(as_operand(plan, out, planner.value_size), lse, stats)
-        d_out, d_lse = (
-            as_operand(plan, saved[0], planner.value_size),
-            contiguous(plan, saved[1]) if saved[1:] else None,
-        )
+        planner, others = self._begin(plan, device, structure, precision)
+        saved: Any = dict(zip(names, others, strict=True))
+        out, lse, stats, d_out, d_lse = map(saved.get, _SAVED)
+        forward = None if out is None else Outputs(as_operand(plan, out, planner.value_size), lse, stats)
+        d_out, d_lse = as_operand(plan, d_out, planner.value_size), contiguous(plan, d_lse)
         found = self._backward(planner).gradients(forward, d_out, d_lse, wanted)
         sizes = dict(
             zip(OPERAND_FIELDS, (planner.head_size, planner.head_size, planner.value_size), strict=True)
@@ -171,13 +182,13 @@ class Passes:
 
 
 def _inputs(
-    call: Call, setting: Any, saved: tuple[Any, ...] = (), saved_names: tuple[str, ...] = ()
+    call: Call, settings: tuple[Any, ...], saved: tuple[Any, ...] = (), saved_names: tuple[str, ...] = ()
 ) -> tuple[Any, ...]:
     """The names, settings, tensors and numbers of a pass, as a PlanCache takes them."""
     structure = structure_of(call)
     precision = float32_precision() if call.query.dtype is torch.float32 else ""
-    names = _names(structure, saved_names[: len(saved)])
-    return names, (structure, precision, setting), structure.tensors(call) + saved, structure.others(call)
+    names = _names(structure, saved_names)
+    return names, (structure, precision, *settings), structure.tensors(call) + saved, structure.others(call)
 
 
 @functools.cache

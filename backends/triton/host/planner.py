@@ -29,9 +29,8 @@ _MOST_BIAS_SHARERS = 8
 _SPAN_TILES = Tiles(queries=0, keys=0, warps=8, stages=1)
 _SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
-# A pass over a term pays once the GPU sets the pace, and not the host. These are scores times the head size,
-# for each processor, measured on an H100.
-_WORK_FOR_A_SCAN, _WORK_FOR_A_COPY = 2**24, 2**25
+# From this many scores, times the head size, for each processor, an H100 sets the pace and not its host.
+_LONG_WORK = 2**24
 _FEWEST_READERS = 4  # of each entry of the term
 _SEED_TILES = Tiles(queries=0, keys=512, warps=4, stages=1)
 _ALREADY_DRAWN = Draw(0, 0, 0)
@@ -48,9 +47,13 @@ class Planner:
     def __init__(self, plan: LaunchPlan, given: PlannedCall, device: Device, precision: str) -> None:
         self.plan, self.given, self.device = plan, given, device
         self.head_size, self.value_size = plan.fix(given.query.shape[3], given.value.shape[3])  # unpadded
-        self.draw = _ALREADY_DRAWN
-        draws = given.dropout_keys is None and plan.decide(operator.truth, given.dropout_p)
-        self.drawn_seeds = self.draw_seeds() if draws else None
+        self.needs_lse = True  # of a forward that leaves stats
+        self.drawn_seeds, self._draw = None, _ALREADY_DRAWN
+        if given.dropout_keys is None and plan.decide(operator.truth, given.dropout_p):
+            batch, heads, rows, _ = given.query.shape
+            width = plan.compute("seeds", operator.add, rows, given.key.shape[2])
+            self.drawn_seeds = plan.allocate("dropout_keys", (batch, heads, width), torch.int32)
+            self._draw = Draw(*plan.ask(" ".join(Draw._fields), reserve_draw, self.drawn_seeds))
         self.call = given._replace(
             query=as_operand(plan, given.query, self.head_size),
             key=as_operand(plan, given.key, self.head_size),
@@ -64,33 +67,28 @@ class Planner:
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
 
-    def draw_seeds(self) -> Buffer:
-        """Plan the seeds of a call with dropout that came without any."""
-        seeds = self.allocate_seeds()
-        count = self.product("seed_count", *seeds.shape)
+    def draw_seeds(self, leaves_to_kernel: bool = False) -> Draw | None:
+        """Fill in dropout's seeds, if the call came without them. Returns what the forward kernel must draw."""
+        if self.call.dropout_keys is None:
+            return None
+        if leaves_to_kernel or self.drawn_seeds is None:
+            return self._draw
+        count = self.product("seed_count", *self.drawn_seeds.shape)
         programs = self.plan.compute("seed_programs", ceil_div, count, _SEED_TILES.keys)
-        self.plan.launch(
-            draw_all_seeds, programs, _SEED_TILES, (seeds, self.draw, count), (_SEED_TILES.keys,)
-        )
-        return seeds
-
-    def allocate_seeds(self) -> Buffer:
-        """Make room for the seeds, and set `draw` to the generator's state for a kernel to fill them from."""
-        batch, heads, rows, _ = self.given.query.shape
-        width = self.plan.compute("seeds", operator.add, rows, self.given.key.shape[2])
-        seeds = self.plan.allocate("dropout_keys", (batch, heads, width), torch.int32)
-        self.draw = Draw(*self.plan.ask(" ".join(Draw._fields), reserve_draw, seeds))
-        return seeds
+        arguments = (self.drawn_seeds, self._draw, count)
+        self.plan.launch(draw_all_seeds, programs, _SEED_TILES, arguments, (_SEED_TILES.keys,))
+        return _ALREADY_DRAWN
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         """A mask or a bias as the kernels will read it."""
-        if term is None or not (self._is_longer_than(_WORK_FOR_A_COPY) and self._is_read_often(term)):
+        if term is None or not (self.is_long() and self._is_read_often(term)):
             return term
         return with_aligned_rows(self.plan, term)
 
-    def _is_longer_than(self, work: int) -> bool:
+    def is_long(self) -> bool:
+        """Whether the GPU takes so long that one more launch costs nothing."""
         sizes = *self.given.query.shape[:3], self.given.key.shape[2], max(self.head_size, self.value_size)
-        return self.plan.decide(_exceeds, *sizes, work * self.device.processors)
+        return self.plan.decide(_exceeds, *sizes, _LONG_WORK * self.device.processors)
 
     def _is_read_often(self, term: Buffer) -> bool:
         sizes = *self.given.query.shape[:3], *term.shape[:3], *self.plan.strides_of(term)[:3]
@@ -154,9 +152,7 @@ class Planner:
 
     def _scans_mask(self) -> bool:
         fewest_keys = _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
-        if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys) or not self._is_longer_than(
-            _WORK_FOR_A_SCAN
-        ):
+        if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys) or not self.is_long():
             return False
         # A bool mask is small, and its spans also spare the full tiles the work of hiding.
         has_rows = self.problem.mask.row_stride is not None

@@ -67,8 +67,8 @@ def operand(plan: LaunchPlan, x: Buffer) -> Operand:
 
 def contiguous(plan: LaunchPlan, x: Buffer | None, dtype: torch.dtype | None = None) -> Buffer | None:
     """`x` without gaps, and in `dtype` if one is given."""
-    if x is None:
-        return None
+    if x is None or (x.strides is None and dtype in (None, x.dtype)):
+        return x
     if dtype in (None, x.dtype):
         return plan.apply(f"dense_{x}", Tensor.contiguous, x, dtype=x.dtype, shape=x.shape)
     return plan.apply(f"dense_{x}", _contiguous_as, x, dtype, dtype=dtype or x.dtype, shape=x.shape)

@@ -17,10 +17,7 @@ _TERMS = ("bias", "attn_mask")
 
 
 class ShortPlanner(Planner):
-    """A planner that launches nothing before the main kernel."""
-
-    def draw_seeds(self) -> Buffer:
-        return self.allocate_seeds()
+    """A planner that never copies a term, since a program reads its tile only once."""
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         return term
@@ -32,7 +29,7 @@ def _choose(planner: Planner, chooser: Callable[..., Any], *lengths: Number) -> 
     return planner.plan.decide(chooser, room, *lengths, max(variant.head_size, variant.value_size))
 
 
-def plan_forward(planner: ShortPlanner, trains: bool) -> Outputs:
+def plan_forward(planner: Planner, trains: bool) -> Outputs:
     problem, outputs = planner.problem, allocate_outputs(planner, False)
     tiles = _choose(planner, short_tiles.forward_tiles, problem.q_rows, problem.k_rows)
     count = planner.plan.compute("tiles", ceil_div, problem.q_rows, tiles.queries)
@@ -40,7 +37,7 @@ def plan_forward(planner: ShortPlanner, trains: bool) -> Outputs:
     arguments = (
         problem,
         as_results(planner, outputs),
-        None if problem.dropout_keys is None else planner.draw,
+        planner.draw_seeds(leaves_to_kernel=True),
     )
     planner.plan.launch(
         short_attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys)

@@ -14,23 +14,24 @@ SMALLEST = 16  # side of a product
 class Room(NamedTuple):
     """How many elements a program can hold."""
 
-    keys: int  # keys times their head size
-    scores: int  # in a backward that takes all its queries at once
-    looping_scores: int  # in one that also holds sums across a loop
+    keys: int  # times their head size
+    scores: int
     fewest_warps: int = 1
+    stages: int = 2
 
 
 # By card, for 16-bit and for float32 inputs. Hopper's come from timings on an H100, and the others from
 # shared memory and spills (benchmarks/resources.py). The interpreter's tiles are small, so that tests loop.
 _ROOMS = (
-    (("cpu",), Room(2**15, 2**10, 2**10), Room(2**15, 2**10, 2**10)),
-    (("sm_75",), Room(2**11, 2**10, 2**9, 4), Room(2**11, 2**9, 2**9, 4)),
-    (("sm_9?",), Room(2**14, 2**14, 2**13), Room(2**13, 2**12, 2**12)),
-    (("cuda",), Room(2**13, 2**12, 2**12), Room(2**12, 2**10, 2**10)),
-    (("RDNA*",), Room(2**12, 2**11, 2**10), Room(2**12, 2**9, 2**9, 4)),
-    (("rocm",), Room(2**13, 2**12, 2**12), Room(2**12, 2**10, 2**10)),
+    (("cpu",), Room(2**15, 2**11), Room(2**15, 2**11)),
+    (("sm_75",), Room(2**11, 2**9, 4, 1), Room(2**11, 2**9, 4, 1)),
+    (("sm_9?",), Room(2**14, 2**14, stages=3), Room(2**12, 2**14)),
+    (("cuda",), Room(2**13, 2**12), Room(2**12, 2**10, 4, 1)),
+    (("RDNA*",), Room(2**12, 2**10, stages=1), Room(2**12, 2**9, 4, 1)),
+    (("rocm",), Room(2**13, 2**12, stages=1), Room(2**12, 2**10, 4, 1)),
 )
 _MOST_KEYS = 128
+_GROUP_ROWS = 64  # that four warps multiply together
 
 
 def size_class(length: int) -> int:
@@ -46,25 +47,20 @@ def most_keys(device: Device, is_half: bool, head_size: int) -> int:
 
 
 def _tiles(room: Room, queries: int, keys: int, width: int, stages: int, for_each_warp: int) -> Tiles:
-    # From 64 rows on, each warp takes 16 of them, so that no row's softmax spans warps.
-    warps = (
-        queries // SMALLEST
-        if queries >= 64
-        else max(queries * keys, keys * width, queries * width) // for_each_warp
-    )
+    warps = max(queries * keys, keys * width, queries * width) // for_each_warp
+    if queries >= _GROUP_ROWS:  # each warp takes 16 rows, so that no row's softmax spans warps
+        warps = queries // SMALLEST
     return Tiles(queries, keys, max(min(warps, 8), room.fewest_warps), stages)
 
 
-def _most_queries(room: Room, scores: int, keys: int, width: int) -> int:
-    return max(min(scores // keys, room.keys // width, _MOST_KEYS), SMALLEST)
+def _most_queries(room: Room, keys: int, width: int) -> int:
+    return max(min(room.scores // keys, room.keys // width, _MOST_KEYS), SMALLEST)
 
 
 def forward_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles:
     keys, width = size_class(keys), size_class(head_size)
     queries = (
-        SMALLEST
-        if rows <= SMALLEST
-        else min(max(keys, 32), 64, _most_queries(room, room.scores, keys, width))
+        SMALLEST if rows <= SMALLEST else min(max(keys, 32), _GROUP_ROWS, _most_queries(room, keys, width))
     )
     return _tiles(room, queries, keys, width, 1, 2**11)
 
@@ -73,11 +69,21 @@ def whole_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles | Non
     """The tiles of a backward that takes all its queries at once, if there is room for that."""
     keys, width = size_class(keys), size_class(head_size)
     queries = SMALLEST if rows <= SMALLEST else keys
-    if not rows <= queries <= _most_queries(room, room.scores, keys, width):
+    if not rows <= queries <= _most_queries(room, keys, width):
         return None
-    return _tiles(room, queries, keys, width, 2, 2**10)
+    return _tiles(room, queries, keys, width, _stages(room, width), 2**10)
 
 
 def looping_tiles(room: Room, keys: int, head_size: int) -> Tiles:
+    """The tiles of a backward that loops over its queries, and so holds sums for all keys and values."""
     keys, width = size_class(keys), size_class(head_size)
-    return _tiles(room, min(_most_queries(room, room.looping_scores, keys, width), 64), keys, width, 2, 2**10)
+    fills_registers = keys * width > room.keys // 4
+    queries = min(
+        max(keys, _GROUP_ROWS) if fills_registers else _GROUP_ROWS, _most_queries(room, keys, width)
+    )
+    tiles = _tiles(room, queries, keys, width, _stages(room, width), 2**10)
+    return tiles._replace(warps=8) if keys * width >= 2**14 else tiles
+
+
+def _stages(room: Room, width: int) -> int:
+    return room.stages if width <= 64 else min(room.stages, 2)

@@ -258,7 +258,7 @@ def query_gradients(
     delta = tl.zeros([QUERIES, 1], tl.float32)
     for i in tl.static_range(len(outputs)):
         delta += tl.sum(outputs[i].to(tl.float32) * d_out[i].to(tl.float32), 1)[:, None]
-    lse = tl.load(forward.lse + index, mask=valid, other=0)
+    lse = tl.load(forward.lse + index, mask=valid & (forward.has_lse != 0), other=0)
     if d_lse is not None:
         delta = with_lse_gradient(delta, lse, d_lse + index, valid)
     # An infinite sum gives the rows past the end weights of 0.

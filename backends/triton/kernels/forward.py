@@ -46,13 +46,15 @@ from attnx.backends.triton.kernels.scores import (
     score_unit,
     scores_with,
 )
+from attnx.backends.triton.kernels.seeds import Draw, draw_tile_seeds
 
 
 class Results(NamedTuple):
     out: Any
     lse: Any
     stats: Any  # [2, B, H, L]
-    stats_stride: Any  # 0 if neither the lse nor the stats are wanted
+    stats_stride: Any  # 0 if they are not wanted
+    has_lse: Any
 
 
 class Partials(NamedTuple):
@@ -75,7 +77,7 @@ def store_softmax(
     """Store the rows' lse and statistics, and return the factor that normalises their output."""
     factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
     index, valid = row_index(P, seq, head, rows), (rows < seq.q_len) & (results.stats_stride != 0)
-    tl.store(results.lse + index, lse, mask=valid)
+    tl.store(results.lse + index, lse, mask=valid & (results.has_lse != 0))
     tl.store(results.stats + index, peak, mask=valid)
     tl.store(results.stats + results.stats_stride + index, log_total, mask=valid)
     return factor
@@ -137,6 +139,7 @@ def attend(
     spans: Spans,
     results: Results,
     partials: Partials,
+    draw: Draw,
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -169,6 +172,8 @@ def attend(
     queries = load_rows(
         row_pointers(P.query, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, False
     )
+    if draw is not None:
+        draw_tile_seeds(P, draw, seq, head_number, first_row, QUERIES, 128)
     zeros = tl.zeros([QUERIES], tl.float32)
     state = zero_rows(QUERIES, V, True), frame_at(P, V, zeros - INFINITY), zeros
     for edge in tl.static_range(2):

@@ -50,12 +50,15 @@ def draw_tile_seeds(
     head: tl.tensor,
     first_row: tl.tensor,
     QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Write the seeds of a tile of queries and of all keys, for this program and the backward to load."""
     if draw.threads > 0:
         start = (seq.number * P.heads + head) * (P.q_rows + P.k_rows)
-        rows, columns = first_row + tl.arange(0, QUERIES), tl.arange(0, KEYS)
-        _store_seeds(P.dropout_keys, draw, start + rows, rows < P.q_rows)
-        _store_seeds(P.dropout_keys, draw, start + P.q_rows + columns, columns < P.k_rows)
+        # One thread draws each, from the rows' and the keys' seeds taken as one list.
+        for first in range(0, QUERIES + P.k_rows, BLOCK):
+            place = first + tl.arange(0, BLOCK)
+            index = tl.where(place < QUERIES, first_row + place, P.q_rows + place - QUERIES)
+            valid = index < tl.where(place < QUERIES, P.q_rows, P.q_rows + P.k_rows)
+            _store_seeds(P.dropout_keys, draw, start + index, valid)
         tl.debug_barrier()

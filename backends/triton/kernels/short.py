@@ -124,7 +124,7 @@ def short_attend(
     queries = load_rows(pointers, rows < seq.q_len, V, False)
     keys, values = load_keys(P, V, seq, head_number // P.group, tile.first_column, KEYS, True)
     if draw is not None:
-        draw_tile_seeds(P, draw, seq, head_number, tile.first_row, QUERIES, KEYS)
+        draw_tile_seeds(P, draw, seq, head_number, tile.first_row, QUERIES, 2 * KEYS if KEYS < 64 else 128)
     terms = load_terms(P, V, seq, head, tile, True)
     weights, peak, total, _ = _weights(terms, queries, keys, P, V, seq, head, tile)
     sums = accumulate(zero_rows(QUERIES, V, True), _drop(P, V, weights, seq, head, tile), values, V)

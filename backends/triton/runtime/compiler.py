@@ -20,7 +20,7 @@ from attnx._core.device import Device
 from attnx._core.spec import dtype_name
 from attnx.backends.operands import VECTOR_BYTES
 from attnx.backends.triton.kernels.arguments import TERM_VECTOR, AlignedTerm, Operand, Problem
-from attnx.backends.triton.runtime import private
+from attnx.backends.triton.runtime import descriptors, private
 from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Launch, Slot, is_record
 
 logger = logging.getLogger("attnx.compile")
@@ -90,10 +90,15 @@ def compile_kernel(launch: Launch, device: Device) -> Any:
     options: dict[str, Any] = {"num_warps": tiles.warps, "enable_fp_fusion": True}
     if tiles.registers:
         options["maxnreg"] = tiles.registers
+    if device.sm == 90 and triton.knobs.compilation.store_binary_only:
+        triton.knobs.compilation.store_binary_only = False  # the PTX has to be checked
     for stages in range(tiles.stages, 0, -1):
-        compiled = triton.compile(source, gpu_target(device), {**options, "num_stages": stages})
+        compiled = triton.compile(source, gpu_target(device), options := {**options, "num_stages": stages})
         if fits_on_chip(compiled, device):
             break
+    if device.sm == 90 and descriptors.is_at_risk(ptx := compiled.asm["ptx"]):
+        mended = private.store_in_cache(descriptors.with_32_bit_sums(ptx), "mended.ptx")
+        return triton.compile(source, gpu_target(device), {**options, "ir_override": mended})
     return compiled
 
 

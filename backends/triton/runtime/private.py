@@ -17,7 +17,11 @@ import triton
 
 # For each part of attnx, the names that it needs, as "module:attribute".
 NEEDED = {
-    "compiler": ("triton.compiler:ASTSource", "triton.compiler:ASTSource.hash"),
+    "compiler": (
+        "triton.compiler:ASTSource",
+        "triton.compiler:ASTSource.hash",
+        "triton.runtime.cache:get_cache_manager",
+    ),
     "gluon": (
         "triton.experimental.gluon._runtime:GluonASTSource",
         "triton.experimental.gluon.language._core:builtin",
@@ -66,6 +70,12 @@ def _digest_of_kernel_files() -> bytes:
     package = Path(__file__).parents[1]
     paths = sorted([*package.glob("kernels/*.py"), *package.glob("hopper/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def store_in_cache(text: str, name: str) -> str:
+    """Write a file into Triton's cache, and return its path, which is the same for the same text."""
+    key = hashlib.sha256(text.encode()).hexdigest()
+    return _find("triton.runtime.cache:get_cache_manager")(key).put(text, name, binary=False)
 
 
 def build_driver() -> Any:
