@@ -60,6 +60,8 @@ def draw_mix(rng):
         return_lse=maybe(True, otherwise=False),
         stretches=False,
     )
+    if call == "dense" and rng.random() < 0.5:  # keys that fit one tile, all in one class of lengths
+        case = replace(case, kv_len=rng.choice([16, 32, 64, 128] if ON_GPU else [16, 32]))
     return replace(case, gradients=(*QKV, *(name for name in case.term_names if rng.random() < 0.7)))
 
 
@@ -95,6 +97,9 @@ def draw_lengths(rng, mix, batch):
         }
     offsets = tuple(rng.randint(-LONGEST // 2, LONGEST) for _ in range(batch))
     q_len, kv_len = draw_length(rng), rng.choice([None, draw_length(rng)])
+    if mix.kv_len is not None:
+        kv_len = rng.randint(mix.kv_len // 2 + 1, mix.kv_len) if mix.kv_len > 16 else rng.randint(1, 16)
+        q_len = rng.choice([kv_len, kv_len, q_len])
     if (mix.bias or mix.mask) and rng.random() < 0.5:  # rows of whole vectors have kernels of their own
         kv_len = -(-(kv_len or q_len) // 8) * 8
     return {

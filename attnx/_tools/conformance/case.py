@@ -76,6 +76,7 @@ class Case:
     deterministic: bool = False
     gradients: tuple[str, ...] = QKV
     stretches: bool = True
+    heads_on_gpu: int | None = None  # for a case that must keep a GPU busy
     seed: int = 0
 
     def sized_for(self, device: torch.device) -> "Case":
@@ -92,7 +93,8 @@ class Case:
             "window",
             "relative_reach",
         )
-        return replace(self, stretches=False, **{name: _stretch(getattr(self, name)) for name in lengths})
+        stretched = {name: _stretch(getattr(self, name)) for name in lengths}
+        return replace(self, stretches=False, heads=self.heads_on_gpu or self.heads, **stretched)
 
     @property
     def variant(self) -> str:

@@ -41,6 +41,9 @@ def _sizes() -> Iterator[Case]:
     for size in (8, 16, 20, 32, 80, 96, 128, 256):
         yield Case(f"head-{size}", head_size=size, is_causal=size % 32 != 0, **_SMALL)
     yield Case("head-192-128", head_size=192, value_size=128, is_causal=True, **_SMALL)
+    # Tiles of two widths share a buffer here, which ptxas can get wrong: see triton/runtime/descriptors.py.
+    yield Case("float32-64-32", dtype=FP32, value_size=32, mask="B1LS", **_SMALL)
+    yield Case("float32-96", dtype=FP32, head_size=96, **_SMALL)
     yield Case("head-32-64", head_size=32, value_size=64, **_SMALL)
     for dtype, size in ((FP16, 64), (FP16, 128), (FP32, 20), (FP32, 64), (FP32, 256), (torch.float64, 16)):
         yield Case(f"{dtype_name(dtype)}-{size}", dtype=dtype, head_size=size, is_causal=True, **_SMALL)
@@ -208,6 +211,50 @@ def _mixes() -> Iterator[Case]:
     yield Case("flash-mix", window=(20, 0), alibi="BH", dropout_p=0.2, **_GQA, **_AT_END, **_WIDE)
 
 
+def _short() -> Iterator[Case]:
+    """Cases whose keys fit one tile on a GPU too."""
+    base = Case("", q_len=23, stretches=False)
+    for keys in (16, 23, 49, 77):
+        yield replace(base, name=f"short-{keys}", q_len=keys, is_causal=keys == 77, batch=1)
+    yield replace(base, name="short-inference", gradients=(), return_lse=True)
+    yield replace(base, name="short-gqa", is_causal=True, window=(9, 0), **_GQA)
+    yield replace(base, name="short-many-queries", batch=1, heads=1, q_len=1030, kv_len=13)
+    yield replace(base, name="short-few-queries", q_len=3, kv_len=100, **_AT_END)
+    yield replace(base, name="short-unseen", q_len=13, kv_len=43, is_causal=True, out_of_reach="nan")
+    yield replace(base, name="short-padding-nan", mask="B11S", mask_kind="holes", nan_padding=True)
+    yield replace(base, name="short-mask-dropout", mask="B1LS", q_len=32, dropout_p=0.25)
+    yield replace(base, name="short-float32", dtype=FP32, head_size=20, dropout_p=0.25)
+    yield replace(base, name="short-float16-96", dtype=FP16, head_size=96, q_len=60, batch=1)
+    learned = replace(base, mask_kind="float", gradients=_learning("attn_mask"), head_size=32)
+    yield replace(learned, name="short-float-mask-in-parts", mask="1HLS", batch=17, heads=1, q_len=7)
+    for shape in ("BHLS", "B11S"):
+        yield replace(learned, name=f"short-float-mask-{shape}", mask=shape)
+    pair = replace(base, rows=3, head_size=32, bias="B1HLS", gradients=_learning("bias"))
+    yield replace(pair, name="short-pair-bias", mask="BN11S", mask_kind="right")
+    everything = next(_mixes())
+    yield replace(everything, name="short-everything", stretches=False, q_offset=12)
+
+
+def _long_terms() -> Iterator[Case]:
+    """Calls so long, on a GPU, that a mask is scanned first and a term's ragged rows are copied."""
+    base = Case("", batch=4, heads=1, q_len=19, kv_len=43, heads_on_gpu=160)
+    for kind in ("left", "holes"):
+        yield replace(base, name=f"long-padding-{kind}", mask="B11S", mask_kind=kind, nan_padding=True)
+    yield replace(base, name="long-mask-blocks", mask="LS", mask_kind="blocks")
+    yield replace(
+        base, name="long-float-mask", mask="LS", mask_kind="float", gradients=_learning("attn_mask")
+    )
+    yield replace(
+        base, name="long-bias", bias="1HLS", gradients=_learning("bias"), mask="B11S", mask_kind="right"
+    )
+    yield replace(base, name="long-dropout", dropout_p=0.25)
+    decode = replace(
+        base, name="long-decode", q_len=1, kv_len=71, gradients=(), mask="B11S", mask_kind="left"
+    )
+    yield decode
+    yield replace(decode, name="long-decode-float-mask", mask="BHLS", mask_kind="float", q_len=3)
+
+
 def _packed() -> Iterator[Case]:
     base = Case("packed", "packed", q_lengths=(37, 1, 18))
     yield base
@@ -288,6 +335,8 @@ _GROUPS = (
     _aligned_biases,
     _relative_biases,
     _mixes,
+    _short,
+    _long_terms,
     _packed,
     _cached,
     _out_of_reach,

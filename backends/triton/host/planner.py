@@ -68,7 +68,7 @@ class Planner:
         self._key_spans: Spans | None = None
 
     def draw_seeds(self, leaves_to_kernel: bool = False) -> Draw | None:
-        """Fill in dropout's seeds, if the call came without them. Returns what the forward kernel must draw."""
+        """Fill in dropout's seeds, if the call came without them. Returns what is left to the kernel."""
         if self.call.dropout_keys is None:
             return None
         if leaves_to_kernel or self.drawn_seeds is None:
