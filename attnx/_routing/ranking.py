@@ -20,27 +20,17 @@ class Order(NamedTuple):
     leaders: tuple[str, ...]
 
 
-# A call's work counts the multiplications of its forward. Below these amounts an H100 finishes before the
-# host has launched the next call, so the backend with the least host time wins.
-_TINY_CALL = 4e9
-_TINY_CALL_IN_FLOAT32 = 4e8
+# A call's work stands for its time on an H100: see `_work_at`. Below the first two amounts the GPU finishes
+# before the host has launched the next call, so the backend with the least host time wins.
+_TINY_CALL = 5e9
 _TINY_STEP = 1.5e10  # with a backward
-_SHORT_CALL = 2.5e10  # up to which Hopper's kernels cost the host more than they save
-_SHORT_CALL_OF_PAIR_BIAS = 1e10  # at head sizes up to 32, where they add only one launch
-_SHORT_CALL_OF_BUILDS = 3.5e10  # up to which flash-attn does
-_WORK_LIMITS = sorted(
-    (
-        _TINY_CALL,
-        _TINY_CALL_IN_FLOAT32,
-        _TINY_STEP,
-        _SHORT_CALL,
-        _SHORT_CALL_OF_PAIR_BIAS,
-        _SHORT_CALL_OF_BUILDS,
-    )
-)
-_ONE_TILE = 128  # keys
+_TINY_FLOAT32_CALL = 1e9
+_SHORT_CALL = 3e10  # up to which the host's time for flash-attn or our Hopper kernels outweighs their gain
+_LONG_CALL = 1.5e11  # from which those lead cuDNN on causal calls
+_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, _LONG_CALL))
+_TILE = 128  # queries, and keys
+_KEYS_FOR_TRAFFIC = 256  # reading a query and writing its output take as long as this many keys
 _FEW_ROWS = 256  # over the batch and the heads
-_FEWEST_ROWS = 128  # fewer take as long, since reading the keys then sets the pace
 _OWN_KERNELS_LEAD = {
     *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
     *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
@@ -50,20 +40,23 @@ _OWN_KERNELS_LEAD = {
 def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[int, ...]:
     """All that the order reads of a call's sizes. Calls of one kind and one class have one order."""
     work = bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len))
-    return work, q_len <= MOST_DECODE_QUERIES, kv_len <= _ONE_TILE, q_rows * kind.heads <= _FEW_ROWS
+    tiles = bisect((_TILE // 2, _TILE), kv_len - 1)
+    return work, tiles, q_len <= MOST_DECODE_QUERIES, q_rows * kind.heads <= _FEW_ROWS
 
 
 def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
+    """The multiplications of a forward in whole tiles, and their equivalent for the memory that it moves."""
     keys: float = kv_len
     if Feature.CAUSAL in kind.features:
         triangle = min(q_len, kv_len) / 2
         keys = triangle if Feature.TOP_LEFT in kind.features else keys - triangle
     if kind.window is not None and kind.window[0] is not None:
         keys = min(keys, kind.window[0] + (kind.window[1] or 0) + 1)
-    # In decoding, a group of heads reads its keys once.
-    heads = kind.kv_heads if q_len <= MOST_DECODE_QUERIES and not kind.trains else kind.heads
-    rows = q_rows * max(_FEWEST_ROWS / max(q_len, 1), 1)
-    return rows * heads * keys * (kind.head_size + kind.value_size)
+    rows = q_rows / max(q_len, 1) * (q_len + -q_len % _TILE)
+    size = max(kind.head_size + kind.value_size, _TILE)  # with smaller heads, the softmax sets the pace
+    if q_len <= MOST_DECODE_QUERIES and not kind.trains:  # a group of heads reads its keys once
+        return rows * kind.kv_heads * keys * size
+    return rows * kind.heads * (keys + _KEYS_FOR_TRAFFIC) * size
 
 
 def _work(spec: CallSpec) -> float:
@@ -86,7 +79,12 @@ def _has_few_keys(spec: CallSpec) -> bool:
     # A small decoding step gains nothing, and its growing cache would compile for each class of lengths.
     if _decodes(spec) and spec.q_rows * spec.heads <= _FEW_ROWS:
         return False
-    return spec.features.isdisjoint((Feature.PACKED, Feature.KV_CACHE)) and spec.kv_len <= _ONE_TILE
+    return spec.features.isdisjoint((Feature.PACKED, Feature.KV_CACHE)) and spec.kv_len <= _TILE
+
+
+def _infers_on_a_full_tile(spec: CallSpec) -> bool:
+    is_full = _TILE // 2 < spec.kv_len <= _TILE and spec.q_len > MOST_DECODE_QUERIES
+    return is_full and not spec.trains and not _is_tiny(spec)
 
 
 def _is_tiny(spec: CallSpec) -> bool:
@@ -94,12 +92,11 @@ def _is_tiny(spec: CallSpec) -> bool:
 
 
 def _is_short(spec: CallSpec) -> bool:
-    return _work(spec) < (_SHORT_CALL if _suits_own_kernel(spec) else _SHORT_CALL_OF_BUILDS)
+    return _work(spec) < _SHORT_CALL
 
 
 def _learns_a_large_bias(spec: CallSpec) -> bool:
-    limit = _SHORT_CALL_OF_PAIR_BIAS if min(spec.head_size, spec.value_size) <= 32 else _SHORT_CALL
-    return Feature.BIAS_GRAD in spec.features and _work(spec) >= limit
+    return Feature.BIAS_GRAD in spec.features and not _is_tiny(spec)
 
 
 def _suits_own_kernel(spec: CallSpec) -> bool:
@@ -108,17 +105,16 @@ def _suits_own_kernel(spec: CallSpec) -> bool:
 
 def _has_large_float32_heads(spec: CallSpec) -> bool:
     is_large = spec.dtype == torch.float32 and max(spec.head_size, spec.value_size) > 128
-    return is_large and not _decodes(spec) and _work(spec) >= _TINY_CALL_IN_FLOAT32
+    return is_large and not _decodes(spec) and _work(spec) >= _TINY_FLOAT32_CALL
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:
     """Whether our kernels lead by the 3% that make them worth compiling."""
+    size = max(spec.head_size, spec.value_size)
+    if size > 128:  # where our backward takes two passes
+        return not spec.trains
     trains_groups = spec.trains and Feature.GQA in spec.features
-    return (
-        Feature.CAUSAL in spec.features
-        and 64 < max(spec.head_size, spec.value_size) <= 128
-        and not trains_groups
-    )
+    return size > 64 and Feature.CAUSAL in spec.features and not trains_groups and _work(spec) >= _LONG_CALL
 
 
 _H100 = "measured on an H100"
@@ -128,6 +124,7 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
 # fmt: off
 _ORDERS = (
+    Order(("sm_90",), _infers_on_a_full_tile, f"the order for short sequences, {_H100}", ("sdpa.cudnn",)),
     Order(("sm_90",), _has_few_keys, f"the order for short sequences, {_H100}", ("triton.short",)),
     Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),
     Order(("sm_90",), _has_large_float32_heads, f"the order for float32, {_H100}", ("sdpa.efficient",)),

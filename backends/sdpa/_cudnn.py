@@ -27,7 +27,9 @@ _NO_DROPOUT = -0.0
 
 def _has_large_heads(spec: CallSpec) -> bool:
     sizes = (spec.head_size, spec.value_size)
-    return max(sizes) > 128 and not (sizes == (192, 128) and spec.device.matches(("sm_90", "sm_10[03]")))
+    if sizes == (192, 128):
+        return not spec.device.matches(("sm_90", "sm_10[03]"))
+    return max(sizes) > 128 and not (sizes[0] == sizes[1] and spec.device.matches(("sm_90",)))
 
 
 def _query(call: Call) -> Tensor:
@@ -54,10 +56,11 @@ class CudnnBackend(GpuKernel):
             Feature.VALUE_HEAD_SIZE,
             Feature.LSE,
         },
-        max_head_size=192,
+        max_head_size=256,
         limits=(
             Limit(
-                "takes head sizes up to 128, and 192 with 128 for value on sm_90 and sm_100",
+                "takes head sizes up to 128; 192 with 128 for value on sm_90 and sm_100; and equal ones up "
+                "to 256 on sm_90",
                 when=_has_large_heads,
             ),
             Limit("needs more than one key", when=lambda spec: spec.kv_len == 1),

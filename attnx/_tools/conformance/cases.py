@@ -34,6 +34,8 @@ def _sizes() -> Iterator[Case]:
     yield Case("wide", batch=1, **_WIDE)
     yield Case("tall", batch=1, **_TALL)
     yield Case("gqa", is_causal=True, **_GQA)
+    yield Case("mqa-in-parts", batch=1, heads=13, kv_heads=1, q_len=19, kv_len=11)
+    yield Case("packed-mqa-in-parts", "packed", heads=13, kv_heads=1, q_lengths=(14, 5), spare=1)
     yield Case("mqa", heads=3, kv_heads=1, **_SMALL)
     yield Case("gqa-128", head_size=128, is_causal=True, **_GQA)
     for name in QKV:
@@ -247,6 +249,7 @@ def _long_terms() -> Iterator[Case]:
     yield replace(
         base, name="long-bias", bias="1HLS", gradients=_learning("bias"), mask="B11S", mask_kind="right"
     )
+    yield replace(base, name="long-few-queries", q_len=3, kv_len=71)
     yield replace(base, name="long-dropout", dropout_p=0.25)
     decode = replace(
         base, name="long-decode", q_len=1, kv_len=71, gradients=(), mask="B11S", mask_kind="left"

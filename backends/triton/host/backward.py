@@ -25,6 +25,7 @@ from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MIN_PART_STEPS = 8
+_MOST_STEPS_ALONE = 24
 _PART_TILES = Tiles(queries=16, keys=128, warps=4, stages=1)  # parts by elements
 _SLOPE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
@@ -111,11 +112,35 @@ class Backward:
     def over_keys(self, saved: Saved, d_key: Buffer, d_value: Buffer) -> None:
         planner, problem, tiles = self.planner, self.planner.problem, self.planner.tiles.key_gradients
         order, programs = planner.schedule(problem.k_rows, tiles.keys, d_key.shape[1])
-        spans, results = planner.spans(tiles.keys, by_keys=True), map(planner.operand, (d_key, d_value))
-        constants = (planner.variant, tiles.queries, tiles.keys, tiles.query_major)
-        self.plan.launch(
-            kernels.key_gradients, programs, tiles, (problem, order, spans, saved, *results), constants
+        parts, results = self._divide_groups(programs, tiles), (d_key, d_value)
+        sums = results if parts is None else [self.allocate_parts(x, parts) for x in results]
+        if parts is not None:
+            programs = planner.product("part_programs", programs, parts)
+        arguments = (
+            problem,
+            order,
+            planner.spans(tiles.keys, by_keys=True),
+            saved,
+            *map(planner.operand, sums),
+            parts,
         )
+        constants = (planner.variant, tiles.queries, tiles.keys, tiles.query_major)
+        self.plan.launch(kernels.key_gradients, programs, tiles, arguments, constants)
+        if parts is not None:
+            for x, result in zip(sums, results, strict=True):
+                self.add_parts(x, parts, result)
+
+    def _divide_groups(self, programs: Number, tiles: Tiles) -> Number:
+        """Among how many programs to divide each group of heads. None if one takes them all."""
+        problem = self.planner.problem
+        sizes = programs, problem.group, problem.q_rows, tiles.queries, self.planner.processors
+        parts = self.plan.compute("group_parts", _count_group_parts, *sizes)
+        return parts if self.plan.decide(operator.gt, parts, 1) else None
+
+    def allocate_parts(self, gradient: Buffer, parts: Number) -> Buffer:
+        """Float32 sums [parts * B, heads, rows, size], whose parts lie in memory as the gradient does."""
+        shape = self.planner.product("part_entries", parts, gradient.shape[0]), *gradient.shape[1:]
+        return self.plan.allocate(f"{gradient}_parts", shape, torch.float32, gradient.strides)
 
     def sum_term(self, saved: Saved, name: str) -> TermSum:
         planner, tiles = self.planner, self.planner.tiles.bias_gradients
@@ -210,9 +235,17 @@ def _exceed_one(heads: int, rows: int, columns: int) -> tuple[bool, ...]:
     return heads > 1, rows > 1, columns > 1
 
 
-def count_parts(programs: int, steps: int, processors: int) -> int:
+def count_parts(programs: int, steps: int, processors: int, fewest_steps: int = _MIN_PART_STEPS) -> int:
     """Into how many parts to cut each program's sum, so that the GPU is full."""
-    return max(min(ceil_div(_PROGRAMS_PER_PROCESSOR * processors, programs), steps // _MIN_PART_STEPS), 1)
+    return max(min(ceil_div(_PROGRAMS_PER_PROCESSOR * processors, programs), steps // fewest_steps), 1)
+
+
+def _count_group_parts(programs: int, group: int, rows: int, tile: int, processors: int) -> int:
+    steps = group * ceil_div(rows, tile)
+    # A shorter loop takes less time than the two launches that add up the parts.
+    if programs >= 2 * processors or steps < _MOST_STEPS_ALONE:
+        return 1
+    return min(group, count_parts(programs, steps, processors))
 
 
 def _divide_term_sum(

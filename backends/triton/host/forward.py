@@ -84,6 +84,8 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     """Each program takes a group's heads and a share of the keys, and a second kernel merges the shares."""
     plan, problem, variant, tiles = planner.plan, planner.problem, planner.variant, planner.tiles.decode
     rows = planner.product("group_rows", problem.q_rows, problem.group)
+    if variant.head_rest or variant.value_rest:  # two panels of more keys would spill
+        tiles = tiles._replace(keys=min(tiles.keys, 64))
     if plan.decide(operator.gt, rows, tiles.queries):
         tiles = tiles._replace(queries=min(64, planner.tiles.forward.queries))
     elif (crowded := planner.tiles.crowded_decode) is not None:
@@ -96,7 +98,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
         *(
             has_ragged_keys(problem),
-            problem.cache_seqlens is None and planner.device.is_gpu,
+            planner.device.is_gpu,
             variant.value_size,
             planner.processors,
         ),
@@ -110,7 +112,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     is_shared = mask is None or (
         mask.row_stride is None and not plan.decide(operator.truth, mask.head_stride)
     )
-    spans = planner.spans(tiles.queries) if is_shared else UNSCANNED
+    spans = planner.spans(tiles.queries, decodes=True) if is_shared else UNSCANNED
     arguments = (problem, order, spans, results, partials, None)
     plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
     if is_split:
@@ -125,13 +127,13 @@ def _split_keys(
     keys: int,
     left: int,
     is_ragged: bool,
-    spares_host: bool,
+    is_gpu: bool,
     size: int,
     processors: int,
 ) -> tuple[int, int, int]:
     """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
-    if spares_host and programs <= processors and keys * max(size, 64) <= _MOST_KEYS_ALONE * 128:
-        parts = 1
+    if is_gpu and not is_ragged and programs <= processors and keys * max(size, 64) <= _MOST_KEYS_ALONE * 128:
+        parts = 1  # which spares the host a second launch
     return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)

@@ -92,10 +92,18 @@ def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
     mask, variant = planner.problem.mask, planner.variant
     if not wanted.issuperset(OPERAND_FIELDS) or min(variant.head_size, variant.value_size) <= 32:
         return False
+    jobs = *planner.call.key.shape[:3], planner.problem.group, planner.processors
+    if planner.is_long() and planner.plan.decide(_has_few_jobs, *jobs):
+        return False
     head_stride = None if mask is None else mask.head_stride
     return planner.plan.decide(
         _may_share_keys, planner.call.deterministic, head_stride, planner.problem.group
     )
+
+
+def _has_few_jobs(entries: int, heads: int, keys: int, group: int, processors: int) -> bool:
+    """Whether groups of heads leave half the GPU idle. Only the portable kernel divides a group."""
+    return group > 1 and 2 * entries * heads * -(-keys // KEYS.value) <= processors
 
 
 def _may_share_keys(deterministic: bool, mask_head_stride: int | None, group: int) -> bool:

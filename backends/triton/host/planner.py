@@ -16,7 +16,7 @@ from attnx.backends.triton.host.problem import (
     state_problem,
     with_aligned_rows,
 )
-from attnx.backends.triton.host.tiles import choose_tiles
+from attnx.backends.triton.host.tiles import choose_tiles, for_few_queries
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
 from attnx.backends.triton.kernels.seeds import Draw, draw_all_seeds
@@ -64,6 +64,8 @@ class Planner:
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
         self.tiles = choose_tiles(device, self.variant)
+        if self.is_long():  # or else another kernel would not be worth compiling
+            self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
 
@@ -136,12 +138,12 @@ class Planner:
         )
         return Schedule(tiles, heads, section, last_section, shares_bias), programs
 
-    def spans(self, tile: int, by_keys: bool = False) -> Spans | None:
+    def spans(self, tile: int, by_keys: bool = False, decodes: bool = False) -> Spans | None:
         """The mask's spans for tiles of queries, or of keys. A mask without rows has one span for all."""
         problem = self.problem
         if problem.mask is None:
             return None
-        if not self._scans_mask():
+        if not self._scans_mask(decodes):
             return UNSCANNED
         if problem.mask.row_stride is None:
             if self._key_spans is None:
@@ -150,9 +152,12 @@ class Planner:
         step = _SCANNED_AT_ONCE // tile if self.variant.mask_vector > 1 else 64
         return self._find_spans(problem.k_rows if by_keys else problem.q_rows, tile, step, by_keys)
 
-    def _scans_mask(self) -> bool:
+    def _scans_mask(self, decodes: bool) -> bool:
         fewest_keys = _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
-        if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys) or not self.is_long():
+        if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys):
+            return False
+        # Unscanned, each tile of keys waits for its padding to load, which few programs cannot hide.
+        if not (self.is_long() or (decodes and self.variant.mask_layout == "padding")):
             return False
         # A bool mask is small, and its spans also spare the full tiles the work of hiding.
         has_rows = self.problem.mask.row_stride is not None

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from attnx.backends.triton.host import short_tiles
 from attnx.backends.triton.host.backward import Backward, RowPass, count_parts
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results
@@ -78,12 +76,18 @@ class ShortBackward(Backward):
             count = self.plan.compute("tiles", ceil_div, problem.q_rows, tiles.queries)
             steps, kind = planner.product("steps", count, problem.group), "rows"
         parts, programs = self.plan.compute(
-            "parts programs", _divide_loop, owners, planner.call.key.shape[1], steps, planner.processors
+            "parts programs",
+            _divide_loop,
+            owners,
+            planner.call.key.shape[1],
+            steps,
+            planner.processors,
+            planner.variant.is_half,
         )
 
         found = {name: self.allocate_gradient(name) for name in ("query", "key", "value")}
         is_split = kind == "rows" and self.plan.decide(operator.gt, parts, 1)
-        sums = {name: self._allocate_parts(found[name], parts) for name in ("key", "value") if is_split}
+        sums = {name: self.allocate_parts(found[name], parts) for name in ("key", "value") if is_split}
         d_term = None if term is None else self.allocate_term_parts(term, parts)
         d_query, d_key, d_value = map(planner.operand, (found | sums).values())
         targets = Targets(d_query, d_key, d_value, d_term, work.row_sums, work.row_sums and planner.all_rows)
@@ -102,16 +106,12 @@ class ShortBackward(Backward):
             found[term] = self.finish_term(term, d_term, parts)
         return found
 
-    def _allocate_parts(self, gradient: Buffer, parts: Number) -> Buffer:
-        shape = self.planner.product("part_entries", parts, gradient.shape[0]), *gradient.shape[1:]
-        return self.plan.allocate(f"{gradient}_parts", shape, torch.float32, gradient.strides)
-
 
 def _are_alike(*sizes: int) -> bool:
     return sizes[:3] == sizes[3:]
 
 
-def _divide_loop(owners: int, heads: int, steps: int, processors: int) -> tuple[int, int]:
+def _divide_loop(owners: int, heads: int, steps: int, processors: int, is_half: bool) -> tuple[int, int]:
     """Into how many parts to cut each loop, and the programs that this takes."""
-    parts = count_parts(owners * heads, steps, processors)
+    parts = count_parts(owners * heads, steps, processors, 6 if is_half else 2)
     return parts, parts * owners * heads

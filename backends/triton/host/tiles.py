@@ -35,11 +35,12 @@ _HOPPER: Table = {
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3)),
     ("half", 192):  _row((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
-    ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
+    ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (128, 64, 8, 1, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
+    ("float", 96):  _row((128, 64, 8, 1), (128, 32, 8, 1), (16, 64, 4, 2), (32, 32, 4, 1), (16, 32, 4, 2)),
     ("float", 128): _row((128, 64, 8, 1), (128, 32, 8, 1), (32, 32, 4, 2), (32, 32, 4, 1), (16, 32, 4, 2)),
-    ("float", 192): _row((64, 16, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-    ("float", 256): _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 16, 8, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    ("float", 192): _row((64, 16, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    ("float", 256): _row((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
 _BLACKWELL: Table = {
     ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
@@ -69,8 +70,8 @@ _CDNA: Table = {
     ("float", 256): _row((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
 _RDNA: Table = {
-    ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
-    ("half", 128):  _row((64, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
+    ("half", 128):  _row((64, 16, 4, 1), (32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 # Small, so that short test sequences have hidden, interior and edge tiles.
@@ -98,6 +99,17 @@ def _with_room_for_terms(tiles: TileSet) -> TileSet:
     """The tiles with no cap on the forward's registers so low that a mask or a bias would spill."""
     cap = tiles.forward.registers
     return tiles._replace(forward=tiles.forward._replace(registers=cap and max(cap, 168)))
+
+
+def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
+    """The tiles, with those over queries cut down if the call's rows would leave them mostly empty."""
+
+    def cut(own: Tiles) -> Tiles:
+        if rows <= 16 and tiles.crowded_decode is not None:
+            return tiles.crowded_decode
+        return own._replace(queries=64, warps=4) if rows <= 64 < own.queries else own
+
+    return tiles._replace(forward=cut(tiles.forward), query_gradients=cut(tiles.query_gradients))
 
 
 def choose_tiles(device: Device, variant: Variant) -> TileSet:

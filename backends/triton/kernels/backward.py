@@ -355,6 +355,7 @@ def key_gradients(
     saved: Saved,
     d_key: Operand,
     d_value: Operand,
+    parts: tl.tensor,
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -362,13 +363,18 @@ def key_gradients(
 ) -> None:
     """The kernel for the keys' and values' gradients.
 
-    One program takes a tile of them, and sums over the query heads of its group.
+    One program takes a tile of them, and sums over the query heads of its group. Given `parts`, it takes only
+    a share of those heads, and the results are [parts * B, Hkv, S, D].
     """
-    number, kv_head, tile = locate(P, order, tl.program_id(0), KEYS, True)
+    program, part, first_member, end_member = tl.program_id(0), 0, 0, P.group
+    if parts is not None:
+        program, part = program // parts, program % parts
+        first_member, end_member = part * P.group // parts, (part + 1) * P.group // parts
+    number, kv_head, tile = locate(P, order, program, KEYS, True)
     seq, first_column = find_sequence(P, number, True), tile * KEYS
     keys, values = load_keys(P, V, seq, kv_head, first_column, KEYS, True)
     state = zero_rows(KEYS, V, False), zero_rows(KEYS, V, True)
-    for member in range(P.group):
+    for member in range(first_member, end_member):
         head = load_head(P, V, seq, kv_head * P.group + member)
         tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
         for edge in tl.static_range(2):
@@ -387,4 +393,5 @@ def key_gradients(
                 QUERY_MAJOR,
                 edge == 1,
             )
-    store_key_gradients(P, V, (d_key, d_value), seq, seq.entry, kv_head, first_column, state)
+    entry = seq.entry + part * (P.batch if P.cu_seqlens_q is None else 1)
+    store_key_gradients(P, V, (d_key, d_value), seq, entry, kv_head, first_column, state)
