@@ -16,10 +16,11 @@ import torch
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, find_device
 from attnx._core.text import format_table
-from attnx.backends.triton.backend import PortableBackend
+from attnx.backends.triton.backend import PortableBackend, ShortBackend
 from attnx.backends.triton.host import hopper
 from attnx.backends.triton.host.ahead_of_time import resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
+from attnx.backends.triton.host.short_tiles import most_keys
 from attnx.backends.triton.host.tiles import table_for
 from attnx.backends.triton.runtime.plan import Launch
 
@@ -45,6 +46,21 @@ def rows_of(device: Device) -> list[str]:
     return [f"{'float32' if kind == 'float' else 'float16'}:{size}" for kind, size in table_for(device)]
 
 
+def _short_launches(device: Device, dtype: torch.dtype, size: int, options: dict[str, Any]) -> list[Launch]:
+    """The largest kernels for short calls: the forward, and the backward with each of its loops."""
+    if "cu_seqlens_q" in options:
+        return []
+    passes, keys = ShortBackend().passes, most_keys(device, dtype.itemsize == 2, size)
+    wanted = frozenset((*OPERAND_FIELDS, *options.keys() & {"bias"}))
+    launches = []
+    for rows in (keys, 1024):
+        terms = {name: (*options[name][:2], rows, keys) for name in options.keys() & _TERMS}
+        call = sample_call(dtype, size, rows, keys, **options | terms)
+        launches += passes.backward_plan(call, wanted, device).launches
+    launches += passes.forward_plan(call, True, device).launches
+    return [launch for launch in launches if launch.kernel.__name__.startswith("short")]
+
+
 def launches_of(device: Device, case: str) -> list[Launch]:
     """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
@@ -57,6 +73,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
     launches = portable.forward_plan(call, True, device).launches + backward(portable, call, learned)
     launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
+    launches += _short_launches(device, dtype, int(size), options)
     if device.sm != 90 or name == "float32":
         return launches
     passes = Passes(hopper.plan_own_forward, hopper.HopperBackward)

@@ -33,15 +33,24 @@ def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
 @pytest.mark.parametrize(
     ("shape", "options", "without_fa4", "with_fa4"),
     [
-        ((2, 16, 8192, 128), {}, "triton.hopper", "flash.fa4"),
+        ((2, 16, 8192, 128), {"is_causal": True}, "triton.hopper", "flash.fa4"),
+        ((2, 16, 8192, 128), {}, "sdpa.cudnn", "flash.fa4"),
         ((2, 16, 8192, 64), {}, "sdpa.cudnn", "flash.fa4"),
+        ((2, 16, 8192, 256), {}, "sdpa.cudnn", "flash.fa4"),
+        ((2, 16, 8192, 256), {"trains": False}, "triton.hopper", "flash.fa4"),
         ((2, 16, 8192, 128), {"window": (1023, 0)}, "triton.hopper", "triton.hopper"),
-        ((16, 16, 1000, 128), {"is_causal": True}, "sdpa.cudnn", "sdpa.cudnn"),
-        ((2, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((16, 16, 1000, 128), {"is_causal": True}, "sdpa.cudnn", "flash.fa4"),
+        ((4, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((2, 16, 1024, 128), {}, "triton.portable", "triton.portable"),
         ((2, 16, 4096, 64), {}, "sdpa.cudnn", "flash.fa4"),
-        ((2, 16, 4096, 64), {"softcap": 9.0}, "triton.portable", "triton.portable"),
+        ((2, 16, 4096, 64), {"softcap": 9.0}, "triton.hopper", "triton.hopper"),
         ((16, 12, 1024, 64), {"is_causal": True, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
         ((32, 8, 1, 128), {"keys": 8192, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((1, 8, 1, 128), {"keys": 100, "trains": False}, "triton.portable", "triton.portable"),
+        ((64, 8, 1, 128), {"keys": 100, "trains": False}, "triton.short", "triton.short"),
+        ((8, 10, 4096, 64), {"keys": 77}, "triton.short", "triton.short"),
+        ((8, 10, 4096, 64), {"keys": 77, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((8, 10, 128, 256), {}, "triton.portable", "triton.portable"),
     ],
 )
 def test_an_h100s_order_follows_options_head_size_and_length(shape, options, without_fa4, with_fa4):
@@ -109,7 +118,18 @@ def test_a_shortlist_follows_an_h100s_order_through_every_length(monkeypatch):
         ({"relative_bias": table}, operands | {"relative_bias"}),
     ]
     for options, gradients in kinds:
-        for length in (1, 2, 16, 17, *range(64, 9000, 190)) * 2:  # the second time, cuDNN's builds are spent
+        for length in (
+            1,
+            2,
+            8,
+            9,
+            16,
+            17,
+            65,
+            128,
+            129,
+            *range(64, 9000, 190),
+        ) * 2:  # the second time, cuDNN's builds are spent
             x = torch.empty(2, 16, length, 64, dtype=torch.float16, device="meta")
             call = Call(x, x, x, 0.1, **options)
             spec = describe(call, find_device("sm_90"), gradients)
@@ -143,9 +163,9 @@ def test_the_lengths_that_choose_a_class_are_those_of_the_description(options):
 
 @pytest.mark.parametrize(("card", "triton"), [("sm_110", "3.6.0"), ("gfx1250", "3.6.0"), ("sm_101", "3.8.0")])
 def test_a_card_that_its_triton_cannot_compile_for_goes_elsewhere(card, triton):
-    assert first_choice(card, (2, 4, 128, 64), {"triton": triton}, softcap=9.0) == "chunked"
+    assert first_choice(card, (2, 4, 512, 64), {"triton": triton}, softcap=9.0) == "chunked"
     other = "3.6.0" if triton != "3.6.0" else "3.9.0"
-    assert first_choice(card, (2, 4, 128, 64), {"triton": other}, softcap=9.0) == "triton.portable"
+    assert first_choice(card, (2, 4, 512, 64), {"triton": other}, softcap=9.0) == "triton.portable"
 
 
 def test_explain_says_when_a_call_takes_a_slow_path():

@@ -34,10 +34,12 @@ def resources_of(launch: Launch, device: Device) -> Resources:
     )
 
 
-def sample_call(dtype: torch.dtype, head_size: int, queries: int = 1024, **options: Any) -> Call:
+def sample_call(
+    dtype: torch.dtype, head_size: int, queries: int = 1024, keys: int = 1024, **options: Any
+) -> Call:
     """A call on meta tensors. An option given as a tuple is the shape of a float32 tensor."""
     query = torch.empty(2, 4, queries, head_size, dtype=dtype, device="meta")
-    key = query.new_empty(2, 4, 1024, head_size)
+    key = query.new_empty(2, 4, keys, head_size)
     for name, value in options.items():
         options[name] = torch.empty(value, device="meta") if isinstance(value, tuple) else value
     return with_dropout_seeds(Call(query, key, key, 1.0, **options))

@@ -127,12 +127,12 @@ class Compiler:
         """Begin to compile these launches' kernels. False if all had been begun before."""
         known = len(self._kernels)
         for launch in launches:
-            self._future(_key(launch), launch)
+            self._future(kernel_key(launch), launch)
         return len(self._kernels) > known
 
     def wait_for(self, launch: Launch) -> Any:
         """The launch's compiled kernel."""
-        future = self._future(key := _key(launch), launch)
+        future = self._future(key := kernel_key(launch), launch)
         if future.exception() is not None:  # such as a full disk, which may be cured by the next call
             self._kernels.pop(key, None)
         return future.result()
@@ -152,6 +152,7 @@ class Compiler:
         return compiled
 
 
-def _key(launch: Launch) -> Hashable:
+def kernel_key(launch: Launch) -> Hashable:
+    """All that a launch's kernel is compiled for."""
     signature = _Signature(launch)
     return id(launch.kernel), launch.tiles, launch.constants, *signature.types.values(), *signature.attributes

@@ -19,7 +19,7 @@ from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.host.tiles import table_for
-from attnx.backends.triton.runtime import compiler, launch
+from attnx.backends.triton.runtime import compiler, descriptors, launch
 from benchmarks.resources import ARCHITECTURES, rows_of
 from tests.conformance.support import OWN_KERNELS
 
@@ -53,6 +53,7 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
     print(done.stdout)  # with -rP, the report of registers and spills
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("key_gradients") >= len(cases)
+    assert done.stdout.count("short_gradients") >= 2
     for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
         assert (kernel in done.stdout) == (architecture == "sm_90")
 
@@ -72,6 +73,34 @@ raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
 """
     done = run_compiler("-c", script)
     assert (done.returncode, "TOO MUCH" in done.stdout) == (1, True), done.stderr
+
+
+def test_no_kernel_for_hopper_keeps_the_sums_that_ptxas_gets_wrong():
+    script = """
+import torch
+from attnx._core.device import find_device
+from attnx.backends.triton.backend import ShortBackend
+from attnx.backends.triton.host.ahead_of_time import sample_call
+from attnx.backends.triton.runtime import compiler, descriptors
+
+call, h100 = sample_call(torch.float32, 64, 64, 64), find_device("sm_90")
+(launch,) = ShortBackend().passes.forward_plan(call._replace(value=call.value[..., :32]), False, h100).launches
+verdicts, is_at_risk = [], descriptors.is_at_risk
+descriptors.is_at_risk = lambda ptx: verdicts.append(is_at_risk(ptx)) or verdicts[-1]
+print(is_at_risk(compiler.compile_kernel(launch, h100).asm["ptx"]), *verdicts)
+"""
+    done = run_compiler("-c", script)
+    assert done.stdout.split() == ["False", "True"], done.stderr
+
+
+def test_a_descriptor_is_put_together_from_the_same_bits():
+    ptx = "or.b64 %rd2, %rd1, 4611686293305294848;\nadd.s64 %rd3, %rd1, -9223371899415822334;\nadd.s64 %rd4, %rd1, 8;"
+    assert descriptors.is_at_risk(ptx)
+    assert not descriptors.is_at_risk(ptx.replace("%rd3, %rd1", "%rd3, %rd9"))
+    first, second, third = descriptors.with_32_bit_sums(ptx).splitlines()
+    assert f"lower, lower, 0; mov.b64 %rd2, {{lower, {0x40000040}}};" in first
+    assert f"lower, lower, 2; mov.b64 %rd3, {{lower, {0x80000020}}};" in second
+    assert third == "add.s64 %rd4, %rd1, 8;"
 
 
 @pytest.mark.parametrize(("size", "width"), [(40, 32), (64, 32), (72, 64), (128, 64)])
@@ -130,7 +159,7 @@ for private._digest_of_kernel_files in (private._digest_of_kernel_files, lambda:
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", OWN_KERNELS)
+@pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
 def test_a_new_length_compiles_nothing(backend, monkeypatch):
     def step(batch, queries, keys, **options):
         query, key = (

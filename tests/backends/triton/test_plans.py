@@ -1,6 +1,7 @@
 """Launch plans: written from slots, valid under their conditions, and run on other tensors and lengths."""
 
 import gc
+import itertools
 import operator
 import random
 import weakref
@@ -20,10 +21,11 @@ from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip
 
 pytest.importorskip("triton")
 
-from attnx.backends.triton.backend import HopperBackend, PortableBackend
+from attnx.backends.triton.backend import HopperBackend, PortableBackend, ShortBackend
 from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.runtime import private
+from attnx.backends.triton.runtime.compiler import kernel_key
 from attnx.backends.triton.runtime.launch import Launcher, launcher_for
 from attnx.backends.triton.runtime.plan import LaunchPlan
 from attnx.backends.triton.runtime.runner import PlanCache
@@ -177,13 +179,54 @@ def test_a_pass_allocates_directly_only_where_nothing_could_tell():
 
 
 @pytest.mark.parametrize("backend", [PortableBackend, HopperBackend])
-def test_a_growing_cache_needs_one_plan(backend):
+def test_a_growing_cache_needs_two_kernels(backend):
     passes, listener = backend().passes, Listener()
     query = torch.empty(2, 8, 1, 64, dtype=torch.float16)
     for keys in range(2, 3000, 37):
         key = query.new_empty(2, 2, keys, 64)
-        passes.forward(Call(query, key, key, 0.1, window=(500, 0), q_offset=keys - 1), False, listener)
-    assert [launch.kernel.__name__ for launch in listener.loaded] == ["attend", "merge_partials"]
+        passes.forward(Call(query, key, key, 0.1, window=(900, 0), q_offset=keys - 1), False, listener)
+    assert list({kernel_key(x): x.kernel.__name__ for x in listener.loaded}.values()) == [
+        "attend",
+        "merge_partials",
+    ]
+    assert len(listener.loaded) == 3  # one plan without the merge, and one with it
+
+
+def launched(backend, call, learned=()):
+    """The names of the kernels of a step on an H100."""
+    passes, listener = backend().passes, Listener()
+    forward = passes.forward(call, True, listener)
+    if forward.extras:
+        call = call._replace(dropout_keys=forward.extras[0])
+    passes.backward(call, forward, forward.out, None, frozenset((*OPERAND_FIELDS, *learned)), listener)
+    return [x[0].__name__ for x in listener.launched]
+
+
+def test_a_short_step_takes_one_launch_each_way():
+    x, mask = torch.empty(4, 2, 49, 32, dtype=torch.float16), torch.ones(4, 1, 49, 49, dtype=torch.bool)
+    call = Call(x, x, x, 0.1, mask, x.new_empty(1, 2, 49, 49), is_causal=True, dropout_p=0.1)
+    assert launched(ShortBackend, call, ["bias"]) == ["short_attend", "short_gradients"]
+
+
+def test_only_a_long_call_has_launches_for_its_mask_and_its_seeds():
+    def step(heads):
+        x = torch.empty(1, 1, 500, 64, dtype=torch.float16).expand(4, heads, -1, -1)
+        return launched(PortableBackend, Call(x, x, x, 0.1, torch.ones(1, 1, 500, 500).bool(), dropout_p=0.1))
+
+    assert step(2) == ["attend", "query_gradients", "key_gradients"]
+    assert step(40)[:3] == ["draw_all_seeds", "find_spans", "attend"]
+
+
+def test_short_lengths_fall_into_a_few_classes():
+    passes, wanted, kernels = ShortBackend().passes, frozenset(OPERAND_FIELDS), set()
+    for rows, keys in itertools.product(
+        (1, 5, 16, 17, 33, 64, 77, 128, 129, 200), (1, 9, 20, 31, 49, 64, 77, 128)
+    ):
+        query, key = (torch.empty(3, 2, n, 64, dtype=torch.float16, device="meta") for n in (rows, keys))
+        call = Call(query, key, key, 0.1)
+        plans = passes.forward_plan(call, True, H100), passes.backward_plan(call, wanted, H100)
+        kernels |= {kernel_key(launch) for plan in plans for launch in plan.launches}
+    assert len(kernels) == 8 + 11  # forward and backward, for four classes of keys
 
 
 @pytest.mark.parametrize("backend", OWN_KERNELS)
