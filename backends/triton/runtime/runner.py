@@ -93,10 +93,11 @@ class _Writer:
             return f"{maker}({self._list((x.buffer, x.buffer.shape, x.buffer.strides))})"
         if x is None or type(x) is int:
             return str(x)
-        if not isinstance(x, tuple) or not any(isinstance(item, Slot | tuple) for item in x):
+        if not isinstance(x, tuple) or not _has_slots(x):
             return self._global(x)
         # A GPU's launcher takes a record as a plain tuple.
-        record = self._global(type(x)) if is_record(x) and not self._launcher.takes_addresses else ""
+        is_plain = not is_record(x) or (for_kernel and self._launcher.takes_addresses)
+        record = "" if is_plain else self._global(type(x))
         items = f"({self._list(x, for_kernel)})"
         return self._once(items, record + items) if for_kernel else record + items
 
@@ -112,6 +113,10 @@ class _Writer:
             self._made[key] = f"made{len(self._made)}"
             self._steps.append(f"{self._made[key]} = {expression}")
         return self._made[key]
+
+
+def _has_slots(x: Any) -> bool:
+    return isinstance(x, Slot) or (isinstance(x, tuple) and any(map(_has_slots, x)))
 
 
 class PlanCache:

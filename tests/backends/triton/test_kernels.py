@@ -84,7 +84,8 @@ from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.runtime import compiler, descriptors
 
 call, h100 = sample_call(torch.float32, 64, 64, 64), find_device("sm_90")
-(launch,) = ShortBackend().passes.forward_plan(call._replace(value=call.value[..., :32]), False, h100).launches
+call = call._replace(value=call.value[..., :32])
+(launch,) = ShortBackend().passes.forward_plan(call, False, h100).launches
 verdicts, is_at_risk = [], descriptors.is_at_risk
 descriptors.is_at_risk = lambda ptx: verdicts.append(is_at_risk(ptx)) or verdicts[-1]
 print(is_at_risk(compiler.compile_kernel(launch, h100).asm["ptx"]), *verdicts)
@@ -94,7 +95,9 @@ print(is_at_risk(compiler.compile_kernel(launch, h100).asm["ptx"]), *verdicts)
 
 
 def test_a_descriptor_is_put_together_from_the_same_bits():
-    ptx = "or.b64 %rd2, %rd1, 4611686293305294848;\nadd.s64 %rd3, %rd1, -9223371899415822334;\nadd.s64 %rd4, %rd1, 8;"
+    ptx = """or.b64 %rd2, %rd1, 4611686293305294848;
+add.s64 %rd3, %rd1, -9223371899415822334;
+add.s64 %rd4, %rd1, 8;"""
     assert descriptors.is_at_risk(ptx)
     assert not descriptors.is_at_risk(ptx.replace("%rd3, %rd1", "%rd3, %rd9"))
     first, second, third = descriptors.with_32_bit_sums(ptx).splitlines()
