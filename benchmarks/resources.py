@@ -43,7 +43,8 @@ LOADS: dict[str, dict[str, Any]] = {
 
 def rows_of(device: Device) -> list[str]:
     """The dtype and the largest head size of each row of the card's table, as in "float16:128"."""
-    return [f"{'float32' if kind == 'float' else 'float16'}:{size}" for kind, size in table_for(device)]
+    rows = (f"{'float32' if kind == 'float' else 'float16'}:{size}" for kind, size in table_for(device))
+    return list(dict.fromkeys(rows))
 
 
 def _short_launches(device: Device, dtype: torch.dtype, size: int, options: dict[str, Any]) -> list[Launch]:

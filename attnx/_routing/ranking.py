@@ -56,6 +56,8 @@ def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
     size = max(kind.head_size + kind.value_size, _TILE)  # with smaller heads, the softmax sets the pace
     if q_len <= MOST_DECODE_QUERIES and not kind.trains:  # a group of heads reads its keys once
         return rows * kind.kv_heads * keys * size
+    if kind.trains and size > 2 * _TILE:  # our backward's tiles are small there
+        size *= 2
     return rows * kind.heads * (keys + _KEYS_FOR_TRAFFIC) * size
 
 
@@ -104,8 +106,10 @@ def _suits_own_kernel(spec: CallSpec) -> bool:
 
 
 def _has_large_float32_heads(spec: CallSpec) -> bool:
-    is_large = spec.dtype == torch.float32 and max(spec.head_size, spec.value_size) > 128
-    return is_large and not _decodes(spec) and _work(spec) >= _TINY_FLOAT32_CALL
+    size = max(spec.head_size, spec.value_size)
+    if spec.dtype != torch.float32 or size <= 96 or _decodes(spec) or _work(spec) < _TINY_FLOAT32_CALL:
+        return False
+    return size > 128 or (spec.trains and _is_tiny(spec))  # our backward needs many programs to lead
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import torch
 
 from attnx._core.spec import MOST_DECODE_QUERIES
-from attnx.backends.triton.host.planner import UNSCANNED, Planner, ceil_div
+from attnx.backends.triton.host.planner import MOST_KEYS_ALONE, UNSCANNED, Planner, ceil_div
 from attnx.backends.triton.host.problem import has_ragged_keys
+from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
 
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
-# On an H100, one program gets through this many keys of size 128 in the host's time for a call.
-_MOST_KEYS_ALONE = 1024
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
@@ -49,18 +48,20 @@ def as_results(planner: Planner, outputs: Outputs) -> Results:
 def is_decoding(planner: Planner, trains: bool) -> bool:
     """Whether so few queries meet so many keys that the programs should share out the keys."""
     call = planner.call
-    if trains or call.dropout_keys is not None or call.cu_seqlens_q is not None:
+    if call.dropout_keys is not None or call.cu_seqlens_q is not None:
         return False
     problem = planner.problem
     sizes = problem.batch, problem.heads, problem.q_rows, problem.k_rows
     return planner.plan.decide(
-        _has_few_queries, *sizes, planner.tiles.forward.queries, planner.device.processors
+        _has_few_queries, trains, *sizes, planner.tiles.forward.queries, planner.device.processors
     )
 
 
-def _has_few_queries(batch: int, heads: int, rows: int, keys: int, tile: int, processors: int) -> bool:
+def _has_few_queries(
+    trains: bool, batch: int, heads: int, rows: int, keys: int, tile: int, processors: int
+) -> bool:
     leaves_gpu_idle = 2 * batch * heads * ceil_div(rows, tile) <= processors
-    return rows <= MOST_DECODE_QUERIES or (leaves_gpu_idle and keys > _MOST_KEYS_ALONE)
+    return (rows <= MOST_DECODE_QUERIES and not trains) or (leaves_gpu_idle and keys > MOST_KEYS_ALONE)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
@@ -87,7 +88,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     if variant.head_rest or variant.value_rest:  # two panels of more keys would spill
         tiles = tiles._replace(keys=min(tiles.keys, 64))
     if plan.decide(operator.gt, rows, tiles.queries):
-        tiles = tiles._replace(queries=min(64, planner.tiles.forward.queries))
+        tiles = tiles._replace(queries=min(64, choose_tiles(planner.device, variant).forward.queries))
     elif (crowded := planner.tiles.crowded_decode) is not None:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
         tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
@@ -134,6 +135,6 @@ def _split_keys(
     """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
-    if is_gpu and not is_ragged and programs <= processors and keys * max(size, 64) <= _MOST_KEYS_ALONE * 128:
+    if is_gpu and not is_ragged and programs <= processors and keys * max(size, 64) <= MOST_KEYS_ALONE * 128:
         parts = 1  # which spares the host a second launch
     return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)

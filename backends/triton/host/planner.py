@@ -31,6 +31,8 @@ _SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
 # From this many scores, times the head size, for each processor, an H100 sets the pace and not its host.
 _LONG_WORK = 2**24
+# On an H100, one program gets through this many keys of size 128 in the host's time for a call.
+MOST_KEYS_ALONE = 1024
 _FEWEST_READERS = 4  # of each entry of the term
 _SEED_TILES = Tiles(queries=0, keys=512, warps=4, stages=1)
 _ALREADY_DRAWN = Draw(0, 0, 0)
@@ -64,7 +66,8 @@ class Planner:
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
         self.tiles = choose_tiles(device, self.variant)
-        if self.is_long():  # or else another kernel would not be worth compiling
+        # Only then are other kernels worth compiling.
+        if self.is_long() or plan.decide(operator.gt, self.problem.k_rows, MOST_KEYS_ALONE):
             self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None

@@ -27,20 +27,25 @@ def _row(*tiles: tuple[Any, ...]) -> TileSet:
     return TileSet(*(Tiles(*entry) for entry in tiles))
 
 
+# A row serves its kind and those before it. A plain call is in 16 bits, and has no mask and no bias.
+_KINDS = ("plain", "half", "float")
 Table = dict[tuple[str, int], TileSet]
 
 # fmt: off
 _HOPPER: Table = {
-    ("half", 32):   _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
+    ("plain", 32):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
+    ("plain", 64):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
+    ("half", 32):   _row((64, 64, 4, 2, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3)),
     ("half", 192):  _row((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (128, 64, 8, 1, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
-    ("float", 96):  _row((128, 64, 8, 1), (128, 32, 8, 1), (16, 64, 4, 2), (32, 32, 4, 1), (16, 32, 4, 2)),
-    ("float", 128): _row((128, 64, 8, 1), (128, 32, 8, 1), (32, 32, 4, 2), (32, 32, 4, 1), (16, 32, 4, 2)),
-    ("float", 192): _row((64, 16, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-    ("float", 256): _row((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 8, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    # Without a stated cap, ptxas gives some of these 32 registers, and they spill thousands.
+    ("float", 96):  _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (16, 64, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
+    ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
+    ("float", 192): _row((64, 16, 4, 1, 255), (64, 16, 4, 1, 255), (32, 16, 8, 1, 255), (64, 16, 4, 1, 255), (16, 16, 4, 1, 255)),
+    ("float", 256): _row((64, 32, 4, 1, 255), (64, 16, 4, 1, 255), (32, 16, 8, 1, 255), (64, 16, 4, 1, 255), (16, 16, 4, 1, 255)),
 }
 _BLACKWELL: Table = {
     ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
@@ -95,18 +100,14 @@ def table_for(device: Device) -> Table:
     return next(table for patterns, table in _TABLES if device.matches(patterns))
 
 
-def _with_room_for_terms(tiles: TileSet) -> TileSet:
-    """The tiles with no cap on the forward's registers so low that a mask or a bias would spill."""
-    cap = tiles.forward.registers
-    return tiles._replace(forward=tiles.forward._replace(registers=cap and max(cap, 168)))
-
-
 def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
-    """The tiles, with those over queries cut down if the call's rows would leave them mostly empty."""
+    """The tiles, cut down along the queries if the call's rows would leave them mostly empty."""
+    if rows <= tiles.decode.queries:
+        narrow = tiles.crowded_decode or tiles.decode
+        over_keys = tiles.key_gradients._replace(queries=narrow.queries, stages=1)
+        return tiles._replace(forward=narrow, query_gradients=narrow, key_gradients=over_keys)
 
     def cut(own: Tiles) -> Tiles:
-        if rows <= 16 and tiles.crowded_decode is not None:
-            return tiles.crowded_decode
         return own._replace(queries=64, warps=4) if rows <= 64 < own.queries else own
 
     return tiles._replace(forward=cut(tiles.forward), query_gradients=cut(tiles.query_gradients))
@@ -115,12 +116,9 @@ def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)
-    for kind in ("half", "float") if variant.is_half else ("float",):
+    is_plain = not (variant.natural_units or variant.mask_layout)
+    for kind in _KINDS[0 if is_plain else 1 :] if variant.is_half else _KINDS[2:]:
         for (row_kind, largest), tiles in table.items():
             if row_kind == kind and size <= largest:
-                return (
-                    _with_room_for_terms(tiles)
-                    if variant.has_bias or variant.mask_layout not in ("", "padding")
-                    else tiles
-                )
+                return tiles
     raise AssertionError(f"no tiles for head size {size}")
