@@ -5,14 +5,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from attnx._core import flops
 from attnx._core.backend import Backend
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients, empty_like_heads
 from attnx._core.dropout import with_dropout_seeds, with_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
@@ -42,6 +42,8 @@ class KernelBackend(Backend):
 
     # Whether `forward` draws dropout's seeds itself if the call has none, and leaves them as its one extra.
     draws_seeds = False
+    # Whether `backward` reads the forward's output, lse or stats. If not, they are not kept for it.
+    reads_results = True
 
     @abc.abstractmethod
     def forward(self, call: Call, trains: bool) -> Forward:
@@ -103,6 +105,8 @@ def find_gradients(
     d_out, d_lse = in_memory(d_out), None if d_lse is None else in_memory(d_lse)
     if not (needs_transforms(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse)):
         return _run_backward(backend, call, forward, d_out, d_lse, wanted)
+    if backend.draws_seeds and forward.extras:
+        call = with_seeds(call, cast(Tensor, forward.extras[0]))
     if call.dropout_p and call.dropout_keys is None:
         raise UnsupportedError(
             f"{backend.name} ran this call with its own dropout mask, so its backward can be "
@@ -120,7 +124,9 @@ class _Attention(torch.autograd.Function):
         backend, call, structure = work
         result = _run_forward(backend, call, True)
         # Every tensor goes through save_for_backward, so that saved-tensor hooks can free or move it.
-        ctx.save_for_backward(*tensors, *result[:3], *result.extras)
+        ctx.save_for_backward(
+            *tensors, *(result[:3] if backend.reads_results else (None,) * 3), *result.extras
+        )
         ctx.rest = backend, structure, structure.others(call)
         ctx.set_materialize_grads(False)
         return result.out, result.lse if call.return_lse else None
@@ -130,10 +136,9 @@ class _Attention(torch.autograd.Function):
         (backend, structure, others), saved = ctx.rest, ctx.saved_tensors
         names = structure.tensor_names
         call, (out, lse, stats, *extras) = structure.join(saved[: len(names)], others), saved[len(names) :]
-        if backend.draws_seeds and extras:
-            call = with_seeds(call, extras.pop())
         wanted, places = wanted_places(names, ctx.needs_input_grad[1:])
-        d_out = torch.zeros_like(out) if d_out is None else d_out
+        if d_out is None:
+            d_out = empty_like_heads(call.query, call.value.shape[3]).zero_()
         gradients = find_gradients(
             backend, call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
         )

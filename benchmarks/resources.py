@@ -74,7 +74,10 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
     launches = portable.forward_plan(call, True, device).launches + backward(portable, call, learned)
     launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
-    launches += _short_launches(device, dtype, int(size), options)
+    # Under the first row, smaller heads take more keys.
+    is_first = int(size) == min(int(row.split(":")[1]) for row in rows_of(device) if row.startswith(name))
+    for width in {int(size), 32} if is_first else {int(size)}:
+        launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":
         return launches
     passes = Passes(hopper.plan_own_forward, hopper.HopperBackward)

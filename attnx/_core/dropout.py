@@ -9,6 +9,7 @@ checkpointing, vmap and CUDA graphs act on the draw as on any other torch.randin
 """
 
 import functools
+import threading
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 _PHILOX_WORDS = 4  # that one step of its counter gives
 _BLOCK = 256  # threads, in torch's random kernels
 _MOST_IN_ONE_DRAW = 2**28  # torch cuts up a tensor of 2^31 bytes
+_reserving = threading.Lock()
 _KEYS_FIELD = Call._fields.index("dropout_keys")
 
 
@@ -56,8 +58,9 @@ def reserve_draw(seeds: Tensor) -> tuple[int, int, int]:
         torch.cuda.default_generators[index],
         min(count + -count % _BLOCK, _resident_threads(index)),
     )
-    seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + -(-count // (2 * threads)) * _PHILOX_WORDS)
+    with _reserving:
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + -(-count // (2 * threads)) * _PHILOX_WORDS)
     return seed - (seed >> 63 << 64), offset // _PHILOX_WORDS, threads  # the seed as a signed integer
 
 

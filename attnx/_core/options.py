@@ -123,6 +123,7 @@ _TABLE = (
 
 OPTIONS = {option.name: option for option in _TABLE}
 PER_HEAD_OPTIONS = tuple(option for option in _TABLE if option.is_per_head)
+TERMS = tuple(option.name for option in _TABLE if option.axes == "BHLS")
 POSITION_FIELDS = tuple(option.name for option in _TABLE if option.reads_positions)
 GRADIENT_FEATURES = {option.name: option.gradient for option in _TABLE if option.gradient}
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call
-from attnx._core.options import OPTIONS
-from attnx._runtime.shapes import TERMS, Shapes, expand_operand, needs_rearranging
+from attnx._core.options import OPTIONS, TERMS
+from attnx._runtime.shapes import Shapes, expand_operand, needs_rearranging
 from attnx._torch.tracing import is_known, is_tracing, is_under_transform
 from attnx.backends.operands import without_broadcast
 
@@ -38,7 +38,9 @@ def rearrange(call: Call, shapes: Shapes) -> Rearranged:
     """The same attention as a call that `needs_rearranging`, in a form that does not."""
     rank = len(shapes.batch)
     terms = {name: _with_rank(x, rank + 3) for name in TERMS if (x := getattr(call, name)) is not None}
-    if not is_tracing() and not is_under_transform(call):
+    # Dropout's mask follows the new order, which must then depend on the shapes alone: a checkpoint's two runs
+    # differ in what requires grad.
+    if not (is_tracing() or is_under_transform(call) or call.dropout_p):
         # A copy would spell out what a term repeats. A graph or a derivative may need each entry, though.
         terms = {name: x if x.requires_grad else without_broadcast(x) for name, x in terms.items()}
     # More heads are the better form, since torch's kernels take no term that groups of entries share.
@@ -60,7 +62,9 @@ def _into_heads(call: Call, shapes: Shapes, terms: dict[str, Tensor]) -> tuple[C
     for term in terms.values():
         is_shared = term.shape[-4] == 1 and term.shape[-3] == 1
         is_full = term.shape[-4] == inner and term.shape[-3] == heads
-        if not is_shared and not (is_full and term.stride(-4) != 0 and term.stride(-3) != 0):
+        if not is_shared and not (
+            is_full and (call.dropout_p or (term.stride(-4) != 0 and term.stride(-3) != 0))
+        ):
             return None
     operands = {
         name: expand_operand(getattr(call, name), shapes.batch, heads if name == "query" else shapes.kv_heads)

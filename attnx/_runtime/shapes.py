@@ -9,12 +9,11 @@ from torch import Tensor
 
 from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
-from attnx._core.options import OPTIONS
+from attnx._core.options import OPTIONS, TERMS
 from attnx._runtime.checks import INTEGER_DTYPES, check_head_groups, check_head_terms, check_tensor, has_shape
 from attnx._torch.tracing import is_known
 from attnx.backends.math import FLOAT_DTYPES
 
-TERMS = tuple(name for name, option in OPTIONS.items() if option.axes == "BHLS")
 _PER_SEQUENCE_AND_HEAD = tuple(name for name, option in OPTIONS.items() if option.axes == "BH")
 
 

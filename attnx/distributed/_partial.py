@@ -33,7 +33,7 @@ class Whole(NamedTuple):
 
 
 def _reads_out(backend: Backend) -> bool:
-    if backend.name == "triton.short" or backend in registry.plug_ins():
+    if not (isinstance(backend, KernelBackend) and backend.reads_results) or backend in registry.plug_ins():
         return False
     return registry.family(backend.name) in _FAMILIES_READING_OUT
 

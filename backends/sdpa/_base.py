@@ -106,7 +106,7 @@ class GpuKernel(TorchKernel):
         general, trains = super().bind(call), _trains(call)
         if not (_is_simple(call) and without_unseen_keys(call) is call and _suits_operator(call, trains)):
             return general
-        if (operator := self.bare_operator(call, trains)) is None:
+        if (trains and not self.has_derivative) or (operator := self.bare_operator(call, trains)) is None:
             return general
         if not trains:
             return operator

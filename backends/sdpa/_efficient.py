@@ -85,10 +85,10 @@ class EfficientBackend(GpuKernel):
         return rocm_problem(device, torch.backends.cuda.can_use_efficient_attention)
 
     def bare_operator(self, call: Call, trains: bool) -> Callable[..., Tensor] | None:
-        if trains or not call.key.stride(1) or not all(map(is_, _operands(call), call)):
+        if not call.key.stride(1) or not all(map(is_, _operands(call), call)):
             return None
         operator, is_causal, scale = torch._scaled_dot_product_efficient_attention, call.is_causal, call.scale
-        return lambda q, k, v: operator(q, k, v, None, False, 0.0, is_causal, scale=scale)[0]
+        return lambda q, k, v: operator(q, k, v, None, trains, 0.0, is_causal, scale=scale)[0]
 
     def run_forward(self, call: Call, needs_lse: bool) -> Forward:
         query, key, value = _operands(call)

@@ -124,6 +124,7 @@ class ShortBackend(PortableBackend):
     """Kernels for dense calls whose keys fit in one tile: one launch forward, and one backward."""
 
     name = "triton.short"
+    reads_results = False
     capabilities = replace(
         PortableBackend.capabilities,
         features=PortableBackend.capabilities.features - {Feature.PACKED, Feature.KV_CACHE, Feature.PAGED},
@@ -141,7 +142,7 @@ class ShortBackend(PortableBackend):
     def passes(self) -> "Passes":
         from attnx.backends.triton.host import passes, short
 
-        return passes.Passes(short.plan_forward, short.ShortBackward, short.ShortPlanner, reads_forward=False)
+        return passes.Passes(short.plan_forward, short.ShortBackward, short.ShortPlanner, self.reads_results)
 
 
 class HopperBackend(PortableBackend):

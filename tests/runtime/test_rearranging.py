@@ -127,3 +127,15 @@ def test_one_graph_serves_every_batch_size(form, tracer):
             found, expected = traced(*given), Swin()(*given)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), given) for x in (found, expected)))
+
+
+@pytest.mark.parametrize("shape", [(H, L, S), (N, 1, 1, S), (N, H, L, S)])
+def test_a_reentrant_checkpoint_drops_the_same_weights_in_both_runs(shape):
+    query, key, value, table = rand(B, N, H, L, D), rand(B, N, H, S, D), rand(B, N, H, S, D), rand(*shape)
+
+    def layer(*operands):
+        return attnx.scaled_dot_product_attention(*operands, (table * 1).expand(1, N, H, L, S), dropout_p=0.5)
+
+    total = torch.utils.checkpoint.checkpoint(layer, query, key, value, use_reentrant=True).sum()
+    total.backward()
+    torch.testing.assert_close((value.grad * value).sum(), total)  # the output is linear in the value

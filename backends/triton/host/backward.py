@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnx._core.options import TERMS
 from attnx.backends.triton.host.forward import Outputs, as_results
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.kernels import backward as kernels
@@ -67,7 +68,7 @@ class Backward:
         slopes, relative = "alibi_slopes" in wanted, "relative_bias" in wanted
         sums = planner.floats("row_sums", 4, *rows) if slopes or relative or call.sinks is not None else None
         found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)
-        for name in ("attn_mask", "bias"):
+        for name in TERMS:
             if name in wanted and name not in found:
                 work = self.sum_term(saved, name)
                 found[name] = self.finish_term(name, work.parts, work.division.parts)

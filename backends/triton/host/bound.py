@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call
-from attnx._core.dropout import with_seeds
+from attnx._core.call import Call, Gradients
 from attnx._core.structure import picker, structure_of
 from attnx._torch import private
 from attnx._torch.tensors import layout_test
 from attnx.backends.kernel import Forward, KernelBackend, find_gradients, wanted_places
 from attnx.backends.triton.host.passes import Passes, needs_widening
 from attnx.backends.triton.runtime.launch import launcher_for
+from attnx.backends.triton.runtime.runner import Run
 
+_RESULTS = ("out", "lse", "stats", "seeds")  # of a forward
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -26,11 +27,11 @@ def bind(
         return general
     tensors = structure_of(call).tensors(call)
     trains = _is_grad_enabled() and any(x.requires_grad for x in tensors)
-    run, is_float32 = passes.bind_forward(call, trains), call.query.dtype is torch.float32
-    precision, step = private.float32_precision(), _Step(backend, passes, call, run) if trains else None
+    run, has_same_precision = passes.bind_forward(call, trains), _precision_test(call)
+    step = _Step(backend, passes, call, run) if trains else None
 
     def attend(*tensors: Tensor) -> Tensor:
-        if is_float32 and private.float32_precision() != precision:
+        if has_same_precision and not has_same_precision():
             return general(*tensors)
         if step is None:
             return run(*tensors)[0]
@@ -40,44 +41,58 @@ def bind(
     return attend
 
 
+def _precision_test(call: Call) -> Callable[[], bool] | None:
+    """A test that torch's setting for float32 products is what it is now, if that matters to the call."""
+    precision = private.float32_precision()
+    return (lambda: private.float32_precision() == precision) if call.query.dtype is torch.float32 else None
+
+
 class _Step:
     """The two passes. The backward is bound when it first runs, since the output's gradient is new then."""
 
-    def __init__(
-        self, backend: KernelBackend, passes: Passes, call: Call, forward: Callable[..., Any]
-    ) -> None:
+    def __init__(self, backend: KernelBackend, passes: Passes, call: Call, forward: Run) -> None:
         self._backend, self._passes, self.forward = backend, passes, forward
-        self._structure = structure_of(call)
+        self._structure, self._has_same_precision = structure_of(call), _precision_test(call)
         self._others = self._structure.others(call)
         needs = tuple(x.requires_grad for x in self._structure.tensors(call))
         self._wanted, places = wanted_places(self._structure.tensor_names, needs)
-        # The plan's results in the order of the Function's inputs, with None appended for those without one.
-        self.in_order = picker([-1, *(-1 if place is None else place for place in places)])
-        # Where the seeds, the output, the lse and the stats lie among the forward's results, if the backward
-        # takes them.
-        reads = passes.reads_forward
-        takes = {3: bool(call.dropout_p), 0: reads, 1: reads and call.sinks is not None, 2: reads}
-        self._saved_results = [place for place, is_taken in takes.items() if is_taken]
-        self.to_save = picker(self._saved_results)
-        self.precision = private.float32_precision() if call.query.dtype is torch.float32 else None
-        self.backward: tuple[Callable[..., bool], Callable[..., Any]] | None = None
+        # Autograd wants a gradient for each input, the step included. The last item on offer is None.
+        self._in_order = picker([-1 if place is None else place for place in (None, *places)])
+        reads, has_sinks = backend.reads_results, call.sinks is not None
+        is_read = {"seeds": call.dropout_p > 0, "out": reads, "lse": reads and has_sinks, "stats": reads}
+        self._saved_names = [name for name in is_read if is_read[name]]
+        self.to_save = picker([_RESULTS.index(name) for name in self._saved_names])
+        self._bound: tuple[Callable[..., bool], Run] | None = None
 
-    def general_backward(self, saved: tuple[Tensor, ...], d_out: Tensor) -> tuple[Tensor | None, ...]:
-        count = len(self._structure.tensor_names)
-        call = self._structure.join(saved[:count], self._others)
-        results: Any = dict(zip(self._saved_results, saved[count:], strict=True))
-        out, lse, stats, seeds = map(results.get, range(4))
-        call, forward = call if seeds is None else with_seeds(call, seeds), Forward(out, lse, stats)
-        gradients = find_gradients(self._backend, call, forward, d_out, None, self._wanted)
-        if self.is_ordinary() and (fits := layout_test((*saved, d_out))) is not None:
-            self.backward = fits, self._passes.bind_backward(call, forward, d_out, None, self._wanted)[0]
+    def backward(self, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients for autograd, from the saved tensors and the output's gradient."""
+        is_ordinary = not (_is_grad_enabled() or private.may_have_tangents())
+        if self._has_same_precision and not self._has_same_precision():
+            is_ordinary = False
+        if is_ordinary and self._bound is not None:
+            fits, run = self._bound
+            if fits(inputs):
+                return self._in_order((*run(*inputs), None))
+        return self._in_order((*self._general_backward(inputs, is_ordinary), None))
+
+    def _general_backward(self, inputs: tuple[Tensor, ...], may_bind: bool) -> Gradients:
+        count, d_out = len(self._structure.tensor_names), inputs[-1]
+        call = self._structure.join(inputs[:count], self._others)
+        saved: Any = dict(zip(self._saved_names, inputs[count:-1], strict=True))
+        out, lse, stats, seeds = map(saved.get, _RESULTS)
+        arguments = (
+            call,
+            Forward(out, lse, stats, () if seeds is None else (seeds,)),
+            d_out,
+            None,
+            self._wanted,
+        )
+        gradients = find_gradients(self._backend, *arguments)
+        if may_bind and (fits := layout_test(inputs)) is not None:
+            run, taken = self._passes.bind_backward(*arguments)
+            if list(map(id, taken)) == list(map(id, inputs)):  # the plan takes them in this order
+                self._bound = fits, run
         return gradients
-
-    def is_ordinary(self) -> bool:
-        """Whether nothing about the running backward, but for its tensors, calls for the general path."""
-        if _is_grad_enabled() or private.may_have_tangents():
-            return False
-        return self.precision is None or self.precision == private.float32_precision()
 
 
 class _BoundAttention(torch.autograd.Function):
@@ -90,11 +105,7 @@ class _BoundAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        step, saved = ctx.step, ctx.saved_tensors
-        inputs, known = (*saved, d_out), step.backward
-        if known is not None and step.is_ordinary() and known[0](inputs):
-            return step.in_order((*known[1](*inputs), None))
-        return step.in_order((*step.general_backward(saved, d_out), None))
+        return ctx.step.backward(*ctx.saved_tensors, d_out)
 
 
 _apply = private.plain_apply(_BoundAttention)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from attnx._core.call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, Gradients
 from attnx._core.device import Device
+from attnx._core.dropout import with_seeds
 from attnx._core.structure import Structure, structure_of
 from attnx._torch.private import float32_precision
 from attnx.backends.kernel import Forward
@@ -27,7 +28,7 @@ _SAVED = ("out", "lse", "stats", "d_out", "d_lse")
 class Passes:
     """Keeps and runs the plans that two functions write.
 
-    `reads_forward` says whether the backward takes the forward's output, lse and stats.
+    `reads_results` says whether the backward takes the forward's output, lse and stats.
     """
 
     def __init__(
@@ -35,10 +36,10 @@ class Passes:
         plan_forward: Callable[[Planner, bool], Outputs],
         backward: Callable[[Planner], Backward],
         planner: type[Planner] = Planner,
-        reads_forward: bool = True,
+        reads_results: bool = True,
     ) -> None:
         self._plan_forward, self._backward, self._planner = plan_forward, backward, planner
-        self.reads_forward = reads_forward
+        self.reads_results = reads_results
         self.forward_plans, self.backward_plans = (
             PlanCache(self._write_forward),
             PlanCache(self._write_backward),
@@ -110,7 +111,11 @@ class Passes:
     def _backward_inputs(
         self, call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
     ) -> tuple[Any, ...]:
-        given = (*(forward[:3] if self.reads_forward else (None,) * 3), d_out, d_lse)
+        if forward.extras:
+            call = with_seeds(call, cast(Tensor, forward.extras[0]))
+        if call.dropout_p and call.dropout_keys is None:
+            raise AssertionError("a backward with dropout needs the forward's seeds")
+        given = (*(forward[:3] if self.reads_results else (None,) * 3), d_out, d_lse)
         saved = {name: x for name, x in zip(_SAVED, given, strict=True) if x is not None}
         return _inputs(call, (wanted, *saved), tuple(saved.values()), tuple(saved))
 
@@ -125,6 +130,8 @@ class Passes:
         lse, stats = (
             torch.empty(*planes, *rows, dtype=torch.float32, device="meta") for planes in ((), (2,))
         )
+        if call.dropout_p and call.dropout_keys is None:
+            call = with_seeds(call, out.new_empty(*rows[:2], rows[2] + call.key.shape[2], dtype=torch.int32))
         return self.backward_plans.plan(
             device, *self._backward_inputs(call, Forward(out, lse, stats), out, None, wanted)
         )
@@ -155,6 +162,7 @@ class Passes:
         planner, others = self._begin(plan, device, structure, precision)
         saved: Any = dict(zip(names, others, strict=True))
         out, lse, stats, d_out, d_lse = map(saved.get, _SAVED)
+        lse, stats = contiguous(plan, lse), contiguous(plan, stats)  # a saved-tensor hook may change strides
         forward = None if out is None else Outputs(as_operand(plan, out, planner.value_size), lse, stats)
         d_out, d_lse = as_operand(plan, d_out, planner.value_size), contiguous(plan, d_lse)
         found = self._backward(planner).gradients(forward, d_out, d_lse, wanted)

@@ -70,8 +70,19 @@ def contiguous(plan: LaunchPlan, x: Buffer | None, dtype: torch.dtype | None = N
     if x is None or (x.strides is None and dtype in (None, x.dtype)):
         return x
     if dtype in (None, x.dtype):
+        if plan.decide(_is_contiguous, *x.shape, *plan.strides_of(x)):
+            return x._replace(strides=None)
         return plan.apply(f"dense_{x}", Tensor.contiguous, x, dtype=x.dtype, shape=x.shape)
     return plan.apply(f"dense_{x}", _contiguous_as, x, dtype, dtype=dtype or x.dtype, shape=x.shape)
+
+
+def _is_contiguous(*sizes_and_strides: int) -> bool:
+    rank, step = len(sizes_and_strides) // 2, 1
+    for axis in reversed(range(rank)):
+        if sizes_and_strides[axis] > 1 and sizes_and_strides[rank + axis] != step:
+            return False
+        step *= sizes_and_strides[axis]
+    return True
 
 
 def _contiguous_as(x: Tensor, dtype: torch.dtype) -> Tensor:

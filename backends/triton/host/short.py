@@ -4,14 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from attnx._core.options import TERMS
 from attnx.backends.triton.host import short_tiles
 from attnx.backends.triton.host.backward import Backward, RowPass, count_parts
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.kernels.short import Duties, Loop, Targets, short_attend, short_gradients
 from attnx.backends.triton.runtime.plan import Buffer, Number
-
-_TERMS = ("bias", "attn_mask")
 
 
 class ShortPlanner(Planner):
@@ -53,12 +52,12 @@ class ShortBackward(Backward):
             self._whole = _choose(planner, short_tiles.whole_tiles, problem.q_rows, problem.k_rows)
 
     def needs_records(self, wanted: frozenset[str]) -> bool:
-        return bool(wanted & {*_TERMS, "relative_bias"} - {self._own_term(wanted)})
+        return bool((wanted & {*TERMS, "relative_bias"}) - {self._own_term(wanted)})
 
     def _own_term(self, wanted: frozenset[str]) -> str | None:
         """A learned term that only batch entries share, so that a loop over those sums its gradient."""
         call, problem = self.planner.call, self.planner.problem
-        for name in _TERMS:
+        for name in TERMS:
             if name in wanted and self._whole is not None:
                 scores = problem.heads, problem.q_rows, problem.k_rows
                 if self.plan.decide(_are_alike, *getattr(call, name).shape[1:], *scores):

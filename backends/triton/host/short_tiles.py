@@ -30,11 +30,11 @@ _ROOMS = (
     (("RDNA*",), Room(2**12, 2**10, stages=1), Room(2**12, 2**9, 4, 1)),
     (("rocm",), Room(2**13, 2**12, stages=1), Room(2**12, 2**10, 4, 1)),
 )
-_MOST_KEYS = 128
+_LARGEST = 128  # side of a tile
 _GROUP_ROWS = 64  # that four warps multiply together
 
 
-def size_class(length: int) -> int:
+def rounded_up(length: int) -> int:
     return max(SMALLEST, 1 << (length - 1).bit_length())
 
 
@@ -43,7 +43,7 @@ def room_on(device: Device, is_half: bool) -> Room:
 
 
 def most_keys(device: Device, is_half: bool, head_size: int) -> int:
-    return min(room_on(device, is_half).keys // size_class(head_size), _MOST_KEYS)
+    return min(room_on(device, is_half).keys // rounded_up(head_size), _LARGEST)
 
 
 def _tiles(room: Room, queries: int, keys: int, width: int, stages: int, for_each_warp: int) -> Tiles:
@@ -54,11 +54,11 @@ def _tiles(room: Room, queries: int, keys: int, width: int, stages: int, for_eac
 
 
 def _most_queries(room: Room, keys: int, width: int) -> int:
-    return max(min(room.scores // keys, room.keys // width, _MOST_KEYS), SMALLEST)
+    return max(min(room.scores // keys, room.keys // width, _LARGEST), SMALLEST)
 
 
 def forward_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles:
-    keys, width = size_class(keys), size_class(head_size)
+    keys, width = rounded_up(keys), rounded_up(head_size)
     queries = (
         SMALLEST if rows <= SMALLEST else min(max(keys, 32), _GROUP_ROWS, _most_queries(room, keys, width))
     )
@@ -67,7 +67,7 @@ def forward_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles:
 
 def whole_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles | None:
     """The tiles of a backward that takes all its queries at once, if there is room for that."""
-    keys, width = size_class(keys), size_class(head_size)
+    keys, width = rounded_up(keys), rounded_up(head_size)
     queries = SMALLEST if rows <= SMALLEST else keys
     if not rows <= queries <= _most_queries(room, keys, width):
         return None
@@ -76,7 +76,7 @@ def whole_tiles(room: Room, rows: int, keys: int, head_size: int) -> Tiles | Non
 
 def looping_tiles(room: Room, keys: int, head_size: int) -> Tiles:
     """The tiles of a backward that loops over its queries, and so holds sums for all keys and values."""
-    keys, width = size_class(keys), size_class(head_size)
+    keys, width = rounded_up(keys), rounded_up(head_size)
     fills_registers = keys * width > room.keys // 4
     queries = min(
         max(keys, _GROUP_ROWS) if fills_registers else _GROUP_ROWS, _most_queries(room, keys, width)

@@ -8,7 +8,7 @@ import collections
 import logging
 import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -121,7 +121,7 @@ class Compiler:
         self._kernels: dict[Hashable, Future[Any]] = {}
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "attnx-compile")
         # Triton builds its driver, and a launcher for each signature, with the C compiler.
-        self._driver = self._threads.submit(private.build_driver)
+        self._driver = self._submit(private.build_driver)
 
     def start(self, launches: Sequence[Launch]) -> bool:
         """Begin to compile these launches' kernels. False if all had been begun before."""
@@ -139,8 +139,16 @@ class Compiler:
 
     def _future(self, key: Hashable, launch: Launch) -> Future[Any]:
         if (future := self._kernels.get(key)) is None:
-            future = self._kernels[key] = self._threads.submit(self._compile, launch)
+            future = self._kernels[key] = self._submit(self._compile, launch)
         return future
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        try:
+            return self._threads.submit(function, *arguments)
+        except RuntimeError:  # once the main thread has ended, Python runs no pool, but other threads go on
+            done: Future[Any] = Future()
+            done.set_result(function(*arguments))
+            return done
 
     def _compile(self, launch: Launch) -> Any:
         logger.info("compiling %s, unless Triton's cache has it", name := _describe(launch))

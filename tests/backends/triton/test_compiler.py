@@ -70,6 +70,14 @@ def test_inference_compiles_no_backward_and_a_failure_is_not_kept(launcher, monk
     assert names == ["attend", "attend"]
 
 
+def test_a_thread_that_outlives_the_main_one_still_compiles(launcher, monkeypatch):
+    names = []
+    monkeypatch.setattr(compiler, "compile_kernel", lambda launch, _: names.append(launch.kernel.__name__))
+    launcher._compiler._threads.shutdown()  # as Python does before it waits for the other threads
+    PortableBackend().passes.forward(small_call(False), False, launcher)
+    assert names == ["attend"]
+
+
 def philox(key, counter):
     """The four words of Philox4x32-10, from a 64-bit key and a 128-bit counter."""
     words, keys = [counter >> 32 * i & 0xFFFFFFFF for i in range(4)], [key & 0xFFFFFFFF, key >> 32]

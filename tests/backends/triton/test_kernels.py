@@ -11,6 +11,8 @@ import torch
 import attnx
 from attnx._core.call import Call
 from attnx._core.device import find_device
+from attnx._routing import registry
+from attnx._tools.conformance import CASES, check
 
 pytest.importorskip("triton")
 
@@ -61,6 +63,8 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
 def test_tiles_that_exceed_shared_memory_fail_the_check():
     script = """
 from attnx._core.device import find_device
+from attnx._routing import registry
+from attnx._tools.conformance import CASES, check
 from attnx.backends.triton.host.tiles import table_for
 from benchmarks import resources
 
@@ -79,6 +83,8 @@ def test_no_kernel_for_hopper_keeps_the_sums_that_ptxas_gets_wrong():
     script = """
 import torch
 from attnx._core.device import find_device
+from attnx._routing import registry
+from attnx._tools.conformance import CASES, check
 from attnx.backends.triton.backend import ShortBackend
 from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.runtime import compiler, descriptors
@@ -144,6 +150,34 @@ def test_a_pair_bias_and_its_five_dimensional_operands_reach_the_kernels_uncopie
     for problem in problems:
         read = [x.pointer for x in (problem.query, problem.key, problem.value, problem.bias, problem.mask)]
         assert [x.data_ptr() for x in read] == [x.data_ptr() for x in (query, key, value, bias, mask)]
+
+
+@pytest.mark.parametrize("backend", OWN_KERNELS)
+def test_a_hook_may_give_back_saved_tensors_with_other_strides(backend, device):
+    operands = torch.randn(3, 2, 2, 11, 40, device=device).half().requires_grad_()
+    sinks = torch.randn(2, device=device, requires_grad=True)
+
+    def gradients():
+        torch.manual_seed(0)
+        out = attnx.scaled_dot_product_attention(*operands, dropout_p=0.3, sinks=sinks, backend=backend)
+        return torch.autograd.grad(out.square().sum(), (operands, sinks))
+
+    expected = gradients()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x, lambda x: x.mT.contiguous().mT if x.dim() > 1 else x
+    ):
+        torch.testing.assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["padding-holes-nan", "mask-blocks", "long-float-mask", "long-dropout", "t5"]
+)
+def test_a_small_call_is_right_without_its_extra_launches(name, device, monkeypatch):
+    monkeypatch.setattr(
+        "attnx.backends.triton.host.planner._exceeds", lambda *_: False
+    )  # on a CPU all are long
+    monkeypatch.setattr(registry.backends()["triton.portable"], "passes", PortableBackend().passes)
+    check(next(case for case in CASES if case.name == name), "triton.portable", device)
 
 
 def test_the_disk_cache_tells_apart_every_field_of_a_variant_and_the_kernels_files():

@@ -189,15 +189,13 @@ def test_a_growing_cache_needs_two_kernels(backend):
         "attend",
         "merge_partials",
     ]
-    assert len(listener.loaded) == 3  # one plan without the merge, and one with it
+    assert len(listener.loaded) == 4  # two plans without the merge, and one with it
 
 
 def launched(backend, call, learned=()):
     """The names of the kernels of a step on an H100."""
     passes, listener = backend().passes, Listener()
     forward = passes.forward(call, True, listener)
-    if forward.extras:
-        call = call._replace(dropout_keys=forward.extras[0])
     passes.backward(call, forward, forward.out, None, frozenset((*OPERAND_FIELDS, *learned)), listener)
     return [x[0].__name__ for x in listener.launched]
 
