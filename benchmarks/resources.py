@@ -20,7 +20,7 @@ from attnx.backends.triton.backend import PortableBackend, ShortBackend
 from attnx.backends.triton.host import hopper
 from attnx.backends.triton.host.ahead_of_time import resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
-from attnx.backends.triton.host.short_tiles import most_keys
+from attnx.backends.triton.host.short_tiles import most_keys, rounded_up
 from attnx.backends.triton.host.tiles import table_for
 from attnx.backends.triton.runtime.plan import Launch
 
@@ -47,10 +47,18 @@ def rows_of(device: Device) -> list[str]:
     return list(dict.fromkeys(rows))
 
 
+def _short_sizes(device: Device, dtype: str, size: int, load: str) -> set[int]:
+    """The head sizes at which a case compiles the short kernels, which round them up to a power of two."""
+    if load == "packed" or size != rounded_up(size):
+        return set()
+    # A smaller head may take more keys.
+    smallest = min(int(row.partition(":")[2]) for row in rows_of(device) if row.startswith(dtype))
+    keys, more_keys = (most_keys(device, dtype == "float16", width) for width in (size, 32))
+    return {size, 32} if load == "biased" and size == smallest and more_keys > keys else {size}
+
+
 def _short_launches(device: Device, dtype: torch.dtype, size: int, options: dict[str, Any]) -> list[Launch]:
     """The largest kernels for short calls: the forward, and the backward with each of its loops."""
-    if "cu_seqlens_q" in options:
-        return []
     passes, keys = ShortBackend().passes, most_keys(device, dtype.itemsize == 2, size)
     wanted = frozenset((*OPERAND_FIELDS, *options.keys() & {"bias"}))
     launches = []
@@ -74,9 +82,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
     launches = portable.forward_plan(call, True, device).launches + backward(portable, call, learned)
     launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
-    # Under the first row, smaller heads take more keys.
-    is_first = int(size) == min(int(row.split(":")[1]) for row in rows_of(device) if row.startswith(name))
-    for width in {int(size), 32} if is_first else {int(size)}:
+    for width in _short_sizes(device, name, int(size), load):
         launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":
         return launches

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.options import OPTIONS, TERMS
+from attnx._routing.forcing import AUTOMATIC, split_names
 from attnx._runtime.shapes import Shapes, expand_operand, needs_rearranging
 from attnx._torch.tracing import is_known, is_tracing, is_under_transform
 from attnx.backends.operands import without_broadcast
 
+_TAKE_GROUPS = (AUTOMATIC, "triton", "chunked", "math")
 _OTHER_TENSORS = tuple(
     name for name, x in OPTIONS.items() if x.axes and name not in (*OPERAND_FIELDS, *TERMS)
 )
@@ -38,8 +40,8 @@ def rearrange(call: Call, shapes: Shapes) -> Rearranged:
     """The same attention as a call that `needs_rearranging`, in a form that does not."""
     rank = len(shapes.batch)
     terms = {name: _with_rank(x, rank + 3) for name in TERMS if (x := getattr(call, name)) is not None}
-    # Dropout's mask follows the new order, which must then depend on the shapes alone: a checkpoint's two runs
-    # differ in what requires grad.
+    # Dropout's mask follows the new order, which must then depend on the shapes alone: a checkpoint's two
+    # runs differ in what requires grad.
     if not (is_tracing() or is_under_transform(call) or call.dropout_p):
         # A copy would spell out what a term repeats. A graph or a derivative may need each entry, though.
         terms = {name: x if x.requires_grad else without_broadcast(x) for name, x in terms.items()}
@@ -96,6 +98,11 @@ def _own_scores(term: Tensor, other: Tensor) -> int:
     return math.prod([term.shape[dim] for dim in (-3, -2, -1) if other.shape[dim] == 1])
 
 
+def _may_group(call: Call) -> bool:
+    """Whether each backend that the call is forced to, if any, takes a term that groups of entries share."""
+    return all(name.partition(".")[0] in _TAKE_GROUPS for name in split_names(call.forced))
+
+
 def _reordered(call: Call, shapes: Shapes, terms: dict[str, Tensor]) -> Rearranged:
     """The call with the batch dimensions first along which the most terms vary."""
     rank = len(shapes.batch)
@@ -106,6 +113,8 @@ def _reordered(call: Call, shapes: Shapes, terms: dict[str, Tensor]) -> Rearrang
         tensor, axis = terms.get(name, getattr(call, name)), option.axis("B")
         if axis is not None and isinstance(tensor, Tensor) and tensor.dim() >= -axis:
             tensor = _with_rank(tensor, rank - axis - 1)
+            if name in TERMS and not _may_group(call):
+                tensor = tensor.expand(*shapes.batch, -1, -1, -1)
             moved[name] = tensor.permute(*order, *range(rank, tensor.dim()))
     leading = (*[shapes.batch[dim] for dim in order], shapes.heads)
     places = [order.index(dim) for dim in range(rank)]

@@ -227,7 +227,7 @@ import re, torch
 from attnx._cross_entropy import kernels
 from attnx._core.device import find_device
 from attnx.backends.triton.host.ahead_of_time import resources_of
-from attnx.backends.triton.runtime.launch import compile_kernel
+from attnx.backends.triton.runtime.compiler import compile_kernel
 
 card = find_device("sm_90")
 logits = torch.empty(65536, 50304, dtype=torch.bfloat16, device="meta")

@@ -139,3 +139,10 @@ def test_a_reentrant_checkpoint_drops_the_same_weights_in_both_runs(shape):
     total = torch.utils.checkpoint.checkpoint(layer, query, key, value, use_reentrant=True).sum()
     total.backward()
     torch.testing.assert_close((value.grad * value).sum(), total)  # the output is linear in the value
+
+
+def test_a_backend_that_takes_no_groups_can_still_be_forced():
+    mask = torch.randn(1, N, 1, L, S, dtype=torch.float64)
+    operands = rand(B, N, H, L, D), rand(B, N, H, S, D), rand(B, N, H, S, D)
+    found = attnx.scaled_dot_product_attention(*operands, mask, backend="sdpa")
+    torch.testing.assert_close(found, torch.nn.functional.scaled_dot_product_attention(*operands, mask))

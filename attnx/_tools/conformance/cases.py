@@ -222,6 +222,7 @@ def _short() -> Iterator[Case]:
     yield replace(base, name="short-gqa", is_causal=True, window=(9, 0), **_GQA)
     yield replace(base, name="short-many-queries", batch=1, heads=1, q_len=1030, kv_len=13)
     yield replace(base, name="short-few-queries", q_len=3, kv_len=100, **_AT_END)
+    yield replace(base, name="short-offset", is_causal=True, q_offset=-5, head_size=32, value_size=64)
     yield replace(base, name="short-unseen", q_len=13, kv_len=43, is_causal=True, out_of_reach="nan")
     yield replace(base, name="short-padding-nan", mask="B11S", mask_kind="holes", nan_padding=True)
     yield replace(base, name="short-mask-dropout", mask="B1LS", q_len=32, dropout_p=0.25)
