@@ -8,6 +8,7 @@ The exit code is 1 if a kernel needs more shared memory, or tensor memory, than 
 
 import argparse
 import sys
+from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
@@ -67,7 +68,7 @@ def _short_launches(device: Device, dtype: torch.dtype, size: int, options: dict
         call = sample_call(dtype, size, rows, keys, **options | terms)
         launches += passes.backward_plan(call, wanted, device).launches
     launches += passes.forward_plan(call, True, device).launches
-    return [launch for launch in launches if launch.kernel.__name__.startswith("short")]
+    return [launch for launch in launches if launch.kernel.__name__.startswith(("short", "add_parts"))]
 
 
 def launches_of(device: Device, case: str) -> list[Launch]:
@@ -80,8 +81,12 @@ def launches_of(device: Device, case: str) -> list[Launch]:
         return passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *learned)), device).launches
 
     portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
-    launches = portable.forward_plan(call, True, device).launches + backward(portable, call, learned)
-    launches += portable.forward_plan(sample_call(dtype, int(size), queries=1), False, device).launches
+    launches = portable.forward_plan(call._replace(dropout_keys=None), True, device).launches
+    launches += backward(portable, call, learned)
+    decoding = sample_call(dtype, int(size), queries=1, keys=4096)
+    launches += portable.forward_plan(
+        decoding, False, replace(device, processors=64)
+    ).launches  # with a merge
     for width in _short_sizes(device, name, int(size), load):
         launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":

@@ -27,7 +27,7 @@ _ROOMS = (
     (("sm_75",), Room(2**11, 2**9, 4, 1), Room(2**11, 2**9, 4, 1)),
     (("sm_9?",), Room(2**14, 2**14, stages=3), Room(2**12, 2**14)),
     (("cuda",), Room(2**13, 2**12), Room(2**12, 2**10, 4, 1)),
-    (("RDNA*",), Room(2**12, 2**10, stages=1), Room(2**12, 2**9, 4, 1)),
+    (("RDNA*",), Room(2**11, 2**9, 4, 1), Room(2**11, 2**9, 4, 1)),
     (("rocm",), Room(2**13, 2**12, stages=1), Room(2**12, 2**10, 4, 1)),
 )
 _LARGEST = 128  # side of a tile
@@ -43,7 +43,7 @@ def room_on(device: Device, is_half: bool) -> Room:
 
 
 def most_keys(device: Device, is_half: bool, head_size: int) -> int:
-    return min(room_on(device, is_half).keys // rounded_up(head_size), _LARGEST)
+    return max(min(room_on(device, is_half).keys // rounded_up(head_size), _LARGEST), SMALLEST)
 
 
 def _tiles(room: Room, queries: int, keys: int, width: int, stages: int, for_each_warp: int) -> Tiles:
