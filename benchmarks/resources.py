@@ -87,6 +87,12 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     launches += portable.forward_plan(
         decoding, False, replace(device, processors=64)
     ).launches  # with a merge
+    if name == "float32" and int(size) != rounded_up(int(size)):
+        # These are slow to compile, and with the same tiles the next row's need more memory.
+        larger = {(x.kernel, x.tiles) for x in launches_of(device, f"{name}:{rounded_up(int(size))}:{load}")}
+        return [
+            x for x in launches if (x.kernel, x.tiles) not in larger or x.kernel.__name__ == "key_gradients"
+        ]
     for width in _short_sizes(device, name, int(size), load):
         launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":

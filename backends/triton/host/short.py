@@ -23,6 +23,8 @@ class ShortPlanner(Planner):
 def _choose(planner: Planner, chooser: Callable[..., Any], *lengths: Number) -> Any:
     variant = planner.variant
     room = short_tiles.room_on(planner.device, variant.is_half)
+    if variant.has_bias and variant.has_float_mask and variant.mask_layout != "keys":
+        room = room._replace(stages=1)  # more seldom fit beside two terms, and each try costs a compilation
     return planner.plan.decide(chooser, room, *lengths, max(variant.head_size, variant.value_size))
 
 

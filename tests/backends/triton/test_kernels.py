@@ -29,6 +29,7 @@ from tests.conformance.support import OWN_KERNELS
 def run_compiler(*arguments):
     """In a process of its own, since Triton either interprets or compiles."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
     root = Path(__file__).parents[3]
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
@@ -55,7 +56,7 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
     print(done.stdout)  # with -rP, the report of registers and spills
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("key_gradients") >= len(cases)
-    assert done.stdout.count("short_gradients") >= 2
+    assert all(kernel in done.stdout for kernel in ("short_attend", "short_gradients", "merge_partials"))
     for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
         assert (kernel in done.stdout) == (architecture == "sm_90")
 

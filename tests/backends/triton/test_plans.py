@@ -16,6 +16,7 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import find_device
 from attnx._core.dropout import with_dropout_seeds
 from attnx._routing import registry
+from attnx._runtime import shortcuts
 from attnx._tools.conformance import CASES, build, check_problem
 from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
 
@@ -232,6 +233,7 @@ def test_short_lengths_fall_into_a_few_classes():
 def test_a_plan_is_right_for_other_values(case, backend, monkeypatch):
     problem, decoy = build(case, DEVICE), build(replace(case, seed=case.seed + 1), DEVICE)
     skip_if_refused(problem, backend)
+    monkeypatch.setattr(shortcuts, "keep", lambda *_: None)  # a shortcut has plans of its own
     check_problem(decoy, backend)
     monkeypatch.delattr(PlanCache, "plan")
     check_problem(problem, backend)
