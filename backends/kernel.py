@@ -72,9 +72,14 @@ class KernelBackend(Backend):
         It gets only plain tensors that are aligned, and laid out and tracked like these, in this grad mode
         and under no tracer, transform or dispatch mode. It must not keep the call's own.
         """
-        structure = structure_of(call)
-        others = structure.others(call)
-        return lambda *tensors: self.attend(structure.join(tensors, others))[0]
+        return as_function_of_tensors(self, call)
+
+
+def as_function_of_tensors(backend: Backend, call: Call) -> Callable[..., Any]:
+    """`backend.attend` on other tensors than the call's own. It gives the lse only if the call asks."""
+    structure, results = structure_of(call), slice(2) if call.return_lse else 0
+    others = structure.others(call)
+    return lambda *tensors: backend.attend(structure.join(tensors, others))[results]
 
 
 def _run_forward(backend: KernelBackend, call: Call, trains: bool) -> Forward:

@@ -12,6 +12,7 @@ from torch import Tensor
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.options import OPTIONS, TERMS
 from attnx._routing.forcing import AUTOMATIC, split_names
+from attnx._routing.registry import family
 from attnx._runtime.shapes import Shapes, expand_operand, needs_rearranging
 from attnx._torch.tracing import is_known, is_tracing, is_under_transform
 from attnx.backends.operands import without_broadcast
@@ -100,7 +101,7 @@ def _own_scores(term: Tensor, other: Tensor) -> int:
 
 def _may_group(call: Call) -> bool:
     """Whether each backend that the call is forced to, if any, takes a term that groups of entries share."""
-    return all(name.partition(".")[0] in _TAKE_GROUPS for name in split_names(call.forced))
+    return all(family(name) in _TAKE_GROUPS for name in split_names(call.forced))
 
 
 def _reordered(call: Call, shapes: Shapes, terms: dict[str, Tensor]) -> Rearranged:

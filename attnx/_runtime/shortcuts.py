@@ -17,7 +17,7 @@ from attnx._routing import registry, router
 from attnx._runtime.shapes import Shapes, unfold
 from attnx._torch import private
 from attnx._torch.tensors import layout_test
-from attnx.backends.kernel import KernelBackend
+from attnx.backends.kernel import KernelBackend, as_function_of_tensors
 
 MOST_KEYS = 1024
 _WINDOW = Call._fields.index("window")
@@ -80,9 +80,7 @@ def keep(key: Hashable, raw: Call, checked: Call, backend: Backend, shapes: Shap
 def _bind(backend: Backend, call: Call) -> Callable[..., Any]:
     if isinstance(backend, KernelBackend) and not call.return_lse:
         return backend.bind(call)
-    structure, results = structure_of(call), slice(2) if call.return_lse else 0
-    others = structure.others(call)
-    return lambda *tensors: backend.attend(structure.join(tensors, others))[results]
+    return as_function_of_tensors(backend, call)
 
 
 def _reshape(tensors: tuple[Tensor, ...], reshaped: list[tuple[int, torch.Size]]) -> list[Tensor]:

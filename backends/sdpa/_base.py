@@ -100,7 +100,7 @@ class GpuKernel(TorchKernel):
         if not _suits_operator(call, trains):
             return super().attend(call)
         out = self.run_forward(call, trains).out
-        return (with_guarded_backward(out, (call.q_offset, call.forced)) if trains else out), None
+        return (with_guarded_backward(out, call) if trains else out), None
 
     def bind(self, call: Call) -> Callable[..., Tensor]:
         general, trains = super().bind(call), _trains(call)

@@ -24,9 +24,11 @@ def saves_as_is() -> bool:
     return private.CAN_HOOK_DERIVATIVES and not private.has_saved_tensor_hooks()
 
 
-def with_guarded_backward(out: Any, unsaved: Unsaved) -> Tensor:
+def with_guarded_backward(out: Any, call: Call) -> Tensor:
     """Have `_before_backward` look at the gradient of this output of one of torch's operators."""
-    out.grad_fn.register_prehook(functools.partial(_before_backward, out.stride(), unsaved))
+    out.grad_fn.register_prehook(
+        functools.partial(_before_backward, out.stride(), (call.q_offset, call.forced))
+    )
     return out
 
 

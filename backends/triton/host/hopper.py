@@ -15,7 +15,7 @@ from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results, is_decoding
-from attnx.backends.triton.host.planner import Planner
+from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Variant
 from attnx.backends.triton.kernels.backward import Saved
@@ -103,7 +103,7 @@ def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
 
 def _has_few_jobs(entries: int, heads: int, keys: int, group: int, processors: int) -> bool:
     """Whether groups of heads leave half the GPU idle. Only the portable kernel divides a group."""
-    return group > 1 and 2 * entries * heads * -(-keys // KEYS.value) <= processors
+    return group > 1 and 2 * entries * heads * ceil_div(keys, KEYS.value) <= processors
 
 
 def _may_share_keys(deterministic: bool, mask_head_stride: int | None, group: int) -> bool:
