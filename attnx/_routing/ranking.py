@@ -109,6 +109,8 @@ def _has_large_float32_heads(spec: CallSpec) -> bool:
     size = max(spec.head_size, spec.value_size)
     if spec.dtype != torch.float32 or size <= 96 or _decodes(spec) or _work(spec) < _TINY_FLOAT32_CALL:
         return False
+    if Feature.KEY_PADDING in spec.features:  # for which torch's kernel needs a copy of keys and values
+        return size > 128 and spec.trains
     return size > 128 or (spec.trains and _is_tiny(spec))  # our backward needs many programs to lead
 
 

@@ -194,6 +194,7 @@ def _mixes() -> Iterator[Case]:
     dense = replace(dense, mask="B1LS", bias="1HLS", deterministic=True, gradients=_learning("bias", *terms))
     yield dense
     yield replace(dense, name="everything-float32", dtype=FP32, head_size=24, value_size=40)
+    yield replace(dense, name="everything-float32-wide", dtype=FP32, head_size=184, value_size=136)
     yield replace(
         dense,
         name="aligned-everything",
@@ -209,6 +210,16 @@ def _mixes() -> Iterator[Case]:
     yield cached
     yield replace(
         cached, name="paged-everything-float32", dtype=FP32, page_size=7, head_size=24, value_size=40
+    )
+    yield replace(
+        cached,
+        name="paged-float32-wide",
+        page_size=16,
+        q_len=19,
+        kv_lengths=(70, 22),
+        dtype=FP32,
+        head_size=256,
+        value_size=72,
     )
     yield Case("flash-mix", window=(20, 0), alibi="BH", dropout_p=0.2, **_GQA, **_AT_END, **_WIDE)
 

@@ -105,9 +105,13 @@ class Backward:
         d_query = None if gradient is None else planner.operand(gradient)
         spans = None if d_query is None else planner.spans(tiles.queries)
         results = (as_results(planner, work.forward), work.d_lse, d_query, work.row_sums)
-        constants = (planner.variant, tiles.queries, tiles.keys, work.slopes, work.relative)
-        self.plan.launch(
-            kernels.query_gradients, programs, tiles, (problem, order, spans, work.saved, *results), constants
+        constants = (tiles.queries, tiles.keys, work.slopes, work.relative)
+        planner.launch(
+            kernels.query_gradients,
+            programs,
+            tiles,
+            (problem, order, spans, work.saved, *results),
+            *constants,
         )
 
     def over_keys(self, saved: Saved, d_key: Buffer, d_value: Buffer) -> None:
@@ -125,8 +129,8 @@ class Backward:
             *map(planner.operand, sums),
             parts,
         )
-        constants = (planner.variant, tiles.queries, tiles.keys, tiles.query_major)
-        self.plan.launch(kernels.key_gradients, programs, tiles, arguments, constants)
+        constants = (tiles.queries, tiles.keys, tiles.query_major)
+        planner.launch(kernels.key_gradients, programs, tiles, arguments, *constants)
         if parts is not None:
             for x, result in zip(sums, results, strict=True):
                 self.add_parts(x, parts, result)
@@ -147,8 +151,7 @@ class Backward:
         planner, tiles = self.planner, self.planner.tiles.bias_gradients
         work = self.divide_term_sum(name, tiles)
         arguments = (planner.problem, saved, work.parts, work.division)
-        constants = (planner.variant, tiles.queries, tiles.keys, work.term)
-        self.plan.launch(term_gradient, work.programs, tiles, arguments, constants)
+        planner.launch(term_gradient, work.programs, tiles, arguments, tiles.queries, tiles.keys, work.term)
         return work
 
     def divide_term_sum(self, name: str, tiles: Tiles) -> TermSum:
@@ -219,7 +222,7 @@ class Backward:
         has_one_span = problem.mask is not None and problem.mask.row_stride is None
         spans = planner.spans(size) if has_one_span else None
         arguments = (problem, spans, saved, sums, planner.all_rows, shares, diagonals, parts)
-        self.plan.launch(band_gradient, programs, tiles, arguments, (planner.variant, size))
+        planner.launch(band_gradient, programs, tiles, arguments, size)
         return self._sum("relative_bias", Tensor.sum, shares, 0)
 
 

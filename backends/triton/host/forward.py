@@ -75,9 +75,7 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
     draw = planner.draw_seeds(problem.cu_seqlens_q is None and not planner.is_long())
     order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
     arguments = (problem, order, planner.spans(tiles.queries), results, None, draw)
-    planner.plan.launch(
-        attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys, False)
-    )
+    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, False)
     return outputs
 
 
@@ -115,7 +113,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     )
     spans = planner.spans(tiles.queries, decodes=True) if is_shared else UNSCANNED
     arguments = (problem, order, spans, results, partials, None)
-    plan.launch(attend, programs, tiles, arguments, (variant, tiles.queries, tiles.keys, True))
+    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, True)
     if is_split:
         plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
 

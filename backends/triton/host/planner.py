@@ -3,18 +3,20 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from attnx._core.call import heads_strides
 from attnx._core.device import Device
 from attnx._core.dropout import reserve_draw
+from attnx.backends.triton.host.alignment import with_aligned_rows
 from attnx.backends.triton.host.problem import (
     PlannedCall,
     as_operand,
+    for_tiles,
     operand,
     state_problem,
-    with_aligned_rows,
 )
 from attnx.backends.triton.host.tiles import choose_tiles, for_few_queries
 from attnx.backends.triton.kernels.arguments import Operand
@@ -31,6 +33,7 @@ _SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
 # From this many scores, times the head size, for each processor, an H100 sets the pace and not its host.
 _LONG_WORK = 2**24
+_LONG_DECODING = 2**26
 # On an H100, one program gets through this many keys of size 128 in the host's time for a call.
 MOST_KEYS_ALONE = 1024
 _FEWEST_READERS = 4  # of each entry of the term
@@ -66,8 +69,7 @@ class Planner:
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
         self.tiles = choose_tiles(device, self.variant)
-        # Only then are other kernels worth compiling.
-        if self.is_long() or plan.decide(operator.gt, self.problem.k_rows, MOST_KEYS_ALONE):
+        if self._has_long_loops():  # only then are other kernels worth compiling
             self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
@@ -86,9 +88,13 @@ class Planner:
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         """A mask or a bias as the kernels will read it."""
-        if term is None or not (self.is_long() and self._is_read_often(term)):
+        if term is None or not (self._has_long_loops() and self._is_read_often(term)):
             return term
         return with_aligned_rows(self.plan, term)
+
+    def _has_long_loops(self) -> bool:
+        """Whether the GPU sets the pace, through the amount of work or through each program's share of it."""
+        return self.is_long() or self.plan.decide(operator.gt, self.given.key.shape[2], MOST_KEYS_ALONE)
 
     def is_long(self) -> bool:
         """Whether the GPU takes so long that one more launch costs nothing."""
@@ -98,6 +104,14 @@ class Planner:
     def _is_read_often(self, term: Buffer) -> bool:
         sizes = *self.given.query.shape[:3], *term.shape[:3], *self.plan.strides_of(term)[:3]
         return self.plan.decide(_has_many_readers, *sizes)
+
+    def launch(
+        self, kernel: Any, programs: Number, tiles: Tiles, arguments: tuple[Any, ...], *constants: Any
+    ) -> None:
+        """Launch a kernel with a program for each slice of each tile, and its Variant before `constants`."""
+        if tiles.slices > 1:
+            programs = self.product("slice_programs", programs, tiles.slices)
+        self.plan.launch(kernel, programs, tiles, arguments, (for_tiles(self.variant, tiles), *constants))
 
     def operand(self, x: Buffer) -> Operand:
         return operand(self.plan, x)
@@ -159,12 +173,20 @@ class Planner:
         fewest_keys = _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
         if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys):
             return False
-        # Unscanned, each tile of keys waits for its padding to load, which few programs cannot hide.
-        if not (self.is_long() or (decodes and self.variant.mask_layout == "padding")):
+        if not (self._gains_in_decoding() if decodes else self.is_long()):
             return False
         # A bool mask is small, and its spans also spare the full tiles the work of hiding.
         has_rows = self.problem.mask.row_stride is not None
         return self.variant.has_bool_mask or not has_rows or self._is_read_often(self.call.attn_mask)
+
+    def _gains_in_decoding(self) -> bool:
+        # Unscanned, each tile of keys waits for its padding to load, which few programs cannot hide.
+        if self.variant.mask_layout == "padding":
+            return True
+        batch, kv_heads, keys, size = self.call.key.shape  # a group of heads reads its keys once
+        return self.plan.decide(
+            _exceeds, batch, kv_heads, 1, keys, size, _LONG_DECODING * self.device.processors
+        )
 
     def _find_spans(self, length: Number, lines: int, step: int, by_keys: bool) -> Spans:
         plan, problem, mask = self.plan, self.problem, self.problem.mask

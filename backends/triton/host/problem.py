@@ -5,6 +5,7 @@ one more variant where they hide a key from every query.
 """
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from attnx._core.device import Device
 from attnx._core.dropout import keep_scale, keep_threshold
 from attnx._core.scalars import Window
-from attnx.backends.operands import VECTOR_BYTES, without_broadcast
+from attnx.backends.operands import VECTOR_BYTES
 from attnx.backends.triton.kernels.arguments import (
     MAX_ROW_STRIDE,
     OPEN_SIDE,
@@ -25,7 +26,7 @@ from attnx.backends.triton.kernels.arguments import (
     Term,
     Variant,
 )
-from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number
+from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number, Tiles
 
 # A Call whose tensors are Buffers and whose numbers are Slots.
 PlannedCall = Any
@@ -89,34 +90,11 @@ def _contiguous_as(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
 
 
-def with_aligned_rows(plan: LaunchPlan, term: Buffer) -> Buffer:
-    """A term, or a copy if only the length or the alignment of its rows keeps it from loading in vectors."""
-    strides = _term_strides(plan, term)
-    if not plan.decide(_has_ragged_rows, *strides, term.misalignment, term.shape[3]):
-        return term
-    names = " ".join([f"aligned_{term}.width", *(f"aligned_{term}.stride[{i}]" for i in range(3))])
-    width, *outer = plan.compute(names, _aligned_layout, *term.shape[1:], *strides[:2])
-    copy = plan.apply(f"aligned_{term}", _aligned_copy, term, width, dtype=term.dtype)
-    return copy._replace(shape=(*term.shape[:3], width), strides=(*outer, 1))
+def as_bytes_if_bool(x: Buffer) -> Buffer:
+    return x._replace(dtype=torch.uint8) if x.dtype == torch.bool else x
 
 
-def _has_ragged_rows(entry: int, head: int, row: int, column: int, misalignment: int, keys: int) -> bool:
-    # Rows that overlap may take far less memory than their copy.
-    return row >= keys and _layout_name(entry, head, row, column, misalignment, False, keys) == "rows"
-
-
-def _aligned_layout(heads: int, rows: int, keys: int, entry_stride: int, head_stride: int) -> tuple[int, ...]:
-    """The width and the outer strides of `_aligned_copy`."""
-    width = keys + -keys % TERM_VECTOR
-    plane = rows * width
-    return width, entry_stride and plane * (heads if head_stride else 1), head_stride and plane, width
-
-
-def _aligned_copy(term: Tensor, width: int) -> Tensor:
-    return _padded_copy(without_broadcast(term), width)
-
-
-def _term_strides(plan: LaunchPlan, x: Buffer) -> tuple[Number, ...]:
+def term_strides(plan: LaunchPlan, x: Buffer) -> tuple[Number, ...]:
     names = " ".join(f"{x}.{axis}_stride" for axis in ("batch", "head", "row", "column"))
     return plan.compute(names, _broadcast_strides, *x.shape, *plan.strides_of(x))
 
@@ -125,13 +103,13 @@ def _term(plan: LaunchPlan, x: Buffer | None, batch: Number) -> tuple[Term | Non
     """A mask or a bias as the kernels take it, and the name of its layout."""
     if x is None:
         return None, ""
-    entry, head, row, column = _term_strides(plan, x)
+    entry, head, row, column = term_strides(plan, x)
     is_bool = x.dtype == torch.bool
-    layout = plan.decide(_layout_name, entry, head, row, column, x.misalignment, is_bool, x.shape[3])
+    layout = plan.decide(layout_name, entry, head, row, column, x.misalignment, is_bool, x.shape[3])
     is_grouped = plan.decide(_is_grouped, x.shape[0], batch)
     group = plan.compute(f"{x}.batch_group", operator.floordiv, batch, x.shape[0]) if is_grouped else None
     fields = (
-        x._replace(dtype=torch.uint8) if is_bool else x,
+        as_bytes_if_bool(x),
         entry,
         None if layout == "padding" else head,
         None if layout in ("padding", "keys") else row,
@@ -145,7 +123,7 @@ def _broadcast_strides(*sizes_and_strides: int) -> list[int]:
     return [sizes_and_strides[4 + i] if sizes_and_strides[i] > 1 else 0 for i in range(4)]
 
 
-def _layout_name(
+def layout_name(
     entry: int, head: int, row: int, column: int, misalignment: int, is_bool: bool, keys: int
 ) -> str:
     """The name of a term's layout, from its strides."""
@@ -301,6 +279,17 @@ def _has_closed_side(left: int, right: int) -> bool:
 def _misses_an_end(left: int, right: int, offset: int, rows: int, keys: int) -> bool:
     # The first test ignores the window's width, so that a growing cache needs no second kernel midway.
     return (left < OPEN_SIDE and offset > 0) or rows + offset + right < keys
+
+
+def for_tiles(variant: Variant, tiles: Tiles) -> Variant:
+    """The variant for a kernel whose tiles may leave rows in memory, and cut them into slices."""
+    if not tiles.chunk:
+        return variant
+    head, value = (_panels(-(-size // tiles.slices)) for size in (variant.head_size, variant.value_size))
+    sliced = replace(
+        variant, head_panel=head[0], head_rest=head[1], value_panel=value[0], value_rest=value[1]
+    )
+    return replace(sliced, chunk=tiles.chunk, slices=tiles.slices)
 
 
 def _panels(size: int) -> tuple[int, int]:

@@ -21,10 +21,16 @@ class TileSet(NamedTuple):
     bias_gradients: Tiles
     decode: Tiles
     crowded_decode: Tiles | None = None  # for so many programs that each processor should run several
+    ragged_forward: Tiles | None = None  # likewise, to hide the wait for a term that is not loaded in vectors
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
     return TileSet(*(Tiles(*entry) for entry in tiles))
+
+
+def _wide(queries: int, keys: int, warps: int, stages: int, chunk: int, slices: int = 1) -> Tiles:
+    """Tiles for heads that are too large to hold."""
+    return Tiles(queries, keys, warps, stages, 255, False, chunk, slices)
 
 
 # A row serves its kind and those before it. A plain call is in 16 bits, and has no mask and no bias.
@@ -37,15 +43,16 @@ _HOPPER: Table = {
     ("plain", 64):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 32):   _row((64, 64, 4, 2, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
-    ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3)),
+    ("half", 96):   _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 128)),
+    ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 168)),
     ("half", 192):  _row((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (128, 64, 8, 1, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
-    ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
+    ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
     # Without a stated cap, ptxas gives some of these 32 registers, and they spill thousands.
-    ("float", 96):  _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (16, 64, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
-    ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
-    ("float", 192): _row((64, 16, 4, 1, 255), (64, 16, 4, 1, 255), (32, 16, 8, 1, 255), (64, 16, 4, 1, 255), (16, 16, 4, 1, 255)),
-    ("float", 256): _row((64, 32, 4, 1, 255), (64, 16, 4, 1, 255), (32, 16, 8, 1, 255), (64, 16, 4, 1, 255), (16, 16, 4, 1, 255)),
+    ("float", 96):  _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (16, 64, 4, 2, 255), _wide(64, 64, 4, 3, 32), (16, 32, 4, 2)),
+    ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), _wide(64, 64, 4, 3, 32), (16, 32, 4, 2)),
+    ("float", 192): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 3), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
+    ("float", 256): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 4), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
 }
 _BLACKWELL: Table = {
     ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
@@ -81,7 +88,9 @@ _RDNA: Table = {
 }
 # Small, so that short test sequences have hidden, interior and edge tiles.
 _INTERPRETER: Table = {
-    ("float", 256): _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
+    ("half", 256):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
+    ("float", 64):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
+    ("float", 256): _row(_wide(32, 16, 1, 1, 64, 2), _wide(32, 16, 1, 1, 64, 2), _wide(16, 32, 1, 1, 64, 3), _wide(16, 16, 1, 1, 64), (16, 16, 1, 1)),
 }
 # fmt: on
 
@@ -117,8 +126,13 @@ def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)
     is_plain = not (variant.natural_units or variant.mask_layout)
+    is_ragged = variant.mask_layout == "rows" or (variant.has_bias and variant.bias_vector == 1)
     for kind in _KINDS[0 if is_plain else 1 :] if variant.is_half else _KINDS[2:]:
         for (row_kind, largest), tiles in table.items():
             if row_kind == kind and size <= largest:
-                return tiles
+                return (
+                    tiles._replace(forward=tiles.ragged_forward)
+                    if is_ragged and tiles.ragged_forward
+                    else tiles
+                )
     raise AssertionError(f"no tiles for head size {size}")

@@ -26,10 +26,12 @@ from attnx.backends.triton.kernels.panels import (
     accumulate,
     load_keys,
     load_rows,
+    paired_products,
     row_pointers,
     row_products,
     scale_rows,
     store_rows,
+    tile_program,
     zero_rows,
 )
 from attnx.backends.triton.kernels.scores import (
@@ -221,7 +223,7 @@ def _visit_keys(
         weights = probabilities(P, V, scores, stats)
         d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
         sums = add_row_sums(sums, d_scores, P, seq, tile, EDGE, SLOPES, RELATIVE)
-        d_queries = accumulate(d_queries, product_gradients(P, d_scores, capped), keys, V)
+        d_queries = accumulate(d_queries, product_gradients(P, d_scores, capped), keys, V, False)
     return d_queries, sums
 
 
@@ -245,7 +247,7 @@ def query_gradients(
 
     One program takes a tile of queries.
     """
-    number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
+    number, head_number, tile = locate(P, order, tile_program(V), QUERIES, False)
     seq = find_sequence(P, number, False)
     head, first_row = load_head(P, V, seq, head_number), tile * QUERIES
     rows = tl.arange(0, QUERIES)[:, None]
@@ -255,9 +257,7 @@ def query_gradients(
     outputs = load_rows(
         row_pointers(forward.out, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, True
     )
-    delta = tl.zeros([QUERIES, 1], tl.float32)
-    for i in tl.static_range(len(outputs)):
-        delta += tl.sum(outputs[i].to(tl.float32) * d_out[i].to(tl.float32), 1)[:, None]
+    delta = paired_products(outputs, d_out, V)
     lse = tl.load(forward.lse + index, mask=valid & (forward.has_lse != 0), other=0)
     if d_lse is not None:
         delta = with_lse_gradient(delta, lse, d_lse + index, valid)
@@ -279,7 +279,7 @@ def query_gradients(
                 state, held, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE
             )
         pointers = row_pointers(d_query, seq.entry, head.number, seq.q_start + first_row, rows)
-        store_rows(pointers, valid, scale_rows(state[0], P.scale), V.head_size)
+        store_rows(pointers, valid, scale_rows(state[0], P.scale), V, False)
         if SLOPES or RELATIVE:
             store_row_sums(state[1], row_sums + index, forward.stats_stride, valid, SLOPES, RELATIVE)
 
@@ -306,6 +306,7 @@ def _visit_queries(
     """
     d_keys, d_values = state
     AXIS: tl.constexpr = 1 if QUERY_MAJOR else 0
+    DTYPE: tl.constexpr = P.key.pointer.dtype.element_ty
     rows = tl.expand_dims(tl.arange(0, QUERIES), AXIS)
     columns = tl.expand_dims(tl.arange(0, keys[0].shape[0]), 1 - AXIS)
     column_seeds = dropout_keys(P, seq, head.number, first_column, columns, True, True)
@@ -317,12 +318,12 @@ def _visit_queries(
         product = row_products(queries, keys, V) if QUERY_MAJOR else row_products(keys, queries, V)
         scores, capped = scores_of(product, P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
-        dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(keys[0].dtype)
-        d_values = accumulate(d_values, tl.trans(dropped) if QUERY_MAJOR else dropped, d_out, V)
+        dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(DTYPE)
+        d_values = accumulate(d_values, tl.trans(dropped) if QUERY_MAJOR else dropped, d_out, V, True)
         d_dropped = row_products(d_out, values, V) if QUERY_MAJOR else row_products(values, d_out, V)
         d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
-        d_products = product_gradients(P, d_scores, capped).to(keys[0].dtype)
-        d_keys = accumulate(d_keys, tl.trans(d_products) if QUERY_MAJOR else d_products, queries, V)
+        d_products = product_gradients(P, d_scores, capped).to(DTYPE)
+        d_keys = accumulate(d_keys, tl.trans(d_products) if QUERY_MAJOR else d_products, queries, V, False)
     return d_keys, d_values
 
 
@@ -342,9 +343,9 @@ def store_key_gradients(
     valid, start = first + rows < seq.k_len, seq.k_start + first
     d_values = sums[1] if P.dropout_keys is None else scale_rows(sums[1], P.keep_scale)
     store_rows(
-        row_pointers(targets[0], entry, head, start, rows), valid, scale_rows(sums[0], P.scale), V.head_size
+        row_pointers(targets[0], entry, head, start, rows), valid, scale_rows(sums[0], P.scale), V, False
     )
-    store_rows(row_pointers(targets[1], entry, head, start, rows), valid, d_values, V.value_size)
+    store_rows(row_pointers(targets[1], entry, head, start, rows), valid, d_values, V, True)
 
 
 @triton.jit
@@ -366,7 +367,7 @@ def key_gradients(
     One program takes a tile of them, and sums over the query heads of its group. Given `parts`, it takes only
     a share of those heads, and the results are [parts * B, Hkv, S, D].
     """
-    program, part, first_member, end_member = tl.program_id(0), 0, 0, P.group
+    program, part, first_member, end_member = tile_program(V), 0, 0, P.group
     if parts is not None:
         program, part = program // parts, program % parts
         first_member, end_member = part * P.group // parts, (part + 1) * P.group // parts

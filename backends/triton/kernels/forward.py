@@ -26,6 +26,7 @@ from attnx.backends.triton.kernels.panels import (
     row_products,
     scale_rows,
     store_rows,
+    tile_program,
     zero_rows,
 )
 from attnx.backends.triton.kernels.scores import (
@@ -96,7 +97,7 @@ def store_results(
     """Finish some rows from their sums, peaks and totals."""
     factor = store_softmax(P, V, results, seq, head, rows, (state[1][:, None], state[2][:, None]))
     pointers = row_pointers(results.out, seq.entry, head, seq.q_start + rows, 0)
-    store_rows(pointers, rows < seq.q_len, scale_rows(state[0], factor), V.value_size)
+    store_rows(pointers, rows < seq.q_len, scale_rows(state[0], factor), V, True)
 
 
 @triton.jit
@@ -128,7 +129,7 @@ def _visit_keys(
         frame, total = new_frame, total * decay + tl.sum(weights, 1)
         column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         weights = drop(P, V, weights, row_seeds, column_seeds)
-        sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V)
+        sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V, True)
     return sums, frame, total
 
 
@@ -151,7 +152,7 @@ def attend(
     MIXES_HEADS the tile's rows run over the heads of a group, then over tokens, so that a decoding step reads
     each key once for the whole group.
     """
-    program = tl.program_id(0)
+    program = tile_program(V)
     if partials is not None:
         program, part = program // partials.parts, program % partials.parts
     number, head_number, tile = locate(P, order, program, QUERIES, False)
@@ -185,7 +186,7 @@ def attend(
         store_results(P, V, results, seq, head.number, first_row + rows, result)
     else:
         pointers = _partial_sums(partials.sums, row_index(P, seq, head.number, first_row + rows), part)
-        store_rows(pointers, valid, result[0], V.value_size)
+        store_rows(pointers, valid, result[0], V, True)
         tl.store(pointers + V.value_size, result[1][:, None], mask=valid)
         tl.store(pointers + V.value_size + 1, result[2][:, None], mask=valid)
 

@@ -1,4 +1,9 @@
-"""Rows of queries, keys or values, held as a tuple of one or two panels whose widths are powers of two."""
+"""Rows of queries, keys or values, held as a tuple of one or two panels whose widths are powers of two.
+
+Heads too large for the registers are not held. Given a Variant with a `chunk`, rows stay in memory, and a
+product of rows loads them a chunk of columns at a time. Sums over rows are then cut into `slices` of columns,
+each with a program of its own, which computes the same scores as the others.
+"""
 
 import triton
 import triton.language as tl
@@ -18,6 +23,18 @@ def row_pointers(
 
 
 @triton.jit
+def tile_program(V: tl.constexpr) -> tl.tensor:
+    """The program's number, which all slices of a tile share."""
+    return tl.program_id(0) if V.slices == 1 else tl.program_id(0) // V.slices
+
+
+@triton.jit
+def _slice_start(V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = V.value_panel + V.value_rest if OF_VALUES else V.head_panel + V.head_rest
+    return tl.program_id(0) % V.slices * WIDTH
+
+
+@triton.jit
 def _load_panel(
     pointers: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
@@ -34,21 +51,43 @@ def _load_panel(
 
 
 @triton.jit
-def load_rows(pointers: tl.tensor, valid: tl.tensor, V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tuple:
-    """Load from [rows, 1] pointers. Rows that are not `valid` read as zeros; None means that all are."""
-    SIZE: tl.constexpr = V.value_size if OF_VALUES else V.head_size
-    WIDTH: tl.constexpr = V.value_panel if OF_VALUES else V.head_panel
-    REST: tl.constexpr = V.value_rest if OF_VALUES else V.head_rest
-    panels = (_load_panel(pointers, valid, 0, WIDTH, SIZE),)
-    if REST > 0:
-        panels = (panels[0], _load_panel(pointers, valid, WIDTH, REST, SIZE))
-    return panels
+def _load_columns(stored: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    pointers, valid, size = stored
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    return tl.load(pointers + columns, mask=valid & (columns < size), other=0)
 
 
 @triton.jit
-def store_rows(pointers: tl.tensor, valid: tl.tensor, panels: tl.tuple, SIZE: tl.constexpr) -> None:
+def load_rows(pointers: tl.tensor, valid: tl.tensor, V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tuple:
+    """Load from [rows, 1] pointers. Rows that are not `valid` read as zeros; None means that all are.
+
+    Rows that stay in memory come as their pointers, their validity and their size.
+    """
+    SIZE: tl.constexpr = V.value_size if OF_VALUES else V.head_size
+    WIDTH: tl.constexpr = V.value_panel if OF_VALUES else V.head_panel
+    REST: tl.constexpr = V.value_rest if OF_VALUES else V.head_rest
+    if V.chunk > 0:
+        rows = (
+            pointers,
+            tl.full([1, 1], True, tl.int1) if valid is None else valid,
+            tl.full([], SIZE, tl.int32),
+        )
+    else:
+        rows = (_load_panel(pointers, valid, 0, WIDTH, SIZE),)
+        if REST > 0:
+            rows = (rows[0], _load_panel(pointers, valid, WIDTH, REST, SIZE))
+    return rows
+
+
+@triton.jit
+def store_rows(
+    pointers: tl.tensor, valid: tl.tensor, panels: tl.tuple, V: tl.constexpr, OF_VALUES: tl.constexpr
+) -> None:
+    SIZE: tl.constexpr = V.value_size if OF_VALUES else V.head_size
     for i in tl.static_range(len(panels)):
         columns = i * panels[0].shape[1] + tl.arange(0, panels[i].shape[1])[None, :]
+        if V.slices > 1:
+            columns += _slice_start(V, OF_VALUES)
         tl.store(pointers + columns, panels[i].to(pointers.dtype.element_ty), mask=valid & (columns < SIZE))
 
 
@@ -70,19 +109,50 @@ def scale_rows(panels: tl.tuple, factor: tl.tensor) -> tl.tuple:
 @triton.jit
 def row_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """left @ right.T"""
-    product = tl.dot(left[0], tl.trans(right[0]), input_precision=V.precision)
-    if len(left) == 2:
-        product = tl.dot(left[1], tl.trans(right[1]), product, input_precision=V.precision)
+    if V.chunk > 0:
+        product = tl.zeros([left[0].shape[0], right[0].shape[0]], tl.float32)
+        for step in range(tl.cdiv(left[2], V.chunk)):
+            start = step * V.chunk
+            chunks = _load_columns(left, start, V.chunk), _load_columns(right, start, V.chunk)
+            product = tl.dot(chunks[0], tl.trans(chunks[1]), product, input_precision=V.precision)
+    else:
+        product = tl.dot(left[0], tl.trans(right[0]), input_precision=V.precision)
+        if len(left) == 2:
+            product = tl.dot(left[1], tl.trans(right[1]), product, input_precision=V.precision)
     return product
 
 
 @triton.jit
-def accumulate(sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """sums + weights @ rows"""
-    weights = weights.to(rows[0].dtype)
-    result = (tl.dot(weights, rows[0], sums[0], input_precision=V.precision),)
-    if len(rows) == 2:
-        result = (result[0], tl.dot(weights, rows[1], sums[1], input_precision=V.precision))
+def paired_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    """The product [rows, 1] of each row of `left` with the same row of `right`."""
+    total = tl.zeros([left[0].shape[0], 1], tl.float32)
+    if V.chunk > 0:
+        for step in range(tl.cdiv(left[2], V.chunk)):
+            start = step * V.chunk
+            chunks = _load_columns(left, start, V.chunk), _load_columns(right, start, V.chunk)
+            total += tl.sum(chunks[0].to(tl.float32) * chunks[1].to(tl.float32), 1)[:, None]
+    else:
+        for i in tl.static_range(len(left)):
+            total += tl.sum(left[i].to(tl.float32) * right[i].to(tl.float32), 1)[:, None]
+    return total
+
+
+@triton.jit
+def accumulate(
+    sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constexpr, OF_VALUES: tl.constexpr
+) -> tl.tuple:
+    """sums + weights @ rows, in this program's slice"""
+    if V.chunk > 0:
+        start = _slice_start(V, OF_VALUES)
+        panels = (_load_columns(rows, start, sums[0].shape[1]),)
+        if len(sums) == 2:
+            panels = (panels[0], _load_columns(rows, start + sums[0].shape[1], sums[1].shape[1]))
+    else:
+        panels = rows
+    weights = weights.to(panels[0].dtype)
+    result = (tl.dot(weights, panels[0], sums[0], input_precision=V.precision),)
+    if len(panels) == 2:
+        result = (result[0], tl.dot(weights, panels[1], sums[1], input_precision=V.precision))
     return result
 
 

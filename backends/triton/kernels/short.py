@@ -127,7 +127,7 @@ def short_attend(
         draw_tile_seeds(P, draw, seq, head_number, tile.first_row, QUERIES, 2 * KEYS if KEYS < 64 else 128)
     terms = load_terms(P, V, seq, head, tile, True)
     weights, peak, total, _ = _weights(terms, queries, keys, P, V, seq, head, tile)
-    sums = accumulate(zero_rows(QUERIES, V, True), _drop(P, V, weights, seq, head, tile), values, V)
+    sums = accumulate(zero_rows(QUERIES, V, True), _drop(P, V, weights, seq, head, tile), values, V, True)
     store_results(P, V, results, seq, head.number, rows, (sums, peak, total))
 
 
@@ -162,7 +162,7 @@ def _visit_queries(
     weights *= tl.exp2(-log_total)
 
     dropped = _drop(P, V, weights, seq, head, tile)
-    d_values = accumulate(sums[1], tl.trans(dropped.to(keys[0].dtype)), d_out, V)
+    d_values = accumulate(sums[1], tl.trans(dropped.to(keys[0].dtype)), d_out, V, True)
     weighted = dropped * row_products(d_out, values, V)
     if P.dropout_keys is not None:
         weighted *= P.keep_scale
@@ -172,10 +172,10 @@ def _visit_queries(
     d_scores = weighted - weights * delta
 
     d_products = product_gradients(P, d_scores, capped).to(keys[0].dtype)
-    d_keys = accumulate(sums[0], tl.trans(d_products), queries, V)
-    d_queries = scale_rows(accumulate(zero_rows(QUERIES, V, False), d_products, keys, V), P.scale)
+    d_keys = accumulate(sums[0], tl.trans(d_products), queries, V, False)
+    d_queries = scale_rows(accumulate(zero_rows(QUERIES, V, False), d_products, keys, V, False), P.scale)
     pointers = row_pointers(targets.d_query, seq.entry, head.number, tile.first_row, tile.rows)
-    store_rows(pointers, valid, d_queries, V.head_size)
+    store_rows(pointers, valid, d_queries, V, False)
 
     if saved.records is not None:
         seeds = dropout_keys(P, seq, head.number, tile.first_row, tile.rows, False, True)
