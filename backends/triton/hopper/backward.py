@@ -53,6 +53,7 @@ from attnx.backends.triton.hopper.pipeline import (
 )
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.geometry import (
     Sequence,
     find_sequence,
@@ -61,16 +62,13 @@ from attnx.backends.triton.kernels.geometry import (
 from attnx.backends.triton.kernels.panels import row_pointers
 from attnx.backends.triton.kernels.scores import (
     Tile,
-    drop,
-    dropout_keys,
     load_head,
-    probabilities,
     product_gradients,
     row_index,
-    score_gradients,
     scores_at,
     usable_keys,
 )
+from attnx.backends.triton.kernels.softmax import probabilities, score_gradients
 
 
 class Targets(NamedTuple):

@@ -30,20 +30,18 @@ from attnx.backends.triton.hopper.pipeline import (
 )
 from attnx.backends.triton.kernels.arguments import TERM_VECTOR, Operand, Problem
 from attnx.backends.triton.kernels.bias_gradients import Share, find_share, find_step, load_own_tile
+from attnx.backends.triton.kernels.dropout import dropout_keys
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, load_span
 from attnx.backends.triton.kernels.scores import (
     Head,
-    RowStats,
     Tile,
-    dropout_keys,
     hide_masked,
     load_head,
-    probabilities,
-    score_gradients,
     term_width,
     unhidden_scores,
     within_reach,
 )
+from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
 
 TILE = GROUP_ROWS * 2
 _VECTOR = gl.constexpr(TERM_VECTOR)

@@ -40,6 +40,7 @@ from attnx.backends.triton.hopper.pipeline import (
     sync_warpgroup,
 )
 from attnx.backends.triton.kernels.arguments import Problem
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.forward import Results, store_softmax
 from attnx.backends.triton.kernels.geometry import (
     Sequence,
@@ -50,19 +51,8 @@ from attnx.backends.triton.kernels.geometry import (
     usable_span,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
-from attnx.backends.triton.kernels.scores import (
-    INFINITY,
-    Frame,
-    Tile,
-    decay_between,
-    drop,
-    dropout_keys,
-    exponents,
-    frame_at,
-    load_head,
-    scores_at,
-    usable_keys,
-)
+from attnx.backends.triton.kernels.scores import INFINITY, Tile, load_head, scores_at, usable_keys
+from attnx.backends.triton.kernels.softmax import Frame, decay_between, exponents, frame_at
 
 GROUPS = gl.constexpr(2)  # a third warpgroup leaves each too few registers, and was slower
 QUERIES = GROUPS * GROUP_ROWS

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from attnx.backends.triton.kernels.backward import split_record
-from attnx.backends.triton.kernels.scores import RowStats
+from attnx.backends.triton.kernels.softmax import RowStats
 from attnx.backends.triton.runtime.private import tma_add
 
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers

@@ -15,12 +15,14 @@ def with_aligned_rows(plan: LaunchPlan, term: Buffer) -> Buffer:
         return term
     parts = ("entries", "heads", "programs", "stride[0]", "stride[1]", "width")
     names = " ".join(f"aligned_{term}.{part}" for part in parts)
-    entries, heads, programs, *outer = plan.compute(names, _aligned_layout, *term.shape, *strides[:2])
-    stored = plan.allocate(f"aligned_{term}", (entries, heads, rows, outer[2]), term.dtype)
-    source = Term(as_bytes_if_bool(term), *strides[:3], None, None)
-    target = AlignedTerm(as_bytes_if_bool(stored), *outer, None, None)
+    entries, heads, programs, batch_stride, head_stride, width = plan.compute(
+        names, _aligned_layout, *term.shape, *strides[:2]
+    )
+    stored = plan.allocate(f"aligned_{term}", (entries, heads, rows, width), term.dtype)
+    source = Term(as_bytes_if_bool(term), strides[0], strides[1], strides[2], None, None)
+    target = AlignedTerm(as_bytes_if_bool(stored), batch_stride, head_stride, width, None, None)
     plan.launch(align_rows, programs, _TILES, (source, target, heads, rows, keys), _TILES[:2])
-    return stored._replace(shape=(*term.shape[:3], outer[2]), strides=(*outer, 1))
+    return stored._replace(shape=(*term.shape[:3], width), strides=(batch_stride, head_stride, width, 1))
 
 
 def _has_ragged_rows(entry: int, head: int, row: int, column: int, misalignment: int, keys: int) -> bool:

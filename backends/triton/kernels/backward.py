@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.forward import Results
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -38,20 +39,15 @@ from attnx.backends.triton.kernels.scores import (
     INFINITY,
     LOG2_E,
     Head,
-    RowStats,
     Tile,
     distances,
-    drop,
-    dropout_keys,
-    finite_peak,
     load_head,
-    probabilities,
     product_gradients,
     row_index,
-    score_gradients,
     scores_of,
     tile_shift,
 )
+from attnx.backends.triton.kernels.softmax import RowStats, finite_peak, probabilities, score_gradients
 
 # The planes of `row_sums`, each [B, H, L]: every row's share of a gradient that the host then sums.
 SINK, SLOPE, FAR_LEFT, FAR_RIGHT = (tl.constexpr(plane) for plane in range(4))

@@ -12,22 +12,21 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, Saved, load_queries, load_stats
+from attnx.backends.triton.kernels.dropout import dropout_keys
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
 from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
     Head,
     Tile,
-    dropout_keys,
     hide_masked,
     load_head,
     load_term,
-    probabilities,
     row_index,
-    score_gradients,
     term_width,
     unhidden_scores,
     within_reach,
 )
+from attnx.backends.triton.kernels.softmax import probabilities, score_gradients
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.geometry import (
     Range,
     Schedule,
@@ -34,13 +35,6 @@ from attnx.backends.triton.kernels.scores import (
     LOG2_E,
     Head,
     Tile,
-    decay_between,
-    drop,
-    dropout_keys,
-    exponents,
-    finish_softmax,
-    finite_peak,
-    frame_at,
     load_head,
     load_terms,
     row_index,
@@ -48,6 +42,13 @@ from attnx.backends.triton.kernels.scores import (
     scores_with,
 )
 from attnx.backends.triton.kernels.seeds import Draw, draw_tile_seeds
+from attnx.backends.triton.kernels.softmax import (
+    decay_between,
+    exponents,
+    finish_softmax,
+    finite_peak,
+    frame_at,
+)
 
 
 class Results(NamedTuple):

@@ -1,8 +1,4 @@
-"""The formula for one tile, from the product of queries and keys on, in either orientation.
-
-Scores may be as large as float32 allows: a row that is all finfo.min is no empty row. So the softmax is kept
-as a peak and a sum, never as their rounded total, and see `Frame` for the exponent.
-"""
+"""The scores of one tile, from the product of queries and keys on, in either orientation."""
 
 from typing import Any, NamedTuple
 
@@ -13,9 +9,7 @@ from attnx.backends.triton.kernels.arguments import LARGEST_TILE, TABLE_MARGIN, 
 from attnx.backends.triton.kernels.geometry import Sequence, clamp, keys_in_reach, term_entry
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-LN_2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
-_KEEP_PTX = tl.constexpr("{ .reg .pred keep; setp.ge.s32 keep, $2, $3; selp.f32 $0, $1, 0f00000000, keep; }")
 # In NVIDIA's products only these bits of an index along a row vary by lane. Set apart, the others are
 # constants in the code, and take no registers.
 _BY_LANE = tl.constexpr(6)
@@ -43,29 +37,6 @@ class Head(NamedTuple):
     table: Any  # points at the relative bias of distance 0
     far_left: Any
     far_right: Any
-
-
-class Frame(NamedTuple):
-    """The numbers that turn a row's scores into weights, as exp2(score * rate - origin).
-
-    That is one fused operation, and gives the peak a weight of 2^excess. The excess is the rounding of
-    `origin`, and is divided out at the end. From 2^24 on it would overflow the weights, so there the rate is
-    a power of two, which makes it 0; scores that large have no fraction left.
-    """
-
-    peak: Any
-    rate: Any
-    origin: Any
-    excess: Any
-
-
-class RowStats(NamedTuple):
-    """What the backward needs of each query row."""
-
-    peak: Any
-    log_total: Any  # base 2
-    delta: Any  # the mean, under the softmax, of the weights' gradient, less the lse's
-    dropout_seed: Any
 
 
 @triton.jit
@@ -390,111 +361,6 @@ def scores_at(
     else:
         scores, capped = scores_of(product, P, V, seq, head, tile, False, held, HELD)
     return scores, capped
-
-
-@triton.jit
-def dropout_keys(
-    P: Problem,
-    seq: Sequence,
-    head: tl.tensor,
-    first: tl.tensor,
-    positions: tl.tensor,
-    OF_KEYS: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tl.tensor:
-    """The dropout keys of some rows or columns, counted from `first`; a placeholder without dropout."""
-    keys = positions
-    if P.dropout_keys is not None:
-        start = P.dropout_keys + (seq.entry * P.heads + head) * (P.q_rows + P.k_rows)
-        pointers = start + ((P.q_rows + seq.k_start if OF_KEYS else seq.q_start) + first) + positions
-        if EDGE:
-            keys = tl.load(pointers, mask=positions < (seq.k_len if OF_KEYS else seq.q_len) - first, other=0)
-        else:
-            keys = tl.load(pointers)
-    return keys
-
-
-@triton.jit
-def drop(
-    P: Problem, V: tl.constexpr, weights: tl.tensor, row_seeds: tl.tensor, column_seeds: tl.tensor
-) -> tl.tensor:
-    """The weights with the dropped ones zeroed. The caller applies keep_scale, once, to its sum."""
-    if P.dropout_keys is None:
-        kept = weights
-    elif V.has_ptx:  # LLVM would move a tl.where past the cast to 16 bits, where it costs three instructions
-        products = row_seeds * column_seeds
-        kept = tl.inline_asm_elementwise(
-            _KEEP_PTX, "=f,f,r,r", [weights, products, P.keep_threshold], tl.float32, True, 1
-        )
-    else:
-        kept = tl.where(row_seeds * column_seeds >= P.keep_threshold, weights, 0.0)
-    return kept
-
-
-@triton.jit
-def finite_peak(peak: tl.tensor) -> tl.tensor:
-    """The peak, or 0 for a row that has seen nothing, so that its weights come out as 0 and not NaN."""
-    return tl.where(peak == -INFINITY, 0.0, peak)
-
-
-@triton.jit
-def frame_at(P: Problem, V: tl.constexpr, peak: tl.tensor) -> Frame:
-    base, rate = finite_peak(peak), tl.cast(score_unit(P, V) * LOG2_E, tl.float32)
-    power_of_two = (rate.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    rate = tl.where(tl.abs(base * rate) < 2.0**24, rate, power_of_two)
-    origin = base * rate
-    return Frame(peak, rate, origin, tl.fma(base, rate, -origin))
-
-
-@triton.jit
-def exponents(scores: tl.tensor, frame: Frame) -> tl.tensor:
-    return tl.fma(scores, frame.rate[:, None], -frame.origin[:, None])
-
-
-@triton.jit
-def decay_between(old: Frame, new: Frame) -> tl.tensor:
-    """The factor that rescales sums of weights from the old frame to the new one."""
-    return tl.exp2(tl.fma(old.peak, new.rate, -new.origin) - old.excess)
-
-
-@triton.jit
-def finish_softmax(
-    P: Problem, V: tl.constexpr, head: tl.tensor, peak: tl.tensor, total: tl.tensor
-) -> tl.tuple:
-    """Finish a row's softmax from its running peak and total.
-
-    Returns the factor for its output, its lse, and the peak and the log of the total for RowStats.
-    """
-    peak = finite_peak(peak)
-    lse = peak * score_unit(P, V) + tl.log2(total) * LN_2
-    if P.sinks is not None:
-        sink = tl.load(P.sinks + head)
-        larger = finite_peak(tl.maximum(lse, sink))
-        lse = larger + tl.log2(tl.exp2((lse - larger) * LOG2_E) + tl.exp2((sink - larger) * LOG2_E)) * LN_2
-        total += tl.exp2((sink - peak * score_unit(P, V)) * LOG2_E)
-    total = tl.where(total == 0, 1.0, total)
-    return (1.0 if P.dropout_keys is None else P.keep_scale) / total, lse, peak, tl.log2(total)
-
-
-@triton.jit
-def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStats) -> tl.tensor:
-    exponent = (scores - stats.peak) * (score_unit(P, V) * LOG2_E) - stats.log_total
-    if not V.is_half:  # a float32 product may round differently when transposed
-        exponent = tl.where(exponent > 0, 0.0, exponent)
-    return tl.exp2(exponent)
-
-
-@triton.jit
-def score_gradients(
-    P: Problem, weights: tl.tensor, d_dropped: tl.tensor, stats: RowStats, column_seeds: tl.tensor
-) -> tl.tensor:
-    """The gradient of the formula's scores, from that of the weights after dropout."""
-    if P.dropout_keys is None:
-        centred = d_dropped - stats.delta
-    else:
-        is_kept = stats.dropout_seed * column_seeds >= P.keep_threshold
-        centred = tl.where(is_kept, d_dropped * P.keep_scale - stats.delta, -stats.delta)
-    return weights * centred
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from attnx.backends.triton.kernels.backward import (
     store_sink_shares,
     with_lse_gradient,
 )
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.forward import Results, store_results
 from attnx.backends.triton.kernels.geometry import Sequence, ceil_div, find_sequence
 from attnx.backends.triton.kernels.panels import (
@@ -36,12 +37,7 @@ from attnx.backends.triton.kernels.panels import (
 from attnx.backends.triton.kernels.scores import (
     LOG2_E,
     Head,
-    RowStats,
     Tile,
-    drop,
-    dropout_keys,
-    finish_softmax,
-    finite_peak,
     load_head,
     load_terms,
     product_gradients,
@@ -50,6 +46,7 @@ from attnx.backends.triton.kernels.scores import (
     scores_with,
 )
 from attnx.backends.triton.kernels.seeds import Draw, draw_tile_seeds
+from attnx.backends.triton.kernels.softmax import RowStats, finish_softmax, finite_peak
 
 
 @dataclass(frozen=True)
