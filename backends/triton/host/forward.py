@@ -50,6 +50,8 @@ def is_decoding(planner: Planner, trains: bool) -> bool:
     call = planner.call
     if call.dropout_keys is not None or call.cu_seqlens_q is not None:
         return False
+    if trains and planner.tiles.forward.chunk:  # the backward would round the scores differently
+        return False
     problem = planner.problem
     sizes = problem.batch, problem.heads, problem.q_rows, problem.k_rows
     return planner.plan.decide(

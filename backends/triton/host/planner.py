@@ -33,7 +33,7 @@ _SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
 # From this many scores, times the head size, for each processor, an H100 sets the pace and not its host.
 _LONG_WORK = 2**24
-_LONG_DECODING = 2**26
+_LONG_DECODING = 2**19  # likewise, in elements of keys
 # On an H100, one program gets through this many keys of size 128 in the host's time for a call.
 MOST_KEYS_ALONE = 1024
 _FEWEST_READERS = 4  # of each entry of the term
@@ -69,7 +69,7 @@ class Planner:
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
         self.tiles = choose_tiles(device, self.variant)
-        if self._has_long_loops():  # only then are other kernels worth compiling
+        if self._has_long_loops(self.problem.k_rows):  # only then are other kernels worth compiling
             self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
@@ -88,13 +88,13 @@ class Planner:
 
     def as_term(self, term: Buffer | None) -> Buffer | None:
         """A mask or a bias as the kernels will read it."""
-        if term is None or not (self._has_long_loops() and self._is_read_often(term)):
+        if term is None or not (self._has_long_loops(self.given.key.shape[2]) and self._is_read_often(term)):
             return term
         return with_aligned_rows(self.plan, term)
 
-    def _has_long_loops(self) -> bool:
+    def _has_long_loops(self, keys: Number) -> bool:
         """Whether the GPU sets the pace, through the amount of work or through each program's share of it."""
-        return self.is_long() or self.plan.decide(operator.gt, self.given.key.shape[2], MOST_KEYS_ALONE)
+        return self.is_long() or self.plan.decide(operator.gt, keys, MOST_KEYS_ALONE)
 
     def is_long(self) -> bool:
         """Whether the GPU takes so long that one more launch costs nothing."""
@@ -108,9 +108,9 @@ class Planner:
     def launch(
         self, kernel: Any, programs: Number, tiles: Tiles, arguments: tuple[Any, ...], *constants: Any
     ) -> None:
-        """Launch a kernel with a program for each slice of each tile, and its Variant before `constants`."""
-        if tiles.slices > 1:
-            programs = self.product("slice_programs", programs, tiles.slices)
+        """Launch a kernel with a program for each strip of each tile, and its Variant before `constants`."""
+        if tiles.strips > 1:
+            programs = self.product("strip_programs", programs, tiles.strips)
         self.plan.launch(kernel, programs, tiles, arguments, (for_tiles(self.variant, tiles), *constants))
 
     def operand(self, x: Buffer) -> Operand:
@@ -183,10 +183,7 @@ class Planner:
         # Unscanned, each tile of keys waits for its padding to load, which few programs cannot hide.
         if self.variant.mask_layout == "padding":
             return True
-        batch, kv_heads, keys, size = self.call.key.shape  # a group of heads reads its keys once
-        return self.plan.decide(
-            _exceeds, batch, kv_heads, 1, keys, size, _LONG_DECODING * self.device.processors
-        )
+        return self.plan.decide(_holds_more, *self.call.key.shape, _LONG_DECODING * self.device.processors)
 
     def _find_spans(self, length: Number, lines: int, step: int, by_keys: bool) -> Spans:
         plan, problem, mask = self.plan, self.problem, self.problem.mask
@@ -204,6 +201,10 @@ class Planner:
 def _exceeds(batch: int, heads: int, rows: int, keys: int, size: int, work: int) -> bool:
     # With fewer rows reading the keys sets the pace, and with smaller heads the softmax.
     return batch * heads * max(rows, 128) * keys * max(size, 64) >= work
+
+
+def _holds_more(batch: int, heads: int, keys: int, size: int, elements: int) -> bool:
+    return batch * heads * keys * size >= elements
 
 
 def _has_many_readers(batch: int, heads: int, rows: int, *sizes_and_strides: int) -> bool:

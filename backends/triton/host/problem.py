@@ -282,14 +282,14 @@ def _misses_an_end(left: int, right: int, offset: int, rows: int, keys: int) -> 
 
 
 def for_tiles(variant: Variant, tiles: Tiles) -> Variant:
-    """The variant for a kernel whose tiles may leave rows in memory, and cut them into slices."""
+    """The variant for a kernel whose tiles may leave rows in memory, and cut them into strips."""
     if not tiles.chunk:
         return variant
-    head, value = (_panels(-(-size // tiles.slices)) for size in (variant.head_size, variant.value_size))
-    sliced = replace(
+    head, value = (_panels(-(-size // tiles.strips)) for size in (variant.head_size, variant.value_size))
+    narrowed = replace(
         variant, head_panel=head[0], head_rest=head[1], value_panel=value[0], value_rest=value[1]
     )
-    return replace(sliced, chunk=tiles.chunk, slices=tiles.slices)
+    return replace(narrowed, chunk=tiles.chunk, strips=tiles.strips)
 
 
 def _panels(size: int) -> tuple[int, int]:

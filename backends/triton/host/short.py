@@ -16,6 +16,14 @@ from attnx.backends.triton.runtime.plan import Buffer, Number
 class ShortPlanner(Planner):
     """A planner that never copies a term, since a program reads its tile only once."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # The short kernels multiply whole rows, and a term's gradient must round the scores as they do.
+        if (tiles := self.tiles.bias_gradients).chunk:
+            self.tiles = self.tiles._replace(
+                bias_gradients=tiles._replace(keys=short_tiles.SMALLEST, stages=1, chunk=0)
+            )
+
     def as_term(self, term: Buffer | None) -> Buffer | None:
         return term
 

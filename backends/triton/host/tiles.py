@@ -21,16 +21,16 @@ class TileSet(NamedTuple):
     bias_gradients: Tiles
     decode: Tiles
     crowded_decode: Tiles | None = None  # for so many programs that each processor should run several
-    ragged_forward: Tiles | None = None  # likewise, to hide the wait for a term that is not loaded in vectors
+    ragged_forward: Tiles | None = None  # small, so that programs overlap their waits for a ragged term
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
     return TileSet(*(Tiles(*entry) for entry in tiles))
 
 
-def _wide(queries: int, keys: int, warps: int, stages: int, chunk: int, slices: int = 1) -> Tiles:
-    """Tiles for heads that are too large to hold."""
-    return Tiles(queries, keys, warps, stages, 255, False, chunk, slices)
+def _wide(queries: int, keys: int, warps: int, stages: int, chunk: int, strips: int = 1) -> Tiles:
+    """Tiles for heads that are too large to hold. A step's kernels need one chunk, to round a score alike."""
+    return Tiles(queries, keys, warps, stages, 255, False, chunk, strips)
 
 
 # A row serves its kind and those before it. A plain call is in 16 bits, and has no mask and no bias.
@@ -49,8 +49,8 @@ _HOPPER: Table = {
     ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (128, 64, 8, 1, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
     # Without a stated cap, ptxas gives some of these 32 registers, and they spill thousands.
-    ("float", 96):  _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (16, 64, 4, 2, 255), _wide(64, 64, 4, 3, 32), (16, 32, 4, 2)),
-    ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), _wide(64, 64, 4, 3, 32), (16, 32, 4, 2)),
+    ("float", 96):  _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (16, 64, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
+    ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
     ("float", 192): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 3), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
     ("float", 256): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 4), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
 }
@@ -111,7 +111,7 @@ def table_for(device: Device) -> Table:
 
 def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
     """The tiles, cut down along the queries if the call's rows would leave them mostly empty."""
-    if rows <= tiles.decode.queries:
+    if rows <= tiles.decode.queries and not tiles.forward.chunk:
         narrow = tiles.crowded_decode or tiles.decode
         over_keys = tiles.key_gradients._replace(queries=narrow.queries, stages=1)
         return tiles._replace(forward=narrow, query_gradients=narrow, key_gradients=over_keys)

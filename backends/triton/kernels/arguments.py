@@ -79,7 +79,7 @@ class Variant:
     """
 
     head_size: int
-    head_panel: int  # with `head_rest`, one or two powers of two that cover it, or a slice of it
+    head_panel: int  # with `head_rest`, one or two powers of two that cover it, or a strip of it
     head_rest: int
     value_size: int
     value_panel: int
@@ -100,4 +100,4 @@ class Variant:
     has_unseen_keys: bool  # causality or the window may hide a key from every query of its sequence
     may_hold_garbage: bool  # in rows of keys and values that are hidden from every query, in any way
     chunk: int = 0  # these two come from the Tiles
-    slices: int = 1
+    strips: int = 1

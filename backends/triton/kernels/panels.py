@@ -1,8 +1,9 @@
 """Rows of queries, keys or values, held as a tuple of one or two panels whose widths are powers of two.
 
 Heads too large for the registers are not held. Given a Variant with a `chunk`, rows stay in memory, and a
-product of rows loads them a chunk of columns at a time. Sums over rows are then cut into `slices` of columns,
-each with a program of its own, which computes the same scores as the others.
+product of rows loads them a chunk of columns at a time. Sums over rows are then cut into `strips` of columns,
+each with a program of its own, which computes the same scores as the others, and stores the same values for
+each row, such as its lse.
 """
 
 import triton
@@ -24,14 +25,14 @@ def row_pointers(
 
 @triton.jit
 def tile_program(V: tl.constexpr) -> tl.tensor:
-    """The program's number, which all slices of a tile share."""
-    return tl.program_id(0) if V.slices == 1 else tl.program_id(0) // V.slices
+    """The program's number, which all strips of a tile share."""
+    return tl.program_id(0) if V.strips == 1 else tl.program_id(0) // V.strips
 
 
 @triton.jit
-def _slice_start(V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
+def _strip_start(V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
     WIDTH: tl.constexpr = V.value_panel + V.value_rest if OF_VALUES else V.head_panel + V.head_rest
-    return tl.program_id(0) % V.slices * WIDTH
+    return tl.program_id(0) % V.strips * WIDTH
 
 
 @triton.jit
@@ -86,8 +87,8 @@ def store_rows(
     SIZE: tl.constexpr = V.value_size if OF_VALUES else V.head_size
     for i in tl.static_range(len(panels)):
         columns = i * panels[0].shape[1] + tl.arange(0, panels[i].shape[1])[None, :]
-        if V.slices > 1:
-            columns += _slice_start(V, OF_VALUES)
+        if V.strips > 1:
+            columns += _strip_start(V, OF_VALUES)
         tl.store(pointers + columns, panels[i].to(pointers.dtype.element_ty), mask=valid & (columns < SIZE))
 
 
@@ -141,9 +142,9 @@ def paired_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tens
 def accumulate(
     sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constexpr, OF_VALUES: tl.constexpr
 ) -> tl.tuple:
-    """sums + weights @ rows, in this program's slice"""
+    """sums + weights @ rows, in this program's strip"""
     if V.chunk > 0:
-        start = _slice_start(V, OF_VALUES)
+        start = _strip_start(V, OF_VALUES)
         panels = (_load_columns(rows, start, sums[0].shape[1]),)
         if len(sums) == 2:
             panels = (panels[0], _load_columns(rows, start + sums[0].shape[1], sums[1].shape[1]))

@@ -78,7 +78,7 @@ class Tiles(NamedTuple):
     query_major: bool = False  # the kernel over keys works on scores that are not transposed
     # For heads too large for the registers: see kernels/panels.py.
     chunk: int = 0  # columns in each step of a product; 0 holds whole rows
-    slices: int = 1  # programs that share a tile's columns; more than one needs a chunk
+    strips: int = 1  # programs that share a tile's columns; more than one needs a chunk
 
 
 class Step(NamedTuple):

@@ -216,6 +216,39 @@ def test_only_a_long_call_has_launches_for_its_mask_and_its_seeds():
     assert step(40)[:4] == ["align_rows", "draw_all_seeds", "find_spans", "attend"]
 
 
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize(("rows", "keys"), [(8, 16), (8, 4000), (40, 4000), (500, 500)])
+def test_the_kernels_of_a_float32_step_round_a_score_alike(size, rows, keys):
+    query, key = (torch.empty(1, 2, n, size, device="meta") for n in (rows, keys))
+    call = Call(
+        query, key, key, 0.1, bias=query.new_empty(1, 1, rows, keys), relative_bias=query.new_empty(2, 9)
+    )
+    passes, wanted = (ShortBackend if keys == 16 else PortableBackend)().passes, {"bias", "relative_bias"}
+    launches = passes.forward_plan(call, True, H100).launches
+    launches += passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *wanted)), H100).launches
+    multiplying = [x for x in launches if x.kernel.__name__.endswith(("attend", "gradient", "gradients"))]
+    assert len(multiplying) >= 4
+    assert {x.constants[0].chunk for x in multiplying} == {32 if size > 128 and keys > 16 else 0}
+    assert all(x.tiles.strips == 1 for x in multiplying if x.kernel.__name__.endswith("gradient"))
+
+
+def test_few_queries_get_the_same_tiles_from_a_paged_cache():
+    query, pages = (
+        torch.empty(*rows, 128, dtype=torch.float16, device="meta") for rows in ((4, 32, 32), (2048, 32, 16))
+    )
+    lengths, table = (query.new_empty(shape, dtype=torch.int32) for shape in ((4,), (4, 512)))
+    cache = query.new_empty(4, 32, 8192, 128)
+    calls = (
+        Call(query, cache, cache, 0.1, cache_seqlens=lengths),
+        Call(query, pages, pages, 0.1, cache_seqlens=lengths, block_table=table),
+    )
+    contiguous, paged = (
+        PortableBackend().passes.forward_plan(call, False, H100).launches[0] for call in calls
+    )
+    assert paged.tiles == contiguous.tiles
+    assert paged.tiles.queries == 64
+
+
 def test_short_lengths_fall_into_a_few_classes():
     passes, wanted, kernels = ShortBackend().passes, frozenset(OPERAND_FIELDS), set()
     for rows, keys in itertools.product(
