@@ -87,7 +87,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     launches += portable.forward_plan(
         decoding, False, replace(device, processors=64)
     ).launches  # with a merge
-    if int(size) != rounded_up(int(size)) and (name == "float32" or int(size) < 128):
+    if int(size) != rounded_up(int(size)) and (name == "float32" or int(size) != 192):
         # These are slow to compile, and with the same tiles the next row's need more memory.
         larger = {(x.kernel, x.tiles) for x in launches_of(device, f"{name}:{rounded_up(int(size))}:{load}")}
         return [

@@ -26,8 +26,9 @@ _TINY_CALL = 5e9
 _TINY_STEP = 1.5e10  # with a backward
 _TINY_FLOAT32_CALL = 1e9
 _SHORT_CALL = 3e10  # up to which the host's time for flash-attn or our Hopper kernels outweighs their gain
+_FLASH_STEP = 1e11  # from which flash-attn's gain outweighs its host time in a backward
 _LONG_CALL = 1.5e11  # from which those lead cuDNN on causal calls
-_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, _LONG_CALL))
+_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, _FLASH_STEP, _LONG_CALL))
 _TILE = 128  # queries, and keys
 _KEYS_FOR_TRAFFIC = 256  # reading a query and writing its output take as long as this many keys
 _FEW_ROWS = 256  # over the batch and the heads
@@ -97,6 +98,10 @@ def _is_short(spec: CallSpec) -> bool:
     return _work(spec) < _SHORT_CALL
 
 
+def _suits_flash(spec: CallSpec) -> bool:
+    return not spec.trains or _work(spec) >= _FLASH_STEP
+
+
 def _learns_a_large_bias(spec: CallSpec) -> bool:
     return Feature.BIAS_GRAD in spec.features and not _is_tiny(spec)
 
@@ -118,7 +123,7 @@ def _beats_cudnn(spec: CallSpec) -> bool:
     """Whether our kernels lead by the 3% that make them worth compiling."""
     size = max(spec.head_size, spec.value_size)
     if size > 128:  # where our backward takes two passes
-        return not spec.trains
+        return not spec.trains and _work(spec) >= _LONG_CALL
     trains_groups = spec.trains and Feature.GQA in spec.features
     return size > 64 and Feature.CAUSAL in spec.features and not trains_groups and _work(spec) >= _LONG_CALL
 
@@ -138,9 +143,9 @@ _ORDERS = (
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
     Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
-    Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
-    Order(("sm_90",), _beats_cudnn, "", ("triton",)),
-    Order(("sm_90",), _always, "", ("sdpa.cudnn", "triton")),
+    Order(("sm_90",), _suits_flash, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
+    Order(("sm_90",), _beats_cudnn, f"the order for long calls, {_H100}", ("triton",)),
+    Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_75",), _always, "Triton uses no tensor cores on this card", ("sdpa.efficient", "triton")),
     Order(("sm_8?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "triton", "sdpa", "flash")),
     Order(("sm_1[01]?",), _always, _UNTIMED, ("flash.fa4", "sdpa.cudnn", "flash.fa2", "sdpa.flash")),

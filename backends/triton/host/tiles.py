@@ -45,6 +45,7 @@ _HOPPER: Table = {
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 96):   _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 128)),
     ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 168)),
+    ("half", 160):  _row((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 2), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("half", 192):  _row((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("half", 256):  _row((128, 64, 8, 2), (128, 32, 8, 3), (128, 64, 8, 1, 0, True), (64, 32, 4, 2), (16, 32, 4, 3)),
     ("float", 64):  _row((128, 64, 8, 2), (64, 32, 4, 2), (32, 64, 4, 2), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
@@ -125,6 +126,8 @@ def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)
+    if variant.is_half and size > 128:  # there the registers go to the sums of both gradients
+        size = max((variant.head_size + variant.value_size) // 2, 129)
     is_plain = not (variant.natural_units or variant.mask_layout)
     is_ragged = variant.mask_layout == "rows" or (variant.has_bias and variant.bias_vector == 1)
     for kind in _KINDS[0 if is_plain else 1 :] if variant.is_half else _KINDS[2:]:

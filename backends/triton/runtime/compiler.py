@@ -36,6 +36,7 @@ _TYPE_NAMES = {
 }
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which holds its products there
 _MOST_THREADS = 8
+_THREAD_NAME = "attnx-compile"
 _WIDE_INTEGERS = ("stride", "generator_seed", "generator_counter")  # how their names end
 Path = tuple[int, ...]
 
@@ -119,7 +120,8 @@ class Compiler:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._kernels: dict[Hashable, Future[Any]] = {}
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "attnx-compile")
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), _THREAD_NAME)
+        private.omit_line_numbers(_THREAD_NAME)
         # Triton builds its driver, and a launcher for each signature, with the C compiler.
         self._driver = self._submit(private.build_driver)
 

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -76,6 +78,25 @@ def store_in_cache(text: str, name: str) -> str:
     """Write a file into Triton's cache, and return its path, which is the same for the same text."""
     key = hashlib.sha256(text.encode()).hexdigest()
     return _find("triton.runtime.cache:get_cache_manager")(key).put(text, name, binary=False)
+
+
+class _OnlyInThreads:
+    """A value for one of Triton's switches: on in threads of one name, and off in all others."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __bool__(self) -> bool:
+        return threading.current_thread().name.startswith(self._prefix)
+
+
+def omit_line_numbers(thread_prefix: str) -> None:
+    """Have these threads compile without the line numbers for profilers, unless the user has chosen.
+
+    They take a sixth of a large kernel's time to compile. Triton has only a switch for the whole process.
+    """
+    if "TRITON_DISABLE_LINE_INFO" not in os.environ:
+        vars(triton.knobs.compilation).setdefault("disable_line_info", _OnlyInThreads(thread_prefix))
 
 
 def build_driver() -> Any:

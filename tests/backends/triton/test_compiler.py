@@ -54,6 +54,19 @@ def test_a_steps_kernels_compile_side_by_side_and_once(launcher, monkeypatch, ca
     assert "compiling key_gradients for float16 at head size 64" in caplog.text
 
 
+@pytest.mark.parametrize(("chosen", "in_our_threads"), [(None, True), ("0", False)])
+def test_only_our_own_kernels_lose_their_line_numbers(launcher, monkeypatch, chosen, in_our_threads):
+    switches, seen = compiler.triton.knobs.compilation, []
+    monkeypatch.setitem(vars(switches), "disable_line_info", None)  # so that the test leaves no trace
+    del vars(switches)["disable_line_info"]
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", chosen or "")
+    if chosen is None:
+        monkeypatch.delenv("TRITON_DISABLE_LINE_INFO")
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *_: seen.append(bool(switches.disable_line_info)))
+    PortableBackend().passes.forward(small_call(False), False, launcher)
+    assert (seen, bool(switches.disable_line_info)) == ([in_our_threads], False)
+
+
 def test_inference_compiles_no_backward_and_a_failure_is_not_kept(launcher, monkeypatch):
     names = []
 
