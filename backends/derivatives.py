@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.backend import Backend
-from attnx._core.call import Call, Gradients
+from attnx._core.call import Call, Gradients, gradients_from
 from attnx._core.device import probe
 from attnx._core.options import Feature
 from attnx._core.spec import describe, has_nothing_to_compute
@@ -43,9 +43,11 @@ def gradients_by_autograd(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart the gradients of a tensor that was passed twice, as in self-attention.
-        inputs: dict[str, Any] = {name: getattr(call, name).view_as(getattr(call, name)) for name in wanted}
-        out, lse = backend.attend(call._replace(**inputs))
+        inputs: dict[str, Any] = {name: call.named(name).view_as(call.named(name)) for name in wanted}
+        out, lse = backend.attend(call.with_named(inputs))
     pairs = [(x, d_x) for x, d_x in ((out, d_out), (lse, d_lse)) if d_x is not None and x is not None]
     outputs, d_outputs = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
-    gradients = torch.autograd.grad(outputs, list(inputs.values()), d_outputs, create_graph=create_graph)
-    return Gradients(**dict(zip(inputs, gradients, strict=True)))
+    gradients = torch.autograd.grad(
+        outputs, list(inputs.values()), d_outputs, create_graph=create_graph, materialize_grads=True
+    )
+    return gradients_from(dict(zip(inputs, gradients, strict=True)))

@@ -1,7 +1,6 @@
 """The base of backends that bring their own backward, and its tie to autograd."""
 
 import abc
-import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from attnx._core import flops
 from attnx._core.backend import Backend
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients, empty_like_heads
+from attnx._core.call import Call, Gradients, empty_like_heads
 from attnx._core.dropout import with_dropout_seeds, with_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
@@ -98,6 +97,16 @@ def _run_backward(backend: KernelBackend, call: Call, *arguments: Any) -> Gradie
         return backend.backward(call, *arguments)
 
 
+def without_row_max(
+    call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None
+) -> tuple[Call, Forward, Tensor, Tensor | None]:
+    """A backward's arguments without the rows' largest scores, which have no gradient."""
+    if not call.return_max:
+        return call, forward, d_out, d_lse
+    lse, d_lse = (None if x is None else x[..., 0] for x in (forward.lse, d_lse))
+    return call._replace(return_max=False), forward._replace(lse=lse), d_out, d_lse
+
+
 def find_gradients(
     backend: KernelBackend,
     call: Call,
@@ -109,7 +118,7 @@ def find_gradients(
     """The backend's backward or, if autograd asks for more than a kernel can give, the formula's."""
     d_out, d_lse = in_memory(d_out), None if d_lse is None else in_memory(d_lse)
     if not (needs_transforms(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse)):
-        return _run_backward(backend, call, forward, d_out, d_lse, wanted)
+        return _run_backward(backend, *without_row_max(call, forward, d_out, d_lse), wanted)
     if backend.draws_seeds and forward.extras:
         call = with_seeds(call, cast(Tensor, forward.extras[0]))
     if call.dropout_p and call.dropout_keys is None:
@@ -141,20 +150,13 @@ class _Attention(torch.autograd.Function):
         (backend, structure, others), saved = ctx.rest, ctx.saved_tensors
         names = structure.tensor_names
         call, (out, lse, stats, *extras) = structure.join(saved[: len(names)], others), saved[len(names) :]
-        wanted, places = wanted_places(names, ctx.needs_input_grad[1:])
+        wanted = frozenset(itertools.compress(names, ctx.needs_input_grad[1:]))
         if d_out is None:
             d_out = empty_like_heads(call.query, call.value.shape[3]).zero_()
         gradients = find_gradients(
             backend, call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
         )
-        return None, *[None if place is None else gradients[place] for place in places]
+        return None, *[gradients.named(name) if name in wanted else None for name in names]
 
 
 _plain_apply = private.plain_apply(_Attention)
-
-
-@functools.cache
-def wanted_places(names: tuple[str, ...], needs: tuple[bool, ...]) -> tuple[frozenset[str], list[int | None]]:
-    """The names whose gradients are needed, and for each name that gradient's place in Gradients."""
-    wanted = frozenset(itertools.compress(names, needs))
-    return wanted, [DIFFERENTIABLE_FIELDS.index(name) if name in wanted else None for name in names]

@@ -11,6 +11,7 @@ from attnx._core.call import Call, accumulator_dtype
 from attnx._core.capabilities import Capabilities
 from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
 from attnx._core.options import Feature
+from attnx._mods import evaluation
 from attnx._torch.tracing import is_tracing, is_under_transform
 from attnx.backends import packing
 
@@ -49,7 +50,8 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
         call = _cache_as_dense(call, call.cache_seqlens)
     dtype, distance = accumulator_dtype(product_dtype), _distance(call)
     key, value = (_repeated(x, 1, call.query.shape[1]).to(product_dtype) for x in (call.key, call.value))
-    visible = _visible(call, distance)
+    pairs = None if call.mods is None else _pairs(call, dtype)
+    visible = _visible(call, distance, pairs)
     if visible is not None:
         # What no query sees may hold anything, and a zero weight would not cancel a NaN.
         is_seen = visible.any(-2).unsqueeze(-1)
@@ -59,9 +61,12 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     scores = _add_biases(call, scores, distance)
+    if call.mods is not None and pairs is not None:
+        scores = evaluation.modified_scores(call.mods, pairs, scores, visible)
     if visible is not None:
         scores = torch.where(visible, scores, -torch.inf)
     weights, lse = _softmax(scores, call.sinks)
+    lse = _with_row_max(call, lse, scores)
     if keep is None:
         keep = dropout_mask(call)
     if keep is not None:
@@ -94,7 +99,8 @@ def _cache_as_dense(call: Call, lengths: Tensor) -> Call:
 def _packed_formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None) -> tuple[Tensor, Tensor]:
     """The formula on each sequence by itself. Rows that belong to none keep the result of seeing no key."""
     out = call.query.new_zeros((*call.query.shape[:3], call.value.shape[3]))
-    _, lse = _softmax(out[..., :0].to(accumulator_dtype(product_dtype)), call.sinks)
+    no_scores = out[..., :0].to(accumulator_dtype(product_dtype))
+    lse = _with_row_max(call, _softmax(no_scores, call.sinks)[1], no_scores)
     bounds = packing.sequence_bounds(call)
     for sequences, q_len, kv_len in _batches(call, packing.sequence_lengths(bounds)):
         dense, rows, keys = packing.unpack(call, bounds, sequences, q_len, kv_len, packing.gather)
@@ -132,15 +138,31 @@ def _distance(call: Call) -> Tensor:
     """Each key's position minus each query's: [L, S], or [B, 1, L, S] with an offset per batch entry."""
     rows = torch.arange(call.query.shape[2], device=call.query.device)
     columns = torch.arange(call.key.shape[2], device=call.query.device)
-    offset = call.q_offset
-    if offset is None:
-        offset = call.key.shape[2] - call.query.shape[2]
-    elif isinstance(offset, Tensor):
-        offset = offset[:, None, None, None]
-    return columns - rows[:, None] - offset
+    return columns - rows[:, None] - _offset(call)
 
 
-def _visible(call: Call, distance: Tensor) -> Tensor | None:
+def _offset(call: Call) -> int | Tensor:
+    if isinstance(call.q_offset, Tensor):
+        return call.q_offset[:, None, None, None]
+    return call.key.shape[2] - call.query.shape[2] if call.q_offset is None else call.q_offset
+
+
+def _pairs(call: Call, dtype: torch.dtype) -> evaluation.Pairs:
+    sizes = *call.query.shape[:3], call.key.shape[2]
+    batch, head, row, key = (
+        evaluation.along(axis, slice(0, n), call.query.device) for axis, n in enumerate(sizes)
+    )
+    return evaluation.Pairs(batch, head, (row + _offset(call)).int(), row, key, sizes[3], dtype)
+
+
+def _with_row_max(call: Call, lse: Tensor, scores: Tensor) -> Tensor:
+    if not call.return_max:
+        return lse
+    row_max = torch.nn.functional.pad(scores.detach(), (0, 1), value=-torch.inf).amax(3)
+    return torch.stack([lse, row_max], dim=3)
+
+
+def _visible(call: Call, distance: Tensor, pairs: evaluation.Pairs | None) -> Tensor | None:
     """Which keys each query sees, as a bool that broadcasts to [B, H, L, S]. None if it sees all."""
     left, right = call.reach
     conditions = []
@@ -150,6 +172,12 @@ def _visible(call: Call, distance: Tensor) -> Tensor | None:
         conditions.append(distance <= right)
     if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
         conditions.append(_repeated(call.attn_mask, 0, call.query.shape[0]))
+    if (
+        call.mods is not None
+        and pairs is not None
+        and (shown := evaluation.visibility(call.mods, pairs)) is not None
+    ):
+        conditions.append(shown)
     visible = None
     for condition in conditions:
         visible = condition if visible is None else visible & condition

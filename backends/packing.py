@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import Call
+from attnx._core.mods import Unpacking
 
 # Filling a sequence up to this length costs less than another class of lengths would.
 _SHORTEST_CLASS = 4
@@ -97,6 +98,7 @@ def unpack(
         dropout_keys=seeds,
         cu_seqlens_q=None,
         cu_seqlens_k=None,
+        mods=None if call.mods is None else call.mods._replace(unpacking=Unpacking(sequences, q_lengths)),
     )
     return Unpacked(dense, rows, keys)
 

@@ -22,6 +22,7 @@ FOLDERS = {"attnx": "attnx", "attnx.backends": "backends"}
 LAYERS = (
     "_torch",
     "_core plugin",
+    "_mods",
     "_routing",  # loads the backends by name, when it first needs them
     "backends",
     "_runtime",

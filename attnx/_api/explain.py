@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnx._api.dense import check_dense
 from attnx._api.jagged import as_packed, has_ragged_heads, is_jagged, without_nesting
+from attnx._api.mods import with_mods
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._core.call import Call
 from attnx._core.device import Device, find_device, probe
@@ -48,7 +49,10 @@ def explain(
     cast = ("query", "key", "value", "attn_mask")
     given.update(zip(cast, cast_for_autocast(*(given[name] for name in cast)), strict=True))
 
-    call = _as_dispatched(Call(**given, forced=forced), enable_gqa)
+    functions = [given.pop(name) for name in ("score_mod", "mask_mod", "block_mask")]
+    if given["return_max"] is True:
+        given["return_lse"] = True
+    call = _as_dispatched(with_mods(Call(**given, forced=forced), *functions, enable_gqa), enable_gqa)  # type: ignore[call-arg]
     target = probe(query.device) if device is None and not query.is_meta else find_device(device)
     spec, assumed = routing_spec(call, target), registry.check_assumptions(assume)
     if any(x.numel() == 0 for x in (call.query, call.key, call.value)):

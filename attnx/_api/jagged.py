@@ -51,7 +51,7 @@ def has_ragged_heads(raw: Call) -> bool:
     operands: Any = raw[:3]
     if not all(_is_jagged_tensor(x) and x.dim() > 3 for x in operands):
         return False
-    if any(isinstance(option, Tensor) for option in raw[3:]):
+    if raw.mods is not None or any(isinstance(option, Tensor) for option in raw[3:]):
         return False
     return all(jagged_facts(x).ragged_axis == 1 and x.shape[:2] == raw.query.shape[:2] for x in operands)
 

@@ -4,10 +4,12 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
+from attnx._api.mods import with_mods
+from attnx._core.call import Call, differentiable_tensors
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
 from attnx._core.spec import needed_gradients
+from attnx._mods.tracing import MaskMod, ScoreMod
 from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
@@ -63,6 +65,8 @@ def kvcache_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -71,7 +75,8 @@ def kvcache_attention(
     What lies past a sequence's length or behind the window never affects the result, NaN included.
     The result has no gradient.
 
-    The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag.
+    The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag. In `score_mod` and
+    `mask_mod`, b numbers the sequence, and both positions count from its first key.
 
     Args:
         query: [B, H, L, D].
@@ -105,6 +110,7 @@ def kvcache_attention(
         block_table=block_table,
         forced=forced_by(backend),
     )
+    raw = with_mods(raw, score_mod, mask_mod)
     context = eager_context(raw)
     if (results := attend_prepared(raw, context)) is None:
         checks.check_operands(query, key_cache, value_cache)
@@ -118,8 +124,7 @@ def kvcache_attention(
 
 
 def _detached(call: Call) -> Call:
-    tensors = {name: getattr(call, name) for name in DIFFERENTIABLE_FIELDS}
-    return call._replace(**{name: x.detach() for name, x in tensors.items() if x is not None})
+    return call.with_named({name: x.detach() for name, x in differentiable_tensors(call).items()})
 
 
 def _check_shapes(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, table: Tensor | None) -> None:

@@ -9,9 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from attnx._api.dense import attend_dense, check_dense
 from attnx._api.jagged import attend_jagged, is_jagged
+from attnx._api.mods import with_mods
 from attnx._api.sharded import attend_sharded
 from attnx._core.call import Call
-from attnx._core.scalars import Window
+from attnx._core.scalars import Window, check_flag
+from attnx._mods.tracing import MaskMod, ScoreMod
 from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import shortcuts
 from attnx._runtime.checks import cast_for_autocast, is_sharded
@@ -24,6 +26,10 @@ _FIRST_NUMBER = Call._fields.index("is_causal")
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
+@overload
+def scaled_dot_product_attention(  # type: ignore[overload-overlap]
+    query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_max: Literal[True], **options: Any
+) -> tuple[Tensor, ...]: ...
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, *arguments: Any, return_lse: Literal[True], **options: Any
@@ -60,9 +66,13 @@ def scaled_dot_product_attention(
     sinks: Tensor | None = None,
     q_offset: int | Tensor = 0,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: Any = None,
+    return_max: bool = False,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """torch's scaled_dot_product_attention with more options, on the fastest backend that gets it right.
 
     For query i, key j and the distance d = j - (i + q_offset), the score is
@@ -90,6 +100,11 @@ def scaled_dot_product_attention(
         sinks: [H], one more logit per head, which has no value; may require grad.
         q_offset: the key position of query 0, an int or an integer tensor [B]. S - L aligns bottom-right.
         return_lse: also return the differentiable natural log of the softmax's sum, [..., H, L].
+        score_mod: (score, b, h, q_idx, kv_idx) -> the score to use instead, where q_idx = i + q_offset. Float
+            tensors that it reads may require grad.
+        mask_mod: (b, h, q_idx, kv_idx) -> whether the key is visible.
+        block_mask: a BlockMask of torch's FlexAttention. It counts queries from 0, whatever `q_offset` is.
+        return_max: also return, last, each row's largest visible score, [..., H, L]. It has no gradient.
         deterministic: ask for a bitwise repeatable backward. None follows torch.use_deterministic_algorithms.
         backend: a family, a backend, or several in order of preference.
 
@@ -109,6 +124,9 @@ def scaled_dot_product_attention(
         query, key, value, scale, attn_mask, bias, relative_bias, alibi_slopes, sinks,
         is_causal, window, q_offset, softcap, dropout_p, return_lse, deterministic,
     )  # fmt: skip
+    if not (score_mod is None and mask_mod is None and block_mask is None and return_max is False):
+        raw = with_mods(Call(*fields, forced=forced), score_mod, mask_mod, block_mask, enable_gqa)  # type: ignore[misc]
+        return _attend_with_more(raw, enable_gqa, check_flag("return_max", return_max))
     shortcut_key = None
     if not is_dynamo_compiling() and type(q_offset) is int:
         numbers = scale, fields[_FIRST_NUMBER:], enable_gqa, type(enable_gqa), forced
@@ -120,6 +138,21 @@ def scaled_dot_product_attention(
     context = eager_context(raw, enable_gqa)
     out, lse = attend_prepared(raw, context, shortcut_key) or _attend_unprepared(raw, enable_gqa, context)
     return (out, lse) if return_lse else out  # type: ignore[return-value]
+
+
+def _attend_with_more(raw: Call, enable_gqa: bool, return_max: bool) -> Any:
+    """The results of a call that takes no shortcut, since it has functions or asks for the rows' maxima."""
+    return_lse = check_flag("return_lse", raw.return_lse)
+    if return_max:
+        raw = raw._replace(return_lse=True, return_max=True)
+    context = eager_context(raw, enable_gqa)
+    out, lse = attend_prepared(raw, context) or _attend_unprepared(raw, enable_gqa, context)
+    if lse is None or not raw.return_lse:
+        return out
+    if not return_max:
+        return out, lse
+    row_max = lse.detach()[..., 1].contiguous()
+    return (out, lse[..., 0].contiguous(), row_max) if return_lse else (out, row_max)
 
 
 def _attend_unprepared(raw: Call, enable_gqa: bool, context: Hashable | None) -> tuple[Tensor, Tensor | None]:

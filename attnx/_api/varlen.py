@@ -5,9 +5,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from attnx._api.mods import with_mods
 from attnx._core.call import Call
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
+from attnx._mods.tracing import MaskMod, ScoreMod
 from attnx._routing.forcing import BackendChoice, forced_by
 from attnx._runtime import checks
 from attnx._runtime.dispatch import dispatch
@@ -54,12 +56,15 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each of several sequences. Each one's last query sits at its last key.
 
-    The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag.
+    The options mean what they do in `scaled_dot_product_attention`; GQA needs no flag. In `score_mod` and
+    `mask_mod`, b numbers the sequence, and both positions count from its first key.
 
     Args:
         query: [query tokens, H, D].
@@ -103,6 +108,7 @@ def varlen_attention(
         max_seqlen_k=max_seqlen_k,
         forced=forced_by(backend, dropout_p),
     )
+    raw = with_mods(raw, score_mod, mask_mod)
     context = eager_context(raw)
     if (results := attend_prepared(raw, context)) is None:
         _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)

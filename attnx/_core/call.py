@@ -1,10 +1,12 @@
 """One attention call, as a backend receives it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnx._core.mods import CAPTURE_NAMES, CAPTURE_PLACES, Mods
 from attnx._core.options import POSITION_FIELDS
 from attnx._core.scalars import Window
 
@@ -51,11 +53,31 @@ class Call(NamedTuple):
     cache_seqlens: Tensor | None = None  # int32 [B]
     block_table: Tensor | None = None  # int32 [B, pages per sequence]
     forced: Forced = None  # a second derivative is routed anew, and obeys this too
+    mods: Mods | None = None  # the score function, the mask function and the block mask
+    # Only with return_lse. The lse is then [B, H, L, 2], with each row's largest visible score beside it.
+    return_max: bool = False
 
     def uses(self, name: str) -> bool:
         """Whether the field of this name is set to anything but its default."""
         given = getattr(self, name)
         return isinstance(given, Tensor) or given != _DEFAULTS[name]
+
+    @property
+    def captures(self) -> dict[str, Tensor]:
+        """The tensors that its functions read, by name."""
+        return {} if self.mods is None else dict(zip(CAPTURE_NAMES, self.mods.tensors, strict=False))
+
+    def named(self, name: str) -> Any:
+        """A field, or a captured tensor."""
+        return self.captures[name] if name in CAPTURE_PLACES else getattr(self, name)
+
+    def with_named(self, changes: Mapping[str, Any]) -> "Call":
+        """`_replace` for fields and captured tensors."""
+        fields = {name: x for name, x in changes.items() if name not in CAPTURE_PLACES}
+        if self.mods is not None:
+            tensors = tuple([changes.get(name, x) for name, x in self.captures.items()])
+            fields["mods"] = self.mods._replace(tensors=tensors)
+        return self._replace(**fields)
 
     @property
     def sequences(self) -> int:
@@ -98,10 +120,28 @@ class Gradients(NamedTuple):
     relative_bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    captures: Mapping[str, Tensor] | None = None  # by their names in CAPTURE_NAMES
+
+    def named(self, name: str) -> Any:
+        """The gradient of a field or a captured tensor, or None."""
+        return (self.captures or {}).get(name) if name in CAPTURE_PLACES else getattr(self, name, None)
 
 
-DIFFERENTIABLE_FIELDS = Gradients._fields
+DIFFERENTIABLE_FIELDS = Gradients._fields[:-1]
 OPERAND_FIELDS = DIFFERENTIABLE_FIELDS[:3]
+GRADIENT_NAMES = (*DIFFERENTIABLE_FIELDS, *CAPTURE_NAMES)
+
+
+def gradients_from(by_name: Mapping[str, Any]) -> Gradients:
+    captures = {name: x for name, x in by_name.items() if name in CAPTURE_PLACES}
+    fields = {name: x for name, x in by_name.items() if name not in captures}
+    return Gradients(**fields, captures=captures or None)
+
+
+def differentiable_tensors(call: Call) -> dict[str, Tensor]:
+    """Those of the call's tensors that could have a gradient, by name."""
+    given = {name: getattr(call, name) for name in DIFFERENTIABLE_FIELDS} | call.captures
+    return {name: x for name, x in given.items() if x is not None and x.is_floating_point()}
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

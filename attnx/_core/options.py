@@ -45,6 +45,11 @@ class Feature(str, enum.Enum):
     GROUPED_BIAS = "grouped_bias", "a bias or mask of a 5-D call that is shared along one batch dimension"
     RELATIVE_BIAS = "relative_bias", "relative_bias"
     RELATIVE_BIAS_GRAD = "relative_bias_grad", "the gradient of relative_bias"
+    SCORE_MOD = "score_mod", "score_mod"
+    SCORE_MOD_GRAD = "score_mod_grad", "the gradient of a tensor that score_mod reads"
+    MASK_MOD = "mask_mod", "mask_mod"
+    BLOCK_MASK = "block_mask", "block_mask"
+    ROW_MAX = "row_max", "return_max"
     LSE = "lse", "return_lse"
     LSE_GRAD = "lse_grad", "a differentiable lse"
     DETERMINISTIC = "deterministic", "a bitwise repeatable backward"
@@ -119,6 +124,8 @@ _TABLE = (
     Option("cache_seqlens", Feature.KV_CACHE, "B"),
     Option("block_table", Feature.PAGED, "BP"),
     Option("forced", None),
+    Option("mods", None, reads_positions=True),
+    Option("return_max", Feature.ROW_MAX, check=scalars.check_flag),
 )
 
 OPTIONS = {option.name: option for option in _TABLE}
@@ -131,6 +138,9 @@ GRADIENT_FEATURES = {option.name: option.gradient for option in _TABLE if option
 IMPLIED_FEATURES: dict[Feature, frozenset[Feature]] = {
     **{x.gradient: frozenset({x.feature, Feature.BACKWARD}) for x in _TABLE if x.feature and x.gradient},
     Feature.LSE_GRAD: frozenset({Feature.LSE, Feature.BACKWARD}),
+    Feature.SCORE_MOD_GRAD: frozenset({Feature.SCORE_MOD, Feature.BACKWARD}),
+    Feature.BLOCK_MASK: frozenset({Feature.MASK_MOD}),
+    Feature.ROW_MAX: frozenset({Feature.LSE}),
     Feature.DETERMINISTIC: frozenset({Feature.BACKWARD}),
     Feature.DROPOUT_KEYS: frozenset({Feature.DROPOUT}),
     Feature.PAGED: frozenset({Feature.KV_CACHE}),

@@ -109,9 +109,10 @@ def needed_gradients(call: Call) -> frozenset[str]:
     if not torch.is_grad_enabled():
         return frozenset()
     fields: tuple[Any, ...] = call
-    return frozenset(
-        [name for name, i in _DIFFERENTIABLE_PLACES if (x := fields[i]) is not None and x.requires_grad]
-    )
+    names = [name for name, i in _DIFFERENTIABLE_PLACES if (x := fields[i]) is not None and x.requires_grad]
+    if call.mods is not None:
+        names += [name for name, x in call.captures.items() if x.requires_grad]
+    return frozenset(names)
 
 
 def describe(call: Call, device: Device, gradients: frozenset[str]) -> CallSpec:
@@ -153,7 +154,15 @@ def _term(tensor: Tensor) -> TermSpec:
 
 
 def _option_features(call: Call) -> set[Feature]:
-    return {option.feature for option in OPTIONS.values() if option.feature and call.uses(option.name)}
+    features = {option.feature for option in OPTIONS.values() if option.feature and call.uses(option.name)}
+    if (mods := call.mods) is not None:
+        has = {
+            Feature.SCORE_MOD: mods.has_score,
+            Feature.MASK_MOD: mods.has_mask,
+            Feature.BLOCK_MASK: mods.has_blocks,
+        }
+        features.update(feature for feature, is_present in has.items() if is_present)
+    return features
 
 
 def _shape_features(call: Call) -> set[Feature]:
@@ -186,7 +195,10 @@ def _alignment_features(call: Call) -> set[Feature]:
 def _backward_features(call: Call, gradients: frozenset[str]) -> set[Feature]:
     if not gradients:
         return set()
-    features = {Feature.BACKWARD, *(GRADIENT_FEATURES[name] for name in gradients)}
+    features = {
+        Feature.BACKWARD,
+        *(GRADIENT_FEATURES.get(name, Feature.SCORE_MOD_GRAD) for name in gradients),
+    }
     if call.return_lse:
         features.add(Feature.LSE_GRAD)
     if call.deterministic:

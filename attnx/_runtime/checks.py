@@ -49,7 +49,10 @@ def is_sharded(x: Any) -> bool:
 
 
 def check_unsharded(call: Call) -> None:
-    for name, x in zip(Call._fields, call, strict=True):
+    for name, x in (
+        *zip(Call._fields, call, strict=True),
+        *(("A captured tensor", x) for x in call.captures.values()),
+    ):
         if is_sharded(x):
             raise UnsupportedError(
                 f"{name} is a DTensor, which only scaled_dot_product_attention takes, and only with a "

@@ -22,7 +22,12 @@ _MATH = MathBackend()
 
 def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
     """Route the call and run it: the output and, if it asks for one, the lse. Indices may be int64."""
-    if is_tracing() or any(map(is_opaque, call)) or torch.jit.is_tracing() or checkpoint.is_selective():
+    if (
+        is_tracing()
+        or any(map(is_opaque, (*call, *call.captures.values())))
+        or torch.jit.is_tracing()
+        or checkpoint.is_selective()
+    ):
         return _record(call)
     call = with_checked_indices(Call._make(map(in_memory, call)))
     if has_nothing_to_compute(call):

@@ -48,6 +48,11 @@ def form_and_sizes(raw: Call, context: Hashable) -> tuple[Key, Key] | None:
     if pick is None:
         return None
     tensors = pick.tensors(raw)
+    if raw.mods is not None:
+        # No check and no route depends on what the functions read, unless it needs a gradient.
+        if not all(type(x) in (Tensor, torch.nn.Parameter) for x in raw.mods.tensors):
+            return None
+        context = context, raw.mods[1:4], tuple(map(_facts, raw.mods.tensors))
     # `pick` stands for the other types, without which True would equal 1.
     sides = tuple(map(type, window)) if type(window) is tuple else None
     try:
@@ -65,7 +70,7 @@ def _pickers_for(raw: Call) -> _Pickers | None:
 
     None if the call has a tensor subclass, or a tensor where a number belongs.
     """
-    structure = structure_of(raw)
+    structure = structure_of(raw._replace(mods=None))
     names = structure.tensor_names
     if not all(
         OPTIONS[name].axes and type(getattr(raw, name)) in (Tensor, torch.nn.Parameter) for name in names
@@ -75,7 +80,7 @@ def _pickers_for(raw: Call) -> _Pickers | None:
         return None
     if not type(raw.max_seqlen_q) is type(raw.max_seqlen_k) is int:
         return None
-    others = [name for name in Call._fields if name not in names]
+    others = [name for name in Call._fields if name not in (*names, "mods")]
     constants = picker([Call._fields.index(name) for name in others if name not in LENGTH_FIELDS])
     lengths = picker([Call._fields.index(name) for name in others if name in LENGTH_FIELDS])
     return _Pickers(structure.tensors, constants, lengths)
@@ -85,7 +90,7 @@ class KindFinder:
     """Finds the kinds of the calls of one form, which has been through the checks."""
 
     def __init__(self, example: Call) -> None:
-        structure = structure_of(example)
+        structure = structure_of(example._replace(mods=None))
         ranks = [x.dim() for x in structure.tensors(example)]
         is_ragged = example.cu_seqlens_q is not None or example.cache_seqlens is not None
         # Where each length stands among the sizes of all tensors in turn.

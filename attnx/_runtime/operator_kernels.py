@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnx._core.backend import Backend
 from attnx._core.call import (
-    DIFFERENTIABLE_FIELDS,
+    GRADIENT_NAMES,
     OPERAND_FIELDS,
     Call,
     accumulator_dtype,
@@ -23,7 +23,7 @@ from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.routes import find_route
 from attnx._torch import private
 from attnx.backends.derivatives import gradients_by_autograd
-from attnx.backends.kernel import Forward, KernelBackend
+from attnx.backends.kernel import Forward, KernelBackend, without_row_max
 from attnx.backends.math import MathBackend
 
 _MATH = MathBackend()
@@ -54,7 +54,7 @@ def _is_kept(promise: _Promise, x: Tensor) -> bool:
 
 
 def in_order(names: frozenset[str]) -> list[str]:
-    return [name for name in DIFFERENTIABLE_FIELDS if name in names]
+    return [name for name in GRADIENT_NAMES if name in names]
 
 
 def _output_promise(call: Call) -> _Promise:
@@ -72,14 +72,14 @@ def _forward_promises(call: Call, wanted: frozenset[str]) -> tuple[_Promise, ...
     rows, dtype = out[0][:3], accumulator_dtype(out[1])
     return (
         out,
-        (rows if wanted or call.return_lse else (0,), dtype, None),
+        ((*rows, 2) if call.return_max else rows if wanted or call.return_lse else (0,), dtype, None),
         ((2, *rows) if wanted else (0,), dtype, None),
     )
 
 
 def _gradient_promises(call: Call, wanted: frozenset[str]) -> Iterator[_Promise]:
     for name in in_order(wanted):
-        x = getattr(call, name)
+        x = call.named(name)
         yield x.shape, x.dtype, x if name in OPERAND_FIELDS else None
 
 
@@ -160,11 +160,11 @@ def run_backward(
     backend = _authors.get(saved[2].untyped_storage()) or (_MATH if route is None else route.backend)
     shared: tuple[object, ...] = ()
     if isinstance(backend, KernelBackend):
-        gradients = backend.backward(call, Forward(*saved[:3]), d_out, d_lse, wanted)  # type: ignore[arg-type]
+        gradients = backend.backward(*without_row_max(call, Forward(*saved[:3]), d_out, d_lse), wanted)  # type: ignore[arg-type]
     else:  # any other backend is run again under autograd
-        leaves = {name: getattr(call, name).detach().requires_grad_() for name in wanted}
+        leaves = {name: call.named(name).detach().requires_grad_() for name in wanted}
         with private.autograd_in_operator(), torch.no_grad():
-            gradients = gradients_by_autograd(backend, call._replace(**leaves), d_out, d_lse, wanted)
-        shared = (*raw, *saved, d_out, d_lse)
-    found = [getattr(gradients, name) for name in in_order(wanted)]
+            gradients = gradients_by_autograd(backend, call.with_named(leaves), d_out, d_lse, wanted)
+        shared = (*raw, *raw.captures.values(), *saved, d_out, d_lse)
+    found = [gradients.named(name) for name in in_order(wanted)]
     return _as_promised(found, _gradient_promises(call, wanted), call.query, shared)

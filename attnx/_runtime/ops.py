@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnx._core import flops
-from attnx._core.call import Call, Gradients
+from attnx._core.call import Call, gradients_from
 from attnx._core.dropout import draw_seeds
 from attnx._core.spec import needed_gradients
 from attnx._core.structure import structure_of
@@ -122,8 +122,8 @@ class _Tracked(torch.autograd.Function):
             gradients = rerouted_gradients(call, d_out, d_lse, wanted)
         else:
             found = pair.backward(d_out, d_lse, out, lse, stats, *pair.pack(call, gradient_bits(wanted)))
-            gradients = Gradients(**dict(zip(operator_kernels.in_order(wanted), found, strict=True)))
-        return None, *[getattr(gradients, name, None) for name in structure.tensor_names]
+            gradients = gradients_from(dict(zip(operator_kernels.in_order(wanted), found, strict=True)))
+        return None, *[gradients.named(name) for name in structure.tensor_names]
 
 
 _NAMED = _OperatorPair("attention", schemas.NAMED, schemas.pack_named, schemas.unpack_named)

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call
+from attnx._core.mods import Mods
 from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._core.spec import has_nothing_to_compute
 from attnx._core.structure import picker
@@ -36,7 +37,7 @@ class PreparedCall:
         self, raw: Call, checked: Call, shapes: Shapes | None, wanted: frozenset[str] | None
     ) -> None:
         self.shapes = shapes
-        varies = [isinstance(x, Tensor) or name in LENGTH_FIELDS for name, x in raw._asdict().items()]
+        varies = [isinstance(x, Tensor | Mods) or name in LENGTH_FIELDS for name, x in raw._asdict().items()]
         self._constants = tuple(None if is_own else x for is_own, x in zip(varies, checked, strict=True))
         self._merge = picker([place if is_own else len(raw) + place for place, is_own in enumerate(varies)])
         self._has_indices = raw.cu_seqlens_q is not None or raw.cache_seqlens is not None

@@ -41,6 +41,9 @@ def rearrange(call: Call, shapes: Shapes) -> Rearranged:
     """The same attention as a call that `needs_rearranging`, in a form that does not."""
     rank = len(shapes.batch)
     terms = {name: _with_rank(x, rank + 3) for name in TERMS if (x := getattr(call, name)) is not None}
+    if call.mods is not None:  # whose batch and head must keep their numbers
+        expanded: dict[str, Any] = {name: x.expand(*shapes.batch, -1, -1, -1) for name, x in terms.items()}
+        return Rearranged(call._replace(**expanded), shapes, shapes.leading, list(range(rank)))
     # Dropout's mask follows the new order, which must then depend on the shapes alone: a checkpoint's two
     # runs differ in what requires grad.
     if not (is_tracing() or is_under_transform(call) or call.dropout_p):

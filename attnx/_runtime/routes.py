@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call
+from attnx._core.call import OPERAND_FIELDS, Call, differentiable_tensors
 from attnx._core.device import Device, probe
 from attnx._core.spec import CallSpec, describe, needed_gradients
 from attnx._routing import registry, router
@@ -50,12 +50,12 @@ def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:
 
     A reentrant checkpoint runs a call without gradients, then with them. Both must take one route.
     """
-    given = {name: x for name in DIFFERENTIABLE_FIELDS if (x := getattr(call, name)) is not None}
+    given = differentiable_tensors(call)
     learned = frozenset(name for name, x in given.items() if x.requires_grad or name in OPERAND_FIELDS)
     if call.dropout_p:
         # The first run cannot see that a computed bias will need a gradient, and another library's dropout
         # mask in the second would be silently wrong. So neither run's route depends on what is needed.
-        yield frozenset(name for name, x in given.items() if x.is_floating_point())
+        yield frozenset(given) - (set() if call.mods is None or call.mods.has_score else call.captures.keys())
         yield learned
     elif call.cache_seqlens is None and not torch.is_grad_enabled() and checkpoint.is_first_of_two_runs():
         yield learned

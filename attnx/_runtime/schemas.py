@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
+from attnx._core.call import GRADIENT_NAMES, Call
 from attnx._core.errors import UnsupportedError
+from attnx._core.mods import Mods
 from attnx._core.structure import picker
 
 # In both forms the last argument has a bit for each gradient that the backward will be asked for.
@@ -41,12 +42,12 @@ _FIELDS_FROM_SOURCES = picker(
 
 
 def gradient_bits(names: frozenset[str]) -> int:
-    return sum(1 << DIFFERENTIABLE_FIELDS.index(name) for name in names)
+    return sum(1 << GRADIENT_NAMES.index(name) for name in names)
 
 
 @functools.cache
 def gradient_names(bits: int) -> frozenset[str]:
-    return frozenset(name for bit, name in enumerate(DIFFERENTIABLE_FIELDS) if bits >> bit & 1)
+    return frozenset(name for bit, name in enumerate(GRADIENT_NAMES) if bits >> bit & 1)
 
 
 def fits_named(call: Call) -> bool:
@@ -83,9 +84,10 @@ def pack_listed(call: Call, gradients: int) -> tuple[Any, ...]:
     """The call as the arguments of `attnx::listed_attention`.
 
     Its description is a version, then `name:kind` for each field that is not None, in the lists' order.
+    The functions are `mods:flags:graph`, and take all that is left of the lists.
     """
     fields = _spelled_out(call)
-    backend = fields.pop("backend")
+    backend, mods = fields.pop("backend"), fields.pop("mods")
     words, tensors, integers, floats = [DESCRIPTION_VERSION], [], [], []
     for name, x in fields.items():
         if isinstance(x, Tensor):
@@ -100,6 +102,13 @@ def pack_listed(call: Call, gradients: int) -> tuple[Any, ...]:
         elif x is not None:
             words.append(f"{name}:float")
             floats.append(x)
+    if mods is not None:
+        words.append(f"mods:{''.join([str(int(flag)) for flag in mods[1:4]])}:{mods.graph}")
+        tensors, integers, floats = (
+            [*tensors, *mods.tensors],
+            [*integers, *mods.integers],
+            [*floats, *mods.floats],
+        )
     return tensors, integers, floats, " ".join(words), backend, gradients
 
 
@@ -108,7 +117,14 @@ def unpack_listed(arguments: Sequence[Any]) -> Call:
     lists = {"tensor": tensors, "bool": integers, "int": integers, "float": floats}
     fields: dict[str, Any] = {"q_offset": None, "window_left": None, "window_right": None}
     for name, kind in _parse(arguments[3]):
-        fields[name] = next(lists[kind]) != 0 if kind == "bool" else next(lists[kind])
+        if name == "mods":
+            flags, _, graph = kind.partition(":")
+            has_score, has_mask, has_blocks = (flag == "1" for flag in flags)
+            fields[name] = Mods(
+                graph, has_score, has_mask, has_blocks, tuple(tensors), tuple(integers), tuple(floats)
+            )
+        else:
+            fields[name] = next(lists[kind]) != 0 if kind == "bool" else next(lists[kind])
     window = _window(fields.pop("window_left"), fields.pop("window_right"))
     return Call(**fields, window=window, forced=arguments[4])
 

@@ -254,3 +254,7 @@ torch_attention: Callable[..., Tensor] = _find(
 )
 # Takes torch_attention's arguments, and gives the number of the SDPBackend that it would use.
 torch_attention_choice: Callable[..., int] | None = _find("_fused_sdp_choice", None)
+
+
+# What torch.ops holds.
+OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))

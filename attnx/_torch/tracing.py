@@ -35,7 +35,13 @@ def has_tangent(arguments: Iterable[object]) -> bool:
         return False
     if is_dynamo_compiling():  # the tensors that it traces with have lost their tangents
         return True
-    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments)
+    return any(map(_is_or_holds_dual, arguments))
+
+
+def _is_or_holds_dual(x: object) -> bool:
+    if isinstance(x, tuple):
+        return any(map(_is_or_holds_dual, x))
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def is_under_transform(arguments: Iterable[object]) -> bool:

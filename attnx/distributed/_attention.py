@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from attnx._core.call import Call
-from attnx._core.errors import InvalidInputError
+from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import MAX_LENGTH, Window
 from attnx._core.spec import has_nothing_to_compute, needed_gradients
 from attnx._routing.forcing import BackendChoice, forced_by, forced_names
@@ -42,6 +42,9 @@ def context_parallel_attention(
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    score_mod: None = None,
+    mask_mod: None = None,
+    block_mask: None = None,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
 ) -> Tensor:
@@ -64,13 +67,19 @@ def context_parallel_attention(
 
     Raises:
         InvalidInputError: on every rank, if one rank's arguments are bad or the ranks' calls differ.
-        UnsupportedError: on every rank, if no forced backend can run one rank's work.
+        UnsupportedError: on every rank, if no forced backend can run one rank's work, or for a score
+            function, a mask function or a block mask.
     """
     group = group_of(mesh)
     slices, plan = Layout(layout, group.size()), None
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     with agreement(mesh) as facts:
+        if not (score_mod is None and mask_mod is None and block_mask is None):
+            raise UnsupportedError(
+                "Context parallelism takes no score_mod, mask_mod or block_mask. Use is_causal, window, "
+                "relative_bias and the other options, which count positions in the whole sequence."
+            )
         check_choice("strategy", strategy, Strategy)
         check_choice("layout", layout, LayoutName)
         query, key, value = cast_for_autocast(query, key, value)

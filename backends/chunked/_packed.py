@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._core.call import OPERAND_FIELDS, Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._core.call import OPERAND_FIELDS, Call, Gradients, empty_like_heads
 from attnx.backends import packing
 from attnx.backends.chunked import _fused, _passes, _sequences
 from attnx.backends.chunked._loads import zero_unless
@@ -68,7 +68,7 @@ def _slab(call: Call, sequence: int, row_bounds: list[int], key_bounds: list[int
     assert not isinstance(call.q_offset, Tensor)
     rows, keys = (slice(x[sequence], max(x[sequence : sequence + 2])) for x in (row_bounds, key_bounds))
     offset = keys.stop - rows.stop if call.q_offset is None else keys.start - rows.start + call.q_offset
-    return Slab(slice(0, 1), rows, keys, offset, slice(sequence, sequence + 1))
+    return Slab(slice(0, 1), rows, keys, offset, slice(sequence, sequence + 1), first_key=keys.start)
 
 
 def _batches(call: Call, plan: _Plan) -> Iterator[tuple[Tensor, packing.Unpacked]]:
@@ -101,7 +101,7 @@ def _is_spare(call: Call, plan: _Plan) -> Tensor:
 
 def forward(call: Call, needs_lse: bool) -> Forward:
     plan, out = _plan(call), empty_like_heads(call.query, call.value.shape[3]).zero_()
-    lse = out.new_zeros(out.shape[:3], dtype=accumulator_dtype(out.dtype)) if needs_lse else None
+    lse = _passes.empty_lse(call).zero_() if needs_lse else None
     _passes.write_results(call, plan.in_place, out, lse)
     for _, (dense, rows, _keys) in _batches(call, plan):
         own = _passes.forward(dense, needs_lse)
@@ -110,7 +110,11 @@ def forward(call: Call, needs_lse: bool) -> Forward:
             _store(lse, rows, own.lse)
     if lse is not None:
         spare_lse = -torch.inf if call.sinks is None else call.sinks[:, None].to(lse.dtype)
-        lse = torch.where(_is_spare(call, plan), spare_lse, lse)
+        is_spare = _is_spare(call, plan)
+        if call.return_max:
+            lse[..., 1].masked_fill_(is_spare, -torch.inf)
+        own_lse = lse[..., 0] if call.return_max else lse
+        own_lse.copy_(torch.where(is_spare, spare_lse, own_lse))
     return Forward(out, lse)
 
 
@@ -129,7 +133,7 @@ def backward(
             dense, _sequences.whole_slabs(dense), Forward(forward.out, None), own_d_out, own_d_lse, own
         )
         for name in wanted:
-            total, part = getattr(sums, name), getattr(own, name)
+            total, part = sums.named(name), own.named(name)
             if name in OPERAND_FIELDS:
                 _store(total, rows if name == "query" else keys, part)
             elif name == "alibi_slopes" and total.dim() == 2:

@@ -11,12 +11,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._core.call import OPERAND_FIELDS, Call, Gradients, accumulator_dtype, empty_like_heads
+from attnx._core.call import (
+    OPERAND_FIELDS,
+    Call,
+    Gradients,
+    accumulator_dtype,
+    differentiable_tensors,
+    empty_like_heads,
+    gradients_from,
+)
 from attnx._core.dropout import keep_scale, kept
+from attnx._mods import evaluation
 from attnx.backends.chunked import _fused, _positions, _slabs
 from attnx.backends.chunked._loads import load_keys, seen_keys
+from attnx.backends.chunked._score_gradients import pass_back
 from attnx.backends.chunked._sequences import whole_slabs
-from attnx.backends.chunked._slabs import Slab, SlabTile, add_to_term, length, slabs, term_part, tiles
+from attnx.backends.chunked._slabs import (
+    Slab,
+    SlabTile,
+    add_to_term,
+    length,
+    pairs_of,
+    slabs,
+    term_part,
+    tiles,
+)
 from attnx.backends.kernel import Forward
 
 _LOG2_E = math.log2(math.e)
@@ -34,6 +53,8 @@ class _Softmax(NamedTuple):
     total: Tensor  # at least 1
     sink_weight: Tensor | None
     tanh: Tensor | None  # of the softcap
+    unmodified: Tensor | None  # the scores that the score function was given
+    row_max: Tensor  # the peak without the sink
 
 
 def _by_head(tile: SlabTile, matrices: Tensor) -> Tensor:
@@ -57,23 +78,31 @@ def _add_terms(call: Call, tile: SlabTile, scores: Tensor) -> None:
         _positions.add_alibi(call, tile, scores, call.alibi_slopes)
     if call.attn_mask is not None and call.attn_mask.is_floating_point():
         scores.add_(term_part(call, call.attn_mask, tile).to(scores.dtype))
+
+
+def _hide(call: Call, tile: SlabTile, scores: Tensor) -> None:
     _positions.hide_out_of_reach(call, tile, scores)
     if tile.mask is not None:
         _positions.hide(scores, tile.mask)
 
 
-def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, keeps_tanh: bool = False) -> _Softmax:
+def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, for_backward: bool = False) -> _Softmax:
     matrices = torch.bmm(query, key.transpose(1, 2))
-    scores, tanh = _by_head(tile, matrices), None
+    scores, tanh, unmodified = _by_head(tile, matrices), None, None
     if call.softcap is not None:
         scores.div_(call.softcap).tanh_()
-        tanh = scores.clone() if keeps_tanh else None
+        tanh = scores.clone() if for_backward else None
         scores.mul_(call.softcap)
     if length(tile.keys):
         _add_terms(call, tile, scores)
+        if call.mods is not None and call.mods.has_score:
+            unmodified = scores.clone() if for_backward else None
+            scores.copy_(evaluation.modified_scores(call.mods, pairs_of(call, tile), scores))
+        _hide(call, tile, scores)
         peak = scores.amax(3, keepdim=True)
     else:
         peak = scores.new_full((*scores.shape[:3], 1), -torch.inf)
+    row_max = peak
     sinks = None if call.sinks is None else call.sinks[tile.slab.heads, None, None].to(scores.dtype)
     if sinks is not None:
         peak = torch.maximum(peak, sinks)
@@ -86,7 +115,7 @@ def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, keeps_tanh:
     sink_weight = None if sinks is None else (sinks - shift).exp_()
     if sink_weight is not None:
         total.add_(sink_weight)
-    return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh)
+    return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh, unmodified, row_max)
 
 
 def _kept(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
@@ -94,9 +123,14 @@ def _kept(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
     return kept(keys[tile.row_index], column_seeds[:, :, tile.keys], call.dropout_p)
 
 
+def empty_lse(call: Call) -> Tensor:
+    shape = (*call.query.shape[:3], 2) if call.return_max else call.query.shape[:3]
+    return call.query.new_empty(shape, dtype=accumulator_dtype(call.query.dtype))
+
+
 def forward(call: Call, needs_lse: bool) -> Forward:
     out = empty_like_heads(call.query, call.value.shape[3])
-    lse = out.new_empty(out.shape[:3], dtype=accumulator_dtype(out.dtype)) if needs_lse else None
+    lse = empty_lse(call) if needs_lse else None
     write_results(call, whole_slabs(call), out, lse)
     return Forward(out, lse)
 
@@ -128,13 +162,14 @@ def _write_rows(
     call: Call, tile: SlabTile, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
     keys = tile.keys_in_slab
-    weights, peak, total, *_ = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
+    weights, peak, total, *_, row_max = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
     if call.dropout_keys is not None:
         _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
     rows = _by_head(tile, _weighted_sum(weights, value[:, keys])).div_(total)
     out[tile.row_index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
     if lse is not None:
-        lse[tile.row_index] = total.log_().add_(peak).squeeze(3)
+        own = total.log_().add_(peak)
+        lse[tile.row_index] = torch.cat([own, row_max], dim=3) if call.return_max else own.squeeze(3)
 
 
 def _weighted_sum(weights: Tensor, value: Tensor) -> Tensor:
@@ -153,17 +188,20 @@ def backward(
 
 def zero_gradients(call: Call, wanted: frozenset[str]) -> Gradients:
     """Those of the terms are sums over many tiles, and so have the accumulator dtype until `rounded`."""
-    dtype, inputs = accumulator_dtype(call.query.dtype), call._asdict()
-    operands, terms = wanted.intersection(OPERAND_FIELDS), wanted.difference(OPERAND_FIELDS)
-    return Gradients(
-        **{name: empty_like_heads(inputs[name], inputs[name].shape[3]).zero_() for name in operands},
-        **{name: inputs[name].new_zeros(inputs[name].shape, dtype=dtype) for name in terms},
+    dtype, inputs = accumulator_dtype(call.query.dtype), {name: call.named(name) for name in wanted}
+    return gradients_from(
+        {
+            name: empty_like_heads(x, x.shape[3]).zero_()
+            if name in OPERAND_FIELDS
+            else x.new_zeros(x.shape, dtype=dtype)
+            for name, x in inputs.items()
+        }
     )
 
 
 def rounded(call: Call, gradients: Gradients) -> Gradients:
-    found = gradients._asdict().items()
-    return Gradients(**{name: x.to(getattr(call, name).dtype) for name, x in found if x is not None})
+    pairs = {name: (x, gradients.named(name)) for name, x in differentiable_tensors(call).items()}
+    return gradients_from({name: d_x.to(x.dtype) for name, (x, d_x) in pairs.items() if d_x is not None})
 
 
 def write_gradients(
@@ -210,7 +248,7 @@ def _add_gradients(
     """
     keys = tile.keys_in_slab
     query, key, value = _load_query(call, tile, key.dtype), key[:, keys], value[:, keys]
-    softmax = _softmax(call, tile, query, key, keeps_tanh=True)
+    softmax = _softmax(call, tile, query, key, for_backward=True)
     weights = _by_head(tile, softmax.weights)
     # The weights stay unnormalised: dividing the output's gradient instead saves a pass over them.
     d_rows = _as_matrices(tile, d_out[tile.row_index] * (keep_scale(call.dropout_p) / softmax.total))
@@ -230,6 +268,8 @@ def _add_gradients(
         sums.sinks[tile.slab.heads].sub_((softmax.sink_weight * delta).sum((0, 2, 3)))
     if length(tile.keys) == 0:
         return
+    if call.mods is not None and softmax.unmodified is not None:
+        pass_back(call.mods, pairs_of(call, tile), softmax.unmodified, d_scores, sums.captures or {})
     _add_term_gradients(call, tile, d_scores, sums)
     if softmax.tanh is not None:
         d_scores.addcmul_(d_scores, softmax.tanh.square_(), value=-1)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call
+from attnx._core.call import Call, accumulator_dtype
+from attnx._mods import evaluation
 from attnx.backends.operands import without_broadcast
 
 # Scores in a tile: what a core's cache holds, or enough to hide a GPU's launches.
@@ -38,6 +39,7 @@ class Slab(NamedTuple):
     heads: slice = slice(0, 0)
     kv_heads: slice = slice(0, 0)
     tile_rows: int = 0
+    first_key: int = 0  # of its sequences, from which a function's positions count
 
     @property
     def row_index(self) -> tuple[slice, slice, slice]:
@@ -142,10 +144,29 @@ def tiles(call: Call, slab: Slab) -> Iterator[SlabTile]:
     mask = without_broadcast(mask) if mask is not None and mask.dtype == torch.bool else None
     for rows in _pieces(slab.rows, slab.tile_rows):
         tile = SlabTile(slab, rows, _keys_in_reach(call, slab, rows))
+        shown = None if call.mods is None else evaluation.visibility(call.mods, pairs_of(call, tile))
         if mask is not None:
-            yield _masked(tile, term_part(call, mask, tile))
+            own: Tensor | None = term_part(call, mask, tile)
         else:  # causality hides a cache's unused rows by itself
-            yield tile if call.is_causal else tile._replace(mask=keys_in_use(call, tile))
+            own = None if call.is_causal else keys_in_use(call, tile)
+        if shown is not None:
+            yield _masked(tile, shown if own is None else shown & own)
+        else:
+            yield tile._replace(mask=own) if mask is None or own is None else _masked(tile, own)
+
+
+def pairs_of(call: Call, tile: SlabTile) -> evaluation.Pairs:
+    """What the call's functions are given for a tile."""
+    slab = tile.slab
+    spans = slab.sequences, slab.heads, tile.rows, shifted(tile.keys, -slab.first_key)
+    batch, head, row, key = (
+        evaluation.along(axis, span, call.query.device) for axis, span in enumerate(spans)
+    )
+    offset = slab.offset if isinstance(slab.offset, int) else term_part(call, slab.offset, tile)
+    query = (row + (offset - slab.first_key)).int()
+    return evaluation.Pairs(
+        batch, head, query, row, key, call.key.shape[2], accumulator_dtype(call.query.dtype)
+    )
 
 
 def keys_in_use(call: Call, tile: SlabTile) -> Tensor | None:

@@ -13,9 +13,9 @@ _FEWEST_PER_TILE_IF_COPIED = 64
 def with_aligned_windows(call: Call) -> Call:
     """The call without what lies behind each cached sequence's window, if that lets entries run together.
 
-    Only distances enter the scores, and they stay as they are.
+    Without a function only distances enter the scores, and they stay as they are.
     """
-    if call.cache_seqlens is None or (left := call.reach[0]) is None:
+    if call.cache_seqlens is None or call.mods is not None or (left := call.reach[0]) is None:
         return call
     (batch, _, rows, _), capacity = call.query.shape, call.key_capacity
     keys = left + rows

@@ -38,7 +38,8 @@ _SHARED_FEATURES = frozenset({
     Feature.GQA, Feature.VALUE_HEAD_SIZE, Feature.DROPOUT, Feature.DROPOUT_KEYS, Feature.SOFTCAP,
     Feature.ALIBI, Feature.ALIBI_GRAD, Feature.SINKS, Feature.SINKS_GRAD,
     Feature.RELATIVE_BIAS, Feature.RELATIVE_BIAS_GRAD, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS,
-    Feature.KEY_PADDING, Feature.PACKED, Feature.KV_CACHE,
+    Feature.KEY_PADDING, Feature.BOOL_MASK, Feature.PACKED, Feature.KV_CACHE,
+    Feature.SCORE_MOD, Feature.SCORE_MOD_GRAD, Feature.MASK_MOD, Feature.BLOCK_MASK, Feature.ROW_MAX,
 })
 # fmt: on
 
@@ -52,7 +53,7 @@ class PortableBackend(KernelBackend):
     capabilities = Capabilities(
         devices=("sm_75", "sm_8?", "sm_9?", "sm_1??", "CDNA[2-5]", "RDNA[34]*", "cpu"),
         dtypes=(torch.float16, torch.bfloat16, torch.float32),
-        features=_SHARED_FEATURES | {Feature.BOOL_MASK, Feature.PAGED},
+        features=_SHARED_FEATURES | {Feature.PAGED},
         max_head_size=256,
         limits=(
             Limit("needs Triton 3.6 or later", _UPGRADE, versions="<3.6"),

@@ -91,7 +91,8 @@ class Recording:
     def _note(self, routed: router.RoutedCall) -> None:
         _, spec, _, call, needed = routed
         # Only math runs a transform, and a capture allows no copy to the host.
-        if Feature.TRANSFORMS in spec.features:
+        # Two functions may differ in their best backend, and a kind of call does not tell them apart.
+        if Feature.TRANSFORMS in spec.features or call.mods is not None:
             return
         if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
             return

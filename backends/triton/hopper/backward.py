@@ -58,10 +58,12 @@ from attnx.backends.triton.kernels.geometry import (
     Sequence,
     find_sequence,
     is_edge,
+    tile_at,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
 from attnx.backends.triton.kernels.scores import (
     Tile,
+    before_score_mod,
     load_head,
     product_gradients,
     row_index,
@@ -215,18 +217,23 @@ def _find_factors(
     RELATIVE: gl.constexpr = targets.relative_sums is not None
     seq, slot, at_edge = own.seq, slot_of(buffers.query_ring, step), is_edge(P, own.job.tiles, place.tile)
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
-    tile = Tile(place.tile * QUERIES, indices(QUERIES, 1, SCORES), own.first, indices(GROUP_ROWS, 0, SCORES))
+    tile = Tile(
+        tile_at(P, place.tile) * QUERIES,
+        indices(QUERIES, 1, SCORES),
+        own.first,
+        indices(GROUP_ROWS, 0, SCORES),
+    )
     column_seeds = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
     term = (
         None if buffers.term is None else matrix(buffers.term, slot * 2 + GROUP).permute((1, 0)).load(SCORES)
     )
     product = warpgroup_mma_wait(1, deps=[products[0]])
-    scores, capped = scores_at(product, P, V, seq, head, tile, at_edge, term, TERM)
+    scores, trail = scores_at(product, P, V, seq, head, tile, at_edge, term, TERM)
     weights = probabilities(P, V, scores, read_stats(matrix(buffers.records, slot), True))
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
     stats = read_stats(matrix(buffers.records, slot), True)  # again, since holding them would spill
-    d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
-    d_products = product_gradients(P, d_scores, capped).to(buffers.query.dtype)
+    d_scores = before_score_mod(V, score_gradients(P, weights, d_dropped, stats, column_seeds), trail)
+    d_products = product_gradients(P, d_scores, trail).to(buffers.query.dtype)
     dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(buffers.query.dtype)
     if SLOPES or RELATIVE:
         if at_edge:

@@ -29,6 +29,7 @@ from attnx.backends.triton.kernels.geometry import (
     locate,
     query_range,
     term_entry,
+    tile_at,
     usable_span,
 )
 
@@ -67,7 +68,9 @@ def first_place(P: Problem, seq: Sequence, tiles: Range) -> Place:
     """
     last = tiles.end - 1
     in_step = last - tiles.end % gl.maximum(tiles.end - tiles.first, 1)
-    return Place(gl.where(tiles.end * QUERIES < seq.q_len, in_step, last), last * 0)
+    return Place(
+        gl.where(tiles.end * QUERIES < seq.q_len, in_step, last) if P.lists is None else last, last * 0
+    )
 
 
 @gluon.jit
@@ -79,7 +82,8 @@ def next_place(P: Problem, tiles: Range, place: Place) -> Place:
 
 @gluon.jit
 def tile_position(P: Problem, seq: Sequence, kv_head: gl.tensor, place: Place) -> gl.tuple:
-    return seq.entry.to(gl.int32), kv_head * P.group + place.member, seq.q_start + place.tile * QUERIES, 0
+    row = seq.q_start + tile_at(P, place.tile) * QUERIES
+    return seq.entry.to(gl.int32), kv_head * P.group + place.member, row, 0
 
 
 @gluon.jit

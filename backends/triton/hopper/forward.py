@@ -48,6 +48,7 @@ from attnx.backends.triton.kernels.geometry import (
     is_edge,
     key_range,
     locate,
+    tile_at,
     usable_span,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
@@ -103,7 +104,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: 
         tiles = key_range(P, queue.spans, seq, head, own_tile, (first, first + QUERIES), KEYS)
         post_job(buffers.mailbox, done, Job(number, head, first, *usable_span(P, V, queue.spans, seq), tiles))
         for tile in range(tiles.first, tiles.end):
-            row, slot = seq.k_start + tile * KEYS, slot_of(buffers.key_ring, step)
+            row, slot = seq.k_start + tile_at(P, tile) * KEYS, slot_of(buffers.key_ring, step)
             keys_ready = acquire(buffers.key_ring, step, PANELS * keys.block_type.nbytes)
             for i in gl.static_range(PANELS):
                 load_async(
@@ -150,7 +151,9 @@ def _find_exponents(
     """The first half of a tile's softmax: its exponents, its frame, and what the earlier sums decay by."""
     KEYS: gl.constexpr = product.shape[1]
     SCORES: gl.constexpr = product.type.layout
-    tile = Tile(rows.first, indices(GROUP_ROWS, 0, SCORES), number * KEYS, indices(KEYS, 1, SCORES))
+    tile = Tile(
+        rows.first, indices(GROUP_ROWS, 0, SCORES), tile_at(P, number) * KEYS, indices(KEYS, 1, SCORES)
+    )
     scores = scores_at(product, P, V, rows.seq, rows.head, tile, is_edge(P, rows.job.tiles, number))[0]
     peak = gl.convert_layout(gl.max(gl.max(gl.max(by_lane(scores), 1), 2), 1), gl.SliceLayout(1, SCORES))
     new_frame = frame_at(P, V, gl.maximum(frame.peak, peak))
@@ -170,7 +173,7 @@ def _weigh(
     """The second half of a tile's softmax: the weights after dropout, and the new totals."""
     KEYS: gl.constexpr = powers.shape[1]
     columns = indices(KEYS, 1, product_layout(KEYS))
-    column_seeds = dropout_keys(P, rows.seq, rows.head.number, number * KEYS, columns, True, True)
+    column_seeds = dropout_keys(P, rows.seq, rows.head.number, tile_at(P, number) * KEYS, columns, True, True)
     weights = gl.exp2(powers)
     totals *= gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))[:, None]
     totals += gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), totals.type.layout)
@@ -189,7 +192,7 @@ def _sum_operands(
     number: gl.tensor,
     step: gl.tensor,
 ) -> gl.tuple:
-    first = number * weights.shape[1]
+    first = tile_at(P, number) * weights.shape[1]
     sums *= gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None]
     weights = gl.convert_layout(weights.to(buffers.value.dtype), operand_layout(sums.shape[1]))
     values = matrix(buffers.value, await_slot(buffers.value_ring, step))

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnx._core.mods import CAPTURE_NAMES
 from attnx._core.options import TERMS
+from attnx.backends.triton.host.capture_gradients import plan_capture_gradients
 from attnx.backends.triton.host.forward import Outputs, as_results
 from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.host.walks import walk
 from attnx.backends.triton.kernels import backward as kernels
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.kernels.bias_gradients import (
@@ -72,6 +75,8 @@ class Backward:
             if name in wanted and name not in found:
                 work = self.sum_term(saved, name)
                 found[name] = self.finish_term(name, work.parts, work.division.parts)
+        if captures := sorted(wanted.intersection(CAPTURE_NAMES)):
+            found |= plan_capture_gradients(planner, saved, captures)
         if sums is not None:
             if "sinks" in wanted:
                 found["sinks"] = self._sum("sinks", _sum_plane, sums, kernels.SINK.value, (0, 2))
@@ -103,7 +108,7 @@ class Backward:
         planner, problem, tiles = self.planner, self.planner.problem, self.planner.tiles.query_gradients
         order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
         d_query = None if gradient is None else planner.operand(gradient)
-        spans = None if d_query is None else planner.spans(tiles.queries)
+        problem, spans = (problem, None) if d_query is None else walk(planner, tiles.queries, tiles.keys)
         results = (as_results(planner, work.forward), work.d_lse, d_query, work.row_sums)
         constants = (tiles.queries, tiles.keys, work.slopes, work.relative)
         planner.launch(
@@ -121,10 +126,11 @@ class Backward:
         sums = results if parts is None else [self.allocate_parts(x, parts) for x in results]
         if parts is not None:
             programs = planner.product("part_programs", programs, parts)
+        problem, spans = walk(planner, tiles.keys, tiles.queries, by_keys=True)
         arguments = (
             problem,
             order,
-            planner.spans(tiles.keys, by_keys=True),
+            spans,
             saved,
             *map(planner.operand, sums),
             parts,

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._core.call import Call, Gradients
+from attnx._core.call import DIFFERENTIABLE_FIELDS, Call, Gradients
 from attnx._core.structure import picker, structure_of
 from attnx._torch import private
 from attnx._torch.tensors import layout_test
-from attnx.backends.kernel import Forward, KernelBackend, find_gradients, wanted_places
+from attnx.backends.kernel import Forward, KernelBackend, find_gradients
 from attnx.backends.triton.host.passes import Passes, needs_widening
 from attnx.backends.triton.runtime.launch import launcher_for
 from attnx.backends.triton.runtime.runner import Run
@@ -54,10 +54,15 @@ class _Step:
         self._backend, self._passes, self.forward = backend, passes, forward
         self._structure, self._has_same_precision = structure_of(call), _precision_test(call)
         self._others = self._structure.others(call)
-        needs = tuple(x.requires_grad for x in self._structure.tensors(call))
-        self._wanted, places = wanted_places(self._structure.tensor_names, needs)
+        tensors = zip(self._structure.tensor_names, self._structure.tensors(call), strict=True)
+        self._wanted = frozenset(name for name, x in tensors if x.requires_grad)
         # Autograd wants a gradient for each input, the step included. The last item on offer is None.
-        self._in_order = picker([-1 if place is None else place for place in (None, *places)])
+        self._in_order = picker(
+            [
+                DIFFERENTIABLE_FIELDS.index(name) if name in self._wanted else -1
+                for name in ("", *self._structure.tensor_names)
+            ]
+        )
         reads, has_sinks = backend.reads_results, call.sinks is not None
         is_read = {"seeds": call.dropout_p > 0, "out": reads, "lse": reads and has_sinks, "stats": reads}
         self._saved_names = [name for name in is_read if is_read[name]]

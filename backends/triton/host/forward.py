@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from attnx._core.spec import MOST_DECODE_QUERIES
-from attnx.backends.triton.host.planner import MOST_KEYS_ALONE, UNSCANNED, Planner, ceil_div
+from attnx.backends.triton.host.planner import MOST_KEYS_ALONE, Planner, ceil_div
 from attnx.backends.triton.host.problem import has_ragged_keys
 from attnx.backends.triton.host.tiles import choose_tiles
+from attnx.backends.triton.host.walks import decoding_walk, walk
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
@@ -35,7 +36,8 @@ def allocate_outputs(planner: Planner, needs_stats: bool) -> Outputs:
     returns_lse = planner.plan.decide(operator.truth, planner.call.return_lse)
     if not (needs_stats or returns_lse):
         return Outputs(out, None, None)
-    lse = planner.floats("lse", *query.shape[:3]) if returns_lse or planner.needs_lse else None
+    shape = (*query.shape[:3], 2) if planner.variant.returns_max else query.shape[:3]
+    lse = planner.floats("lse", *shape) if returns_lse or planner.needs_lse else None
     return Outputs(out, lse, planner.floats("stats", 2, *query.shape[:3]))
 
 
@@ -76,7 +78,8 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
     # Every program draws the seeds of all keys, which only a short call can afford.
     draw = planner.draw_seeds(problem.cu_seqlens_q is None and not planner.is_long())
     order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
-    arguments = (problem, order, planner.spans(tiles.queries), results, None, draw)
+    problem, spans = walk(planner, tiles.queries, tiles.keys)
+    arguments = (problem, order, spans, results, None, draw)
     planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, False)
     return outputs
 
@@ -108,13 +111,8 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     is_split = plan.decide(operator.gt, parts, 1)
     sums = planner.floats("sums", count, parts, width) if is_split else absent(torch.float32)
     partials = Partials(Operand(sums, 0, sums_stride, width), parts)
-    # A tile mixes heads and tokens, so it can use only the spans that all of them share.
-    mask = problem.mask
-    is_shared = mask is None or (
-        mask.row_stride is None and not plan.decide(operator.truth, mask.head_stride)
-    )
-    spans = planner.spans(tiles.queries, decodes=True) if is_shared else UNSCANNED
-    arguments = (problem, order, spans, results, partials, None)
+    walking, spans = decoding_walk(planner, tiles)
+    arguments = (walking, order, spans, results, partials, None)
     planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, True)
     if is_split:
         plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))

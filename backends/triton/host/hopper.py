@@ -13,11 +13,12 @@ from attnx.backends.triton.hopper.forward import GROUPS, PANEL, hopper_attend
 from attnx.backends.triton.hopper.jobs import Queue
 from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.host import forward as portable
+from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results, is_decoding
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
-from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Variant
+from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Problem, Variant
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Number, Tiles
 
@@ -61,9 +62,12 @@ def _aligned_term(planner: Planner) -> Buffer | None:
 
 
 def _has_simple_terms(planner: Planner) -> bool:
-    """Whether at most one term varies by query, and that one is aligned and within float32."""
+    """Whether at most one float term varies by query, and that one is aligned and within float32."""
     terms = (planner.problem.mask, planner.problem.bias)
-    varying, term = [x for x in terms if x is not None and x.row_stride is not None], _aligned_term(planner)
+    varying = [
+        x for x in terms if x is not None and x.row_stride is not None and x.pointer.dtype.is_floating_point
+    ]
+    term = _aligned_term(planner)
     return not varying or (len(varying) == 1 and term is not None and term.dtype.itemsize <= 4)
 
 
@@ -96,6 +100,8 @@ def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
     if planner.is_long() and planner.plan.decide(_has_few_jobs, *jobs):
         return False
     head_stride = None if mask is None else mask.head_stride
+    if walks.has_blocks(planner):
+        head_stride = planner.plan.decide(operator.gt, walks.sharing(planner)[1], 1)
     return planner.plan.decide(
         _may_share_keys, planner.call.deterministic, head_stride, planner.problem.group
     )
@@ -113,7 +119,8 @@ def _may_share_keys(deterministic: bool, mask_head_stride: int | None, group: in
 
 def _takes_term_gradient(planner: Planner, name: str) -> bool:
     problem = planner.problem
-    is_simple = name == planner.variant.aligned_term and problem.q_offsets is None
+    is_simple = name == planner.variant.aligned_term and problem.q_offsets is None and problem.mods is None
+    is_simple &= not planner.variant.has_bool_mask or problem.mask.row_stride is None
     return is_simple and planner.plan.decide(operator.le, problem.k_rows, MAX_ROW_STRIDE)
 
 
@@ -152,10 +159,11 @@ def _queue(planner: Planner, order: object, spans: object, size: Number) -> tupl
     return Queue(order, spans, counter, size), planner.plan.compute("resident", min, size, planner.processors)
 
 
-def _tile_queue(planner: Planner, tile: int, by_keys: bool) -> tuple[Queue, Number]:
+def _tile_queue(planner: Planner, own: int, other: int, by_keys: bool) -> tuple[Problem, Queue, Number]:
     _, heads, rows, _ = (planner.call.key if by_keys else planner.call.query).shape
-    order, size = planner.schedule(rows, tile, heads)
-    return _queue(planner, order, planner.spans(tile, by_keys), size)
+    order, size = planner.schedule(rows, own, heads)
+    problem, spans = walks.walk(planner, own, other, by_keys)
+    return problem, *_queue(planner, order, spans, size)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
@@ -171,13 +179,13 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
     shape = shape or forward_shape(variant)
     planner.draw_seeds()
     tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
-    queue, programs = _tile_queue(planner, tiles.queries, False)
+    problem, queue, programs = _tile_queue(planner, tiles.queries, tiles.keys, False)
     descriptors = (
         _descriptor(planner, call.query, _ROWS, PANEL.value),
         _descriptor(planner, call.key, shape.keys, PANEL.value),
         _descriptor(planner, call.value, shape.keys, _width(variant.value_size)),
     )
-    arguments = (planner.problem, queue, as_results(planner, outputs), *descriptors)
+    arguments = (problem, queue, as_results(planner, outputs), *descriptors)
     planner.plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.stages, shape.query_slots))
     return outputs
 
@@ -211,10 +219,10 @@ class HopperBackward(Backward):
             _term_descriptor(planner),
             *(_descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
         )
-        queue, programs = _tile_queue(planner, KEYS.value, True)
+        problem, queue, programs = _tile_queue(planner, KEYS.value, QUERIES.value, True)
         tiles, arguments = (
             Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS),
-            (planner.problem, queue, targets),
+            (problem, queue, targets),
         )
         self.plan.launch(
             hopper_gradients, programs, tiles, (*arguments, *descriptors), (variant, self.stages)

@@ -7,7 +7,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, OPERAND_FIELDS, Call, Gradients
+from attnx._core.call import (
+    DIFFERENTIABLE_FIELDS,
+    OPERAND_FIELDS,
+    Call,
+    Gradients,
+    differentiable_tensors,
+    gradients_from,
+)
 from attnx._core.device import Device
 from attnx._core.dropout import with_seeds
 from attnx._core.structure import Structure, structure_of
@@ -67,10 +74,9 @@ class Passes:
             if not trains:
                 return []
             # In a compiled graph no tensor shows that it needs a gradient.
-            learned = [
-                name for name in DIFFERENTIABLE_FIELDS if getattr(getattr(call, name), "requires_grad", 0)
-            ]
-            return self.backward_plan(call, frozenset(learned or OPERAND_FIELDS), launcher.device).launches
+            learned = frozenset(name for name, x in differentiable_tensors(call).items() if x.requires_grad)
+            later = call._replace(return_max=False)
+            return self.backward_plan(later, learned or frozenset(OPERAND_FIELDS), launcher.device).launches
 
         return self.forward_plans.bind(launcher, *inputs, later_launches=backward_launches)
 
@@ -90,9 +96,11 @@ class Passes:
                 _widened(d_out),
             )
             found = self.backward(*wide, d_lse, wanted, launcher)
-            return Gradients(**{name: getattr(found, name).to(getattr(call, name).dtype) for name in wanted})
+            return gradients_from({name: found.named(name).to(call.named(name).dtype) for name in wanted})
         run, tensors = self.bind_backward(call, forward, d_out, d_lse, wanted, launcher)
-        return Gradients(*run(*tensors))
+        results, fields = run(*tensors), len(DIFFERENTIABLE_FIELDS)
+        captures = None if call.mods is None else dict(zip(call.captures, results[fields:], strict=True))
+        return Gradients._make((*results[:fields], captures))
 
     def bind_backward(
         self,
@@ -103,7 +111,7 @@ class Passes:
         wanted: frozenset[str],
         launcher: Launcher | None = None,
     ) -> tuple[Run, tuple[Tensor, ...]]:
-        """The function that gives the fields of Gradients, and the tensors that it takes."""
+        """The function that gives the fields' gradients and then the captured tensors', and the tensors that it takes."""
         inputs = self._backward_inputs(call, forward, d_out, d_lse, wanted)
         run = self.backward_plans.bind_remembering(launcher or launcher_for(call.query.device), *inputs)
         return run, inputs[2]
@@ -148,7 +156,13 @@ class Passes:
         planner, _ = self._begin(plan, device, structure, precision)
         planner.needs_lse = needs_lse
         out, lse, stats = self._plan_forward(planner, trains)
-        plan.results = (_unpadded(plan, out, planner.value_size), lse, stats, planner.drawn_seeds)
+        is_padded = planner.variant.value_size != planner.value_size
+        plan.results = (
+            _unpadded(plan, out, planner.value_size) if is_padded else out,
+            lse,
+            stats,
+            planner.drawn_seeds,
+        )
 
     def _write_backward(
         self,
@@ -170,7 +184,7 @@ class Passes:
             zip(OPERAND_FIELDS, (planner.head_size, planner.head_size, planner.value_size), strict=True)
         )
         for name in sorted(wanted):
-            given, read = getattr(planner.given, name), getattr(planner.call, name)
+            given, read = planner.given.named(name), planner.call.named(name)
             if name in sizes:
                 found[name] = _unpadded(plan, found[name], sizes[name])
             elif read is not given:  # a term's rows were filled up to whole vectors
@@ -178,7 +192,8 @@ class Passes:
                 found[name] = plan.apply(f"d_{name}", Tensor.narrow, *narrowing, dtype=given.dtype)
             elif found[name].dtype != given.dtype:
                 found[name] = plan.apply(f"d_{name}", Tensor.to, found[name], given.dtype, dtype=given.dtype)
-        plan.results = tuple(found[name] if name in wanted else None for name in DIFFERENTIABLE_FIELDS)
+        every_name = *DIFFERENTIABLE_FIELDS, *planner.call.captures
+        plan.results = tuple(found[name] if name in wanted else None for name in every_name)
 
     def _begin(
         self, plan: LaunchPlan, device: Device, structure: Structure, precision: str
@@ -201,7 +216,7 @@ def _inputs(
 
 @functools.cache
 def _names(structure: Structure, saved: tuple[str, ...]) -> tuple[str, ...]:
-    return *structure.tensor_names, *saved, *structure.others(Call._fields)
+    return *structure.tensor_names, *saved, *structure.other_names
 
 
 def _unpadded(plan: LaunchPlan, x: Buffer, size: int) -> Buffer:

@@ -11,6 +11,7 @@ from attnx._core.call import heads_strides
 from attnx._core.device import Device
 from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host.alignment import with_aligned_rows
+from attnx.backends.triton.host.mods import with_mods
 from attnx.backends.triton.host.problem import (
     PlannedCall,
     as_operand,
@@ -19,7 +20,7 @@ from attnx.backends.triton.host.problem import (
     state_problem,
 )
 from attnx.backends.triton.host.tiles import choose_tiles, for_few_queries
-from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.kernels.arguments import Blocks, Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
 from attnx.backends.triton.kernels.seeds import Draw, draw_all_seeds
 from attnx.backends.triton.kernels.spans import find_spans
@@ -68,11 +69,14 @@ class Planner:
             dropout_keys=given.dropout_keys or self.drawn_seeds,
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
+        if given.mods is not None:
+            self.problem, self.variant = with_mods(plan, given.mods, self.problem, self.variant)
         self.tiles = choose_tiles(device, self.variant)
         if self._has_long_loops(self.problem.k_rows):  # only then are other kernels worth compiling
             self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
+        self.blocks: Blocks | None = None  # once walks.blocks_of has found them
 
     def draw_seeds(self, leaves_to_kernel: bool = False) -> Draw | None:
         """Fill in dropout's seeds, if the call came without them. Returns what is left to the kernel."""
@@ -160,7 +164,7 @@ class Planner:
         problem = self.problem
         if problem.mask is None:
             return None
-        if not self._scans_mask(decodes):
+        if not self.scans_mask(decodes):
             return UNSCANNED
         if problem.mask.row_stride is None:
             if self._key_spans is None:
@@ -169,7 +173,9 @@ class Planner:
         step = _SCANNED_AT_ONCE // tile if self.variant.mask_vector > 1 else 64
         return self._find_spans(problem.k_rows if by_keys else problem.q_rows, tile, step, by_keys)
 
-    def _scans_mask(self, decodes: bool) -> bool:
+    def scans_mask(self, decodes: bool) -> bool:
+        if self.variant.has_float_mask and self.variant.score_mod is not None:
+            return False  # the function may turn -inf into anything
         fewest_keys = _FEWEST_SKIPPABLE_TILES * self.tiles.forward.keys
         if self.plan.decide(operator.le, self.problem.k_rows, fewest_keys):
             return False

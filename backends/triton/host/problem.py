@@ -250,10 +250,11 @@ def _variant(
         mask_layout=mask_layout,
         mask_vector=TERM_VECTOR if mask_layout == "aligned" else 1,
         bias_vector=TERM_VECTOR if bias_layout == "aligned" else 1,
-        aligned_term={mask_layout: "attn_mask", bias_layout: "bias"}.get("aligned"),
+        aligned_term={mask_layout if has_float_mask else "": "attn_mask", bias_layout: "bias"}.get("aligned"),
         page_size=0 if call.block_table is None else plan.fix(call.key.shape[2])[0],
         has_unseen_keys=has_unseen_keys,
         may_hold_garbage=has_unseen_keys or has_ragged_keys(problem),
+        returns_max=plan.decide(operator.truth, call.return_max),
     )
 
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from attnx._core.mods import CAPTURE_NAMES
 from attnx._core.options import TERMS
 from attnx.backends.triton.host import short_tiles
 from attnx.backends.triton.host.backward import Backward, RowPass, count_parts
@@ -62,7 +63,7 @@ class ShortBackward(Backward):
             self._whole = _choose(planner, short_tiles.whole_tiles, problem.q_rows, problem.k_rows)
 
     def needs_records(self, wanted: frozenset[str]) -> bool:
-        return bool((wanted & {*TERMS, "relative_bias"}) - {self._own_term(wanted)})
+        return bool((wanted & {*TERMS, "relative_bias", *CAPTURE_NAMES}) - {self._own_term(wanted)})
 
     def _own_term(self, wanted: frozenset[str]) -> str | None:
         """A learned term that only batch entries share, so that a loop over those sums its gradient."""

@@ -128,7 +128,7 @@ def choose_tiles(device: Device, variant: Variant) -> TileSet:
     size = max(variant.head_size, variant.value_size)
     if variant.is_half and size > 128:  # there the registers go to the sums of both gradients
         size = max((variant.head_size + variant.value_size) // 2, 129)
-    is_plain = not (variant.natural_units or variant.mask_layout)
+    is_plain = not (variant.natural_units or variant.mask_layout or variant.mask_mod)
     is_ragged = variant.mask_layout == "rows" or (variant.has_bias and variant.bias_vector == 1)
     for kind in _KINDS[0 if is_plain else 1 :] if variant.is_half else _KINDS[2:]:
         for (row_kind, largest), tiles in table.items():

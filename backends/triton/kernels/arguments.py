@@ -39,6 +39,29 @@ class AlignedTerm(Term):
     """A Term whose rows start on 16 bytes and hold whole vectors."""
 
 
+class Blocks(NamedTuple):
+    """A byte for each block of the scores, which says whether it is HIDDEN, PARTIAL or FULL."""
+
+    pointer: Pointer
+    batch_stride: Scalar
+    head_stride: Scalar
+    row_stride: Scalar
+    height: Scalar
+    width: Scalar
+
+
+class TileLists(NamedTuple):
+    """For each tile of one axis, the tiles of the other that show anything, as int32s.
+
+    A list holds the number of its edge tiles, the number of all, then the edge tiles and the interior ones.
+    """
+
+    pointer: Pointer
+    batch_step: Scalar
+    head_step: Scalar
+    tile_step: Scalar
+
+
 class Problem(NamedTuple):
     query: Operand
     key: Operand
@@ -69,6 +92,11 @@ class Problem(NamedTuple):
     cache_seqlens: Pointer
     block_table: Pointer
     pages: Scalar
+    mods: Any = None  # a record of the tensors and numbers that the score and mask functions read
+    blocks: Any = None  # the Blocks of a block mask
+    # These two belong to one launch.
+    lists: Any = None  # TileLists. The numbers in a Range are then places in those.
+    only_edges: Scalar = None  # set where a mask function has no lists, so that it tests every tile
 
 
 @dataclass(frozen=True)
@@ -99,5 +127,10 @@ class Variant:
     page_size: int
     has_unseen_keys: bool  # causality or the window may hide a key from every query of its sequence
     may_hold_garbage: bool  # in rows of keys and values that are hidden from every query, in any way
+    returns_max: bool = False
+    score_mod: Any = None  # these two are Generated functions
+    mask_mod: Any = None
+    only_adds: bool = True  # the score function's derivative by the score is 1
+    blocks_hold_tiles: bool = False  # no tile lies across two blocks of the block mask
     chunk: int = 0  # these two come from the Tiles
     strips: int = 1

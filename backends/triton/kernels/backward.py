@@ -35,11 +35,12 @@ from attnx.backends.triton.kernels.panels import (
     tile_program,
     zero_rows,
 )
+from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
     INFINITY,
-    LOG2_E,
     Head,
     Tile,
+    before_score_mod,
     distances,
     load_head,
     product_gradients,
@@ -214,12 +215,13 @@ def _visit_keys(
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
-        scores, capped = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)
+        scores, trail = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)
         column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         weights = probabilities(P, V, scores, stats)
         d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
+        d_scores = before_score_mod(V, d_scores, trail)
         sums = add_row_sums(sums, d_scores, P, seq, tile, EDGE, SLOPES, RELATIVE)
-        d_queries = accumulate(d_queries, product_gradients(P, d_scores, capped), keys, V, False)
+        d_queries = accumulate(d_queries, product_gradients(P, d_scores, trail), keys, V, False)
     return d_queries, sums
 
 
@@ -312,13 +314,13 @@ def _visit_queries(
         tile = Tile(first, rows, first_column, columns)
         stats = load_stats(V, saved, seq, head.number, tile, EDGE)
         product = row_products(queries, keys, V) if QUERY_MAJOR else row_products(keys, queries, V)
-        scores, capped = scores_of(product, P, V, seq, head, tile, EDGE)
+        scores, trail = scores_of(product, P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
         dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(DTYPE)
         d_values = accumulate(d_values, tl.trans(dropped) if QUERY_MAJOR else dropped, d_out, V, True)
         d_dropped = row_products(d_out, values, V) if QUERY_MAJOR else row_products(values, d_out, V)
-        d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
-        d_products = product_gradients(P, d_scores, capped).to(DTYPE)
+        d_scores = before_score_mod(V, score_gradients(P, weights, d_dropped, stats, column_seeds), trail)
+        d_products = product_gradients(P, d_scores, trail).to(DTYPE)
         d_keys = accumulate(d_keys, tl.trans(d_products) if QUERY_MAJOR else d_products, queries, V, False)
     return d_keys, d_values
 

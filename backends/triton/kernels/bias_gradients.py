@@ -18,6 +18,7 @@ from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
     Head,
     Tile,
+    before_score_mod,
     hide_masked,
     load_head,
     load_term,
@@ -135,11 +136,11 @@ def _tile_gradient(
     valid = rows < seq.k_len - tile.first_column
     keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
     stats = load_stats(V, saved, seq, head.number, tile, True)
-    scores = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, held, HELD)[0]
+    scores, trail = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, held, HELD)
     column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
     d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
-    return hide_masked(d_scores, 0.0, P, V, seq, head, tile)
+    return hide_masked(before_score_mod(V, d_scores, trail), 0.0, P, V, seq, head, tile)
 
 
 @triton.jit

@@ -30,9 +30,9 @@ from attnx.backends.triton.kernels.panels import (
     tile_program,
     zero_rows,
 )
+from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
     INFINITY,
-    LOG2_E,
     Head,
     Tile,
     load_head,
@@ -79,7 +79,11 @@ def store_softmax(
     """Store the rows' lse and statistics, and return the factor that normalises their output."""
     factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
     index, valid = row_index(P, seq, head, rows), (rows < seq.q_len) & (results.stats_stride != 0)
-    tl.store(results.lse + index, lse, mask=valid & (results.has_lse != 0))
+    if V.returns_max:
+        tl.store(results.lse + 2 * index, lse, mask=valid)
+        tl.store(results.lse + 2 * index + 1, softmax[0] * score_unit(P, V), mask=valid)
+    else:
+        tl.store(results.lse + index, lse, mask=valid & (results.has_lse != 0))
     tl.store(results.stats + index, peak, mask=valid)
     tl.store(results.stats + results.stats_stride + index, log_total, mask=valid)
     return factor

@@ -48,7 +48,7 @@ class Range(NamedTuple):
     """The tiles to visit, from `first` to `end`, as six rising tile numbers.
 
     Those from `full_first` to `full_end`, less the band, are interior: wholly visible, with one relative
-    bias throughout. The others are edge tiles.
+    bias throughout. The others are edge tiles. With TileLists, `tile_at` turns these numbers into the tiles'.
     """
 
     first: Any
@@ -170,22 +170,22 @@ def _tile_range(
     reach: tl.tuple,
     span: tl.tuple,
     length: tl.tensor,
-    BLOCK: tl.constexpr,
+    size: tl.tensor,
 ) -> Range:
     """The tiles of the other axis for a tile whose diagonal runs from `low` to `high` on that axis."""
     before, after = reach
     any_start = clamp(tl.maximum(low - before, span[0]), 0, length)
     any_end = clamp(tl.minimum(high + after + 1, span[1]), 0, length)
     all_start = clamp(tl.maximum(high - before, span[2]), 0, length)
-    all_end = clamp(tl.minimum(low + after + 1, span[3]), 0, length)
-    first = any_start // BLOCK
-    end = tl.where(any_start < any_end, ceil_div(any_end, BLOCK), first)
-    full_first = clamp(ceil_div(all_start, BLOCK), first, end)
-    full_end = clamp(all_end // BLOCK, full_first, end)
+    all_end = clamp(tl.minimum(low + after + 1, span[3]), 0, length if P.only_edges is None else 0)
+    first = any_start // size
+    end = tl.where(any_start < any_end, ceil_div(any_end, size), first)
+    full_first = clamp(ceil_div(all_start, size), first, end)
+    full_end = clamp(all_end // size, full_first, end)
     band_first, band_end = full_end, full_end
     if P.relative_bias is not None:
-        band_first = clamp(tl.maximum(low - P.radius + 1, 0) // BLOCK, full_first, full_end)
-        band_end = clamp(ceil_div(tl.maximum(high + P.radius, 0), BLOCK), band_first, full_end)
+        band_first = clamp(tl.maximum(low - P.radius + 1, 0) // size, full_first, full_end)
+        band_end = clamp(ceil_div(tl.maximum(high + P.radius, 0), size), band_first, full_end)
     return Range(first, full_first, band_first, band_end, full_end, end)
 
 
@@ -197,13 +197,44 @@ def key_range(
     head: tl.tensor,
     tile: tl.tensor,
     rows: tl.tuple,
-    KEYS: tl.constexpr,
+    key_tile: tl.tensor,
 ) -> Range:
     """The key tiles for the queries from rows[0] up to rows[1]."""
+    return (
+        _keys_in_range(P, spans, seq, head, tile, rows, key_tile)
+        if P.lists is None
+        else _listed(P, seq, head, tile)
+    )
+
+
+@triton.jit
+def _listed(P: Problem, seq: Sequence, head: tl.tensor, tile: tl.tensor) -> Range:
+    lists = P.lists
+    start = seq.number * lists.batch_step + head.to(tl.int32) * lists.head_step + tile * lists.tile_step
+    edge_end, end = start + 2 + tl.load(lists.pointer + start), start + 2 + tl.load(lists.pointer + start + 1)
+    return Range(start + 2, edge_end, end, end, end, end)
+
+
+@triton.jit
+def tile_at(P: Problem, place: tl.tensor) -> tl.tensor:
+    """The number of the tile at a place in a Range."""
+    return place if P.lists is None else tl.load(P.lists.pointer + place)
+
+
+@triton.jit
+def _keys_in_range(
+    P: Problem,
+    spans: Spans,
+    seq: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tuple,
+    key_tile: tl.tensor,
+) -> Range:
     low, high = rows[0] + seq.offset, tl.minimum(rows[1], seq.q_len) - 1 + seq.offset
     length = tl.where(rows[0] < seq.q_len, seq.k_len, 0)
     span = (0, length, 0, length) if spans is None else load_span(P, spans, seq, head, tile)
-    return _tile_range(P, low, high, (P.left, P.right), span, length, KEYS)
+    return _tile_range(P, low, high, (P.left, P.right), span, length, key_tile)
 
 
 @triton.jit
@@ -213,11 +244,28 @@ def query_range(
     seq: Sequence,
     head: tl.tensor,
     tile: tl.tensor,
-    KEYS: tl.constexpr,
-    QUERIES: tl.constexpr,
+    key_tile: tl.tensor,
+    query_tile: tl.tensor,
 ) -> Range:
     """The query tiles for one tile of keys."""
-    start, end = tile * KEYS, tile * KEYS + KEYS
+    return (
+        _queries_in_range(P, spans, seq, head, tile, key_tile, query_tile)
+        if P.lists is None
+        else _listed(P, seq, head, tile)
+    )
+
+
+@triton.jit
+def _queries_in_range(
+    P: Problem,
+    spans: Spans,
+    seq: Sequence,
+    head: tl.tensor,
+    tile: tl.tensor,
+    key_tile: tl.tensor,
+    query_tile: tl.tensor,
+) -> Range:
+    start, end = tile * key_tile, tile * key_tile + key_tile
     any_start, any_end, all_start, all_end = 0, seq.q_len, 0, seq.q_len
     if spans is not None:
         span = load_span(P, spans, seq, head, tile)
@@ -230,7 +278,7 @@ def query_range(
     low, high = start - seq.offset, tl.minimum(end, seq.k_len) - 1 - seq.offset
     length = tl.where(start < seq.k_len, seq.q_len, 0)
     return _tile_range(
-        P, low, high, (P.right, P.left), (any_start, any_end, all_start, all_end), length, QUERIES
+        P, low, high, (P.right, P.left), (any_start, any_end, all_start, all_end), length, query_tile
     )
 
 
@@ -271,7 +319,7 @@ def nth_tile(P: Problem, tiles: Range, step: tl.tensor, EDGE: tl.constexpr) -> t
         tile = tiles.full_first + step
         if P.relative_bias is not None:
             tile += tl.where(tile >= tiles.band_first, tiles.band_end - tiles.band_first, 0)
-    return tile
+    return tile_at(P, tile)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import LARGEST_TILE, TABLE_MARGIN, Problem, Term
 from attnx.backends.triton.kernels.geometry import Sequence, clamp, keys_in_reach, term_entry
+from attnx.backends.triton.kernels.scalar_functions import gather, tanh
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
 # In NVIDIA's products only these bits of an index along a row vary by lane. Set apart, the others are
 # constants in the code, and take no registers.
@@ -37,6 +37,14 @@ class Head(NamedTuple):
     table: Any  # points at the relative bias of distance 0
     far_left: Any
     far_right: Any
+
+
+class Trail(NamedTuple):
+    """What the backward needs of the way from a product to its score."""
+
+    capped: Any  # the product after the softcap's tanh
+    unmodified: Any  # the score before the score function
+    derivative: Any  # of that function
 
 
 @triton.jit
@@ -131,19 +139,6 @@ def usable_keys(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.has_ptx and V.is_half:  # good to 2^-11, the rounding of a half-precision score
-        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    else:
-        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-        large = (1 - decay) / (1 + decay)
-        square = x * x  # near 0 that quotient cancels, and the series does not
-        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-        result = tl.where(square < 0.09, series, tl.where(x < 0, -large, large))
-    return result
-
-
-@triton.jit
 def _relative_bias(
     P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
 ) -> tl.tensor:
@@ -156,15 +151,7 @@ def _relative_bias(
             )
         else:
             pointers = head.table + (shift + tile.columns - (tile.rows & _BY_LANE)) - (tile.rows & ~_BY_LANE)
-        if (
-            V.has_ptx
-        ):  # unlike tl.load, this reads in the scores' own layout, with no trip through shared memory
-            address = pointers.to(tl.int64)
-            bias = tl.inline_asm_elementwise(
-                "ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1
-            )
-        else:
-            bias = tl.load(pointers)
+        bias = gather(pointers, V)
     else:
         bias = tl.where(shift > 0, head.far_right, head.far_left)
     return bias
@@ -194,11 +181,37 @@ def within_reach(P: Problem, seq: Sequence, tile: Tile) -> tl.tensor:
 
 
 @triton.jit
+def mod_arguments(seq: Sequence, head: Head, tile: Tile) -> tl.tuple:
+    """The batch entry, head, query, row and key that a score or mask function is given."""
+    rows = tile.first_row + tile.rows
+    return seq.number, head.number.to(tl.int32), rows + seq.offset, rows, tile.first_column + tile.columns
+
+
+@triton.jit
+def _shown_by_function(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
+    blocks, state = P.blocks, 0
+    if blocks is not None:
+        if V.blocks_hold_tiles and len(head.number.shape) == 0:
+            rows, columns = tile.first_row, tile.first_column
+        else:
+            rows, columns = tile.first_row + tile.rows, tile.first_column + tile.columns
+        down, across = (
+            tl.minimum(rows, P.q_rows - 1) // blocks.height,
+            tl.minimum(columns, P.k_rows - 1) // blocks.width,
+        )
+        start = blocks.pointer + seq.entry * blocks.batch_stride + head.number * blocks.head_stride
+        state = gather(start + down * blocks.row_stride + across, V)
+    return V.mask_mod.function(state, *mod_arguments(seq, head, tile), P.mods, V)
+
+
+@triton.jit
 def hide_masked(
     x: tl.tensor, hidden: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile
 ) -> tl.tensor:
     if V.has_bool_mask:
         x = tl.where(load_term(P.mask, V.mask_vector, seq, head.number, tile, True) != 0, x, hidden)
+    if V.mask_mod is not None:
+        x = tl.where(_shown_by_function(P, V, seq, head, tile), x, hidden)
     return x
 
 
@@ -240,7 +253,7 @@ def _scores(
     tile: Tile,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    capped = product if P.softcap is None else _tanh(product * (P.scale / P.softcap), V)
+    capped = product if P.softcap is None else tanh(product * (P.scale / P.softcap), V)
     scores = capped
     if V.natural_units:
         added = bias.to(tl.float32) if V.has_bias else 0.0
@@ -253,7 +266,11 @@ def _scores(
         scores = tl.fma(tl.abs(distances(seq, tile, tl.float32)), -head.slope, scores)
     if V.has_float_mask:
         scores += mask.to(tl.float32)
-    return scores, capped
+    unmodified, derivative = scores, 1.0
+    if V.score_mod is not None:
+        scores, derivative = V.score_mod.function(scores, *mod_arguments(seq, head, tile), P.mods, V)
+        scores = tl.broadcast(scores, unmodified)[0]
+    return scores, Trail(capped, unmodified, derivative)
 
 
 @triton.jit
@@ -268,7 +285,7 @@ def unhidden_scores(
     held: tl.tensor,
     HELD: tl.constexpr,
 ) -> tl.tuple:
-    """The scores, and the product after the softcap's tanh.
+    """The scores, and their Trail.
 
     A caller that already holds this tile of a term passes it in, with its name: "bias" or "attn_mask".
     """
@@ -289,8 +306,8 @@ def scores_of(
     HELD: tl.constexpr = None,
 ) -> tl.tuple:
     """The results of `unhidden_scores`, with a score of -inf where a key is hidden."""
-    scores, capped = unhidden_scores(product, P, V, seq, head, tile, EDGE, held, HELD)
-    return _hide(scores, P, V, seq, head, tile) if EDGE else scores, capped
+    scores, trail = unhidden_scores(product, P, V, seq, head, tile, EDGE, held, HELD)
+    return _hide(scores, P, V, seq, head, tile) if EDGE else scores, trail
 
 
 @triton.jit
@@ -327,12 +344,14 @@ def scores_with(
     EDGE: tl.constexpr,
 ) -> tl.tuple:
     """`scores_of` for a tile whose terms have been loaded."""
-    scores, capped = _scores(terms[0], terms[1], product, P, V, seq, head, tile, EDGE)
+    scores, trail = _scores(terms[0], terms[1], product, P, V, seq, head, tile, EDGE)
     if EDGE:
         scores = tl.where(within_reach(P, seq, tile), scores, -INFINITY)
         if V.has_bool_mask:
             scores = tl.where(terms[1] != 0, scores, -INFINITY)
-    return scores, capped
+        if V.mask_mod is not None:
+            scores = tl.where(_shown_by_function(P, V, seq, head, tile), scores, -INFINITY)
+    return scores, trail
 
 
 @triton.jit
@@ -353,17 +372,23 @@ def scores_at(
     """
     if P.relative_bias is None:
         # As an edge, so that a term is never read past its end.
-        scores, capped = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
+        scores, trail = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
         if at_edge:
             scores = _hide(scores, P, V, seq, head, tile)
     elif at_edge:
-        scores, capped = scores_of(product, P, V, seq, head, tile, True, held, HELD)
+        scores, trail = scores_of(product, P, V, seq, head, tile, True, held, HELD)
     else:
-        scores, capped = scores_of(product, P, V, seq, head, tile, False, held, HELD)
-    return scores, capped
+        scores, trail = scores_of(product, P, V, seq, head, tile, False, held, HELD)
+    return scores, trail
 
 
 @triton.jit
-def product_gradients(P: Problem, d_scores: tl.tensor, capped: tl.tensor) -> tl.tensor:
+def before_score_mod(V: tl.constexpr, d_scores: tl.tensor, trail: Trail) -> tl.tensor:
+    """The gradient of what the score function was given. At a hidden pair its derivative may be NaN."""
+    return d_scores if V.only_adds else tl.where(d_scores == 0, 0.0, d_scores * trail.derivative)
+
+
+@triton.jit
+def product_gradients(P: Problem, d_scores: tl.tensor, trail: Trail) -> tl.tensor:
     """The gradient of the product, short of the factor `scale`."""
-    return d_scores if P.softcap is None else d_scores * (1 - capped * capped)
+    return d_scores if P.softcap is None else d_scores * (1 - trail.capped * trail.capped)

@@ -34,10 +34,11 @@ from attnx.backends.triton.kernels.panels import (
     store_rows,
     zero_rows,
 )
+from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
-    LOG2_E,
     Head,
     Tile,
+    before_score_mod,
     load_head,
     load_terms,
     product_gradients,
@@ -90,11 +91,11 @@ def _weights(
     head: Head,
     tile: Tile,
 ) -> tl.tuple:
-    """The weights, not yet divided by their total; the rows' peaks and totals; and the capped product."""
-    scores, capped = scores_with(terms, row_products(queries, keys, V), P, V, seq, head, tile, True)
+    """The weights, not yet divided by their total; the rows' peaks and totals; and the scores' Trail."""
+    scores, trail = scores_with(terms, row_products(queries, keys, V), P, V, seq, head, tile, True)
     peak = tl.max(scores, 1)
     weights = tl.exp2((scores - finite_peak(peak)[:, None]) * (score_unit(P, V) * LOG2_E))
-    return weights, peak, tl.sum(weights, 1), capped
+    return weights, peak, tl.sum(weights, 1), trail
 
 
 @triton.jit
@@ -154,7 +155,7 @@ def _visit_queries(
     index = row_index(P, seq, head.number, tile.first_row + tile.rows)
     queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, QUERIES, True)
     terms = load_terms(P, V, seq, head, tile, True, held, HELD)
-    weights, peak, total, capped = _weights(terms, queries, keys, P, V, seq, head, tile)
+    weights, peak, total, trail = _weights(terms, queries, keys, P, V, seq, head, tile)
     _, lse, peak, log_total = finish_softmax(P, V, head.number, peak[:, None], total[:, None])
     weights *= tl.exp2(-log_total)
 
@@ -166,9 +167,9 @@ def _visit_queries(
     delta = tl.sum(weighted, 1)[:, None]
     if d_lse is not None:
         delta = with_lse_gradient(delta, lse, d_lse + index, valid)
-    d_scores = weighted - weights * delta
+    d_scores = before_score_mod(V, weighted - weights * delta, trail)
 
-    d_products = product_gradients(P, d_scores, capped).to(keys[0].dtype)
+    d_products = product_gradients(P, d_scores, trail).to(keys[0].dtype)
     d_keys = accumulate(sums[0], tl.trans(d_products), queries, V, False)
     d_queries = scale_rows(accumulate(zero_rows(QUERIES, V, False), d_products, keys, V, False), P.scale)
     pointers = row_pointers(targets.d_query, seq.entry, head.number, tile.first_row, tile.rows)

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Problem
-from attnx.backends.triton.kernels.scores import INFINITY, LOG2_E, score_unit
+from attnx.backends.triton.kernels.scalar_functions import LOG2_E
+from attnx.backends.triton.kernels.scores import INFINITY, score_unit
 
 LN_2 = tl.constexpr(0.6931471805599453)
 

@@ -31,13 +31,15 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
     torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which holds its products there
 _MOST_THREADS = 8
 _THREAD_NAME = "attnx-compile"
-_WIDE_INTEGERS = ("stride", "generator_seed", "generator_counter")  # how their names end
+_WIDE_INTEGERS = ("stride", "wide", "generator_seed", "generator_counter")  # how their names end
 Path = tuple[int, ...]
 
 

@@ -188,7 +188,7 @@ class LaunchPlan:
         """The strides of a buffer, spelled out even if it is contiguous."""
         if x.strides is not None:
             return x.strides
-        strides: list[Number] = [1]
+        strides: list[Number] = [1] if x.shape else []
         for axis in range(len(x.shape) - 1, 0, -1):
             size, name = x.shape[axis], f"{x}.stride[{axis - 1}]"
             strides.insert(0, self.compute(name, operator.mul, size, strides[0]) if strides[1:] else size)

@@ -1,0 +1,1 @@
+"""Score and mask functions: tracing them into a graph, and that graph's value and derivatives."""

@@ -1,0 +1,108 @@
+"""Plans the kernels for the gradients of the tensors that a score function reads."""
+
+import torch
+from torch import Tensor
+
+from attnx._core.mods import CAPTURE_NAMES, CAPTURE_PLACES
+from attnx._mods.derivatives import derivatives_of
+from attnx.backends.triton.host import mod_source, walks
+from attnx.backends.triton.host.mods import needs_wide_offsets, record
+from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.kernels.backward import Saved
+from attnx.backends.triton.kernels.capture_gradients import (
+    Diagonals,
+    Sums,
+    capture_gradients_by_diagonal,
+    capture_gradients_by_row,
+)
+from attnx.backends.triton.runtime.plan import Buffer
+
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+def plan_capture_gradients(planner: Planner, saved: Saved, names: list[str]) -> dict[str, Buffer]:
+    """The float32 gradients of the captured tensors with these names."""
+    plan, call, problem = planner.plan, planner.call, planner.problem
+    derivatives = derivatives_of(call.mods.graph)
+    loads = tuple(derivatives.loads_of(frozenset(CAPTURE_PLACES[name] for name in names)))
+    floats = {name: planner.floats(f"d_{name}", *call.named(name).shape, zeroed=True) for name in names}
+    if not loads:
+        return floats
+    if not plan.fix(call.deterministic)[0]:
+        _launch(planner, saved, loads, {name: Sums(x, None, None, None) for name, x in floats.items()})
+        return floats
+
+    sums = {
+        name: Sums(
+            x,
+            plan.allocate(f"d_{name}_largest", (), torch.int32, zeroed=True),
+            plan.allocate(f"d_{name}_integers", x.shape, torch.int64, zeroed=True),
+            0.0,
+        )
+        for name, x in floats.items()
+    }
+    unit = plan.compute("unit", _fixed_point_unit, planner.all_rows, problem.k_rows, len(loads))
+    _launch(planner, saved, loads, sums)
+    _launch(planner, saved, loads, {name: x._replace(unit=unit) for name, x in sums.items()})
+    return {
+        name: plan.apply(f"d_{name}", _from_fixed_point, *x[:3], unit, dtype=torch.float32)
+        for name, x in sums.items()
+    }
+
+
+def _fixed_point_unit(rows: int, keys: int, loads: int) -> float:
+    """A power of two so low that 64 bits hold one addend of that size for every pair and load."""
+    return 2.0 ** (62 - (rows * keys * loads).bit_length())
+
+
+def _from_fixed_point(floats: Tensor, largest: Tensor, integers: Tensor, unit: float) -> Tensor:
+    """The integers leave out what is not finite, which the floats then show in any order."""
+    return torch.where(floats.isfinite(), integers.float() / unit * largest.view(torch.float32), floats)
+
+
+def _launch(planner: Planner, saved: Saved, loads: tuple[int, ...], sums: dict[str, Sums]) -> None:
+    mods, problem, tiles = planner.call.mods, planner.problem, planner.tiles.bias_gradients
+    graph = derivatives_of(mods.graph).graph
+    function = mod_source.loads_function(mods.graph, needs_wide_offsets(planner.plan, mods), loads)
+    by_load = record({f"load{x}": sums[CAPTURE_NAMES[int(graph.nodes[x].literals[0])]] for x in loads})
+    if not any(graph.varies_by_row(x) and graph.varies_by_key(x) for x in loads):
+        order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
+        walk = walks.walk(planner, tiles.queries, tiles.keys)
+        arguments = (walk.problem, order, walk.spans, saved, by_load)
+        planner.launch(
+            capture_gradients_by_row, programs, tiles, arguments, tiles.queries, tiles.keys, function
+        )
+        return
+    size, is_packed = min(tiles[:2]), problem.cu_seqlens_q is not None
+    blocks = walks.blocks_of(planner) if walks.has_blocks(planner) else None
+    *division, programs = planner.plan.compute(
+        "diagonals stretches entries_together diagonal_programs",
+        _divide_diagonals,
+        *(problem.batch, problem.heads, size, planner.processors),
+        *(
+            (planner.call.max_seqlen_q, planner.call.max_seqlen_k)
+            if is_packed
+            else (problem.q_rows, problem.k_rows)
+        ),
+        *(
+            problem.k_rows,
+            is_packed or problem.q_offsets is not None,
+            0 if blocks is None else blocks.batch_stride,
+        ),
+    )
+    square = tiles._replace(queries=size, keys=size, warps=min(tiles.warps, 4))
+    by_diagonal = (problem, Diagonals(*division), blocks, saved, by_load)
+    planner.launch(capture_gradients_by_diagonal, programs, square, by_diagonal, size, function)
+
+
+def _divide_diagonals(
+    batch: int, heads: int, tile: int, processors: int, rows: int, keys: int, all_keys: int, *differences: int
+) -> tuple[int, ...]:
+    """The fields of Diagonals, and the number of programs. With any of the `differences`, entries run alone."""
+    count, wanted = max(ceil_div(min(keys, all_keys), tile), 1), _PROGRAMS_PER_PROCESSOR * processors
+    # Cutting a diagonal is better than dividing the batch, whose entries always read the same elements.
+    stretches = max(
+        min(ceil_div(wanted, count * heads * (batch if any(differences) else 1)), rows // tile), 1
+    )
+    entries = 1 if any(differences) else ceil_div(batch, ceil_div(wanted, count * heads * stretches))
+    return count, stretches, entries, count * stretches * heads * ceil_div(batch, entries)

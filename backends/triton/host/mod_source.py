@@ -1,0 +1,158 @@
+"""Writes a graph's nodes as Triton functions. The text holds only fixed templates and numbers."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from attnx._core.mods import FULL, PARTIAL
+from attnx._mods.derivatives import derivatives_of
+from attnx._mods.graph import BOOL, FLOAT, INPUTS, INT32, INT64, Graph, Node, read_graph
+from attnx.backends.triton.kernels import scalar_functions
+
+_TYPES = {BOOL: "tl.int1", INT32: "tl.int32", INT64: "tl.int64", FLOAT: "tl.float32"}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_TRITONS_OWN = ("abs", "floor", "exp", "exp2", "log", "log2", "sin", "cos", "erf")
+_OUR_OWN = ("log1p", "expm1", "floor_divide", "shift_left", "shift_right")
+_TEMPLATES = {
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in (_SIGNS | _COMPARISONS).items()},
+    **{name: f"tl.{name}({{all}})" for name in (*_TRITONS_OWN, "where", "minimum", "maximum")},
+    **{name: f"{name}({{all}})" for name in _OUR_OWN},
+    "detach": "{0}",
+    "neg": "-{0}",
+    "not": "~{0}",
+    "pow": "power({all})",
+    "sqrt": "tl.sqrt({0})",
+    "sigmoid": "1 / (1 + tl.exp(-{0}))",
+    "tanh": "tanh({0}, V)",
+    "block_state": "state",
+    "in_blocks": f"({{0}} == {FULL}) | (({{0}} == {PARTIAL}) & {{1}})",
+}
+_KEEPING_NAN = {
+    "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {all})",
+    "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {all})",
+}
+# A last bit matters before a step: 6 / 3 must not be rounded down to 1.
+_BEFORE_A_STEP = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "tanh": "precise_tanh({0})"}
+_STEPS = ("floor", "cast", *_COMPARISONS)
+_POSITIONS = "batch, head, query, row, key"
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A Triton function as a kernel's constant. Its digest tells kernels apart in Triton's caches."""
+
+    digest: str
+    function: Any = field(compare=False, repr=False)
+
+
+def size_field(tensor: Any, axis: int, is_wide: bool) -> str:
+    """The name of a size among what the functions read. Names that end in "wide" are passed in 64 bits."""
+    return f"size{tensor}_{axis}{'_wide' * is_wide}"
+
+
+def stride_field(tensor: Any, axis: int, is_wide: bool) -> str:
+    return f"step{tensor}_{axis}{'_wide' * is_wide}"
+
+
+def integer_field(node: Node) -> str:
+    return f"integer{node.literals[0]}{'_wide' * (node.type == INT64)}"
+
+
+class _Writer:
+    def __init__(self, graph: Graph, is_wide: bool) -> None:
+        self._graph, self._is_wide = graph, is_wide
+        steps = [place for place, node in enumerate(graph.nodes) if node.operation in _STEPS]
+        self._before_a_step = set(graph.needed_for(steps))
+
+    def function(self, arguments: str, needed: Sequence[int], result: str) -> Generated:
+        lines = [f"def generated({arguments}, C, V: tl.constexpr):"]
+        lines += [f"    node{place} = {self._expression(place)}" for place in self._graph.needed_for(needed)]
+        return _compiled("\n".join([*lines, f"    return {result}\n"]))
+
+    def _expression(self, place: int) -> str:
+        node = self._graph.nodes[place]
+        operation, kind, operands = node.operation, _TYPES[node.type], [f"node{x}" for x in node.operands]
+        if operation in INPUTS:
+            return operation
+        if operation == "constant":
+            return f"tl.cast({node.literals[0]!r}, {kind})"
+        if operation == "integer":
+            return f"tl.cast(C.{integer_field(node)}, {kind})"
+        if operation == "real":
+            return f"tl.cast(C.real{node.literals[0]}, {kind})"
+        if operation in ("cast", "load"):
+            value = operands[0] if operation == "cast" else self._load(node)
+            return f"{value} != 0" if node.type == BOOL else f"{value}.to({kind})"
+        if operation == "floor_divide_positive":
+            divisor = self._graph.nodes[node.operands[1]].literals[0]
+            return f"floor_divide_positive({operands[0]}, C.multiplier{divisor}, C.shift{divisor})"
+        template = _TEMPLATES[operation]
+        if node.type == FLOAT:
+            template = _KEEPING_NAN.get(operation, template)
+        if place in self._before_a_step:
+            template = _BEFORE_A_STEP.get(operation, template)
+        return template.format(*operands, all=", ".join(operands))
+
+    def _places(self, load: Node) -> list[str]:
+        sizes = (size_field(load.literals[0], axis, self._is_wide) for axis in range(len(load.operands)))
+        return [
+            f"within(node{x}, C.{size}, {self._is_wide})"
+            for x, size in zip(load.operands, sizes, strict=True)
+        ]
+
+    def _load(self, load: Node) -> str:
+        tensor, places = load.literals[0], self._places(load)
+        steps = [f"{x} * C.{stride_field(tensor, axis, self._is_wide)}" for axis, x in enumerate(places)]
+        return f"gather(C.tensor{tensor} + ({' + '.join(steps) or 0}), V)"
+
+    def contiguous_place(self, load: Node) -> str:
+        """Where the element that a load reads lies in a contiguous tensor of that shape."""
+        result = "batch * 0"
+        for axis, place in enumerate(self._places(load)):
+            result = f"({result}) * C.{size_field(load.literals[0], axis, self._is_wide)} + {place}"
+        return result
+
+
+def _compiled(source: str) -> Generated:
+    digest = hashlib.sha256(source.encode()).hexdigest()[:32]
+    # Triton reads a function's source, and tells functions apart by their names.
+    source, name = source.replace("generated", f"mod_{digest}", 1), f"<attnx function {digest}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    scope = {**vars(scalar_functions), "tl": tl}
+    exec(compile(source, name, "exec"), scope)
+    return Generated(digest, triton.jit(scope[f"mod_{digest}"]))
+
+
+@functools.lru_cache(256)
+def score_function(text: str, is_wide: bool) -> Generated:
+    """From a score and its positions to the new score, and its derivative by the old one."""
+    graph, derivative, _ = derivatives_of(text)
+    assert graph.score is not None
+    needed = [graph.score] if derivative is None else [graph.score, derivative]
+    result = f"node{graph.score}, {1.0 if derivative is None else f'node{derivative}'}"
+    return _Writer(graph, is_wide).function(f"score, {_POSITIONS}", needed, result)
+
+
+@functools.lru_cache(256)
+def mask_function(text: str, is_wide: bool) -> Generated:
+    """From a block's state and the positions to whether the key is visible."""
+    graph = read_graph(text)
+    assert graph.mask is not None
+    return _Writer(graph, is_wide).function(f"state, {_POSITIONS}", [graph.mask], f"node{graph.mask}")
+
+
+@functools.lru_cache(256)
+def loads_function(text: str, is_wide: bool, loads: tuple[int, ...]) -> Generated:
+    """From a score and its positions to a pair for each load: the place that it reads, and its derivative."""
+    graph, _, derivatives = derivatives_of(text)
+    writer = _Writer(graph, is_wide)
+    needed = [x for load in loads for x in (derivatives[load], *graph.nodes[load].operands)]
+    pairs = "".join(f"({writer.contiguous_place(graph.nodes[x])}, node{derivatives[x]}), " for x in loads)
+    return writer.function(f"score, {_POSITIONS}", needed, f"({pairs})")

@@ -1,0 +1,231 @@
+"""The gradients of the tensors that a score function reads.
+
+A program walks over tiles of scores. Each place in its tile keeps a running sum for as long as it reads the
+same element of the tensor, and adds that to memory atomically once it reads another. So what is indexed by
+head, query, distance or pair takes few atomic additions, and any other index is right too.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.arguments import Blocks, Problem
+from attnx.backends.triton.kernels.backward import Saved, load_queries, load_stats
+from attnx.backends.triton.kernels.dropout import dropout_keys
+from attnx.backends.triton.kernels.geometry import (
+    Schedule,
+    Sequence,
+    Spans,
+    ceil_div,
+    count_tiles,
+    find_sequence,
+    key_range,
+    locate,
+    nth_tile,
+)
+from attnx.backends.triton.kernels.panels import load_keys, row_products
+from attnx.backends.triton.kernels.scores import INFINITY, Head, Tile, load_head, mod_arguments, scores_of
+from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
+from attnx.backends.triton.kernels.tile_lists import HIDDEN, tile_states
+
+_MOST_RUNNING_SUMS = tl.constexpr(4)  # more would not fit the registers
+
+
+class Sums(NamedTuple):
+    """Where one tensor's gradient is added up, from zeros.
+
+    Floats come out differently in another order, and integers do not. So for a repeatable result the kernel
+    runs twice: first to find the largest addend, then to add in fixed point, relative to that.
+    """
+
+    floats: Any
+    largest: Any  # the bits of a float32; None, like the next, if the result need not be repeatable
+    integers: Any
+    unit: Any  # the integer for the largest addend; 0.0 in the first run
+
+
+class Diagonals(NamedTuple):
+    """How the tiles are divided among programs. A diagonal wraps around at the last tile of keys."""
+
+    count: Any
+    stretches: Any  # into which each is cut
+    entries: Any  # that a program takes at each tile
+
+
+@triton.jit
+def _add_to_memory(sums: Sums, places: tl.tensor, totals: tl.tensor, is_due: tl.tensor) -> None:
+    is_due &= totals != 0
+    if sums.largest is None:
+        tl.atomic_add(sums.floats + places, totals, mask=is_due, sem="relaxed")
+    else:
+        finite = tl.where(is_due & (tl.abs(totals) < INFINITY), totals, 0.0)
+        if sums.unit == 0:
+            tl.atomic_add(sums.floats + places, totals, mask=is_due, sem="relaxed")
+            tl.atomic_max(sums.largest, tl.max(tl.abs(finite)).to(tl.int32, bitcast=True), sem="relaxed")
+        else:
+            share = finite / tl.load(sums.largest).to(tl.float32, bitcast=True) * sums.unit
+            tl.atomic_add(
+                sums.integers + places, tl.floor(share + 0.5).to(tl.int64), mask=finite != 0, sem="relaxed"
+            )
+
+
+@triton.jit
+def _reads(
+    scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, LOADS: tl.constexpr
+) -> tl.tuple:
+    """For each load, the places that it reads, as a column, a row or a tile; and the derivative by it."""
+    found, reads = LOADS.function(scores, *mod_arguments(seq, head, tile), P.mods, V), ()
+    for i in tl.static_range(len(found)):
+        places = found[i][0]
+        reads += ((places + tile.rows * 0 if len(places.shape) == 0 else places, found[i][1]),)
+    return reads
+
+
+@triton.jit
+def _no_runs(
+    P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, LOADS: tl.constexpr
+) -> tl.tuple:
+    reads, runs = _reads((tile.rows + tile.columns).to(tl.float32), P, V, seq, head, tile, LOADS), ()
+    for i in tl.static_range(min(len(reads), _MOST_RUNNING_SUMS)):
+        runs += ((tl.zeros_like(reads[i][0]), tl.zeros(reads[i][0].shape, tl.float32)),)
+    return runs
+
+
+@triton.jit
+def _end_runs(runs: tl.tuple, sums: tl.tuple) -> None:
+    for i in tl.static_range(len(runs)):
+        _add_to_memory(sums[i], runs[i][0], runs[i][1], runs[i][1] != 0)
+
+
+@triton.jit
+def _visit_tile(
+    runs: tl.tuple,
+    held: tl.tuple,
+    sums: tl.tuple,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    EDGE: tl.constexpr,
+    LOADS: tl.constexpr,
+) -> tl.tuple:
+    """The running sums after one more tile. `held` are its queries, their output's gradient and their stats."""
+    kv_head = head.number.to(tl.int32) // P.group
+    keys, values = load_keys(P, V, seq, kv_head, tile.first_column, tile.columns.shape[1], EDGE)
+    scores, trail = scores_of(row_products(held[0], keys, V), P, V, seq, head, tile, EDGE)
+    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
+    weights = probabilities(P, V, scores, held[2])
+    d_scores = score_gradients(P, weights, row_products(held[1], values, V), held[2], column_seeds)
+    counts = (scores != -INFINITY) & (d_scores != 0) & (tile.rows < seq.q_len - tile.first_row)
+
+    reads, later_runs = _reads(trail.unmodified, P, V, seq, head, tile, LOADS), ()
+    for i in tl.static_range(len(reads)):
+        places, shares = reads[i][0], tl.where(counts, d_scores * reads[i][1], 0.0)
+        if places.shape[1] == 1:
+            shares = tl.sum(shares, 1)[:, None]
+        if places.shape[0] == 1:
+            shares = tl.sum(shares, 0)[None, :]
+        if i < len(runs):
+            has_moved = runs[i][0] != places
+            if tl.max(has_moved.to(tl.int32)) > 0:
+                _add_to_memory(sums[i], runs[i][0], runs[i][1], has_moved)
+            later_runs += ((places, tl.where(has_moved, 0.0, runs[i][1]) + shares),)
+        else:
+            _add_to_memory(sums[i], places, shares, shares != 0)
+    return later_runs
+
+
+@triton.jit
+def _load_rows(
+    P: Problem, V: tl.constexpr, saved: Saved, seq: Sequence, head: Head, tile: Tile
+) -> tuple[Any, Any, RowStats]:
+    queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, tile.rows.shape[0], True)
+    return queries, d_out, load_stats(V, saved, seq, head.number, tile, True)
+
+
+@triton.jit
+def capture_gradients_by_row(
+    P: Problem,
+    order: Schedule,
+    spans: Spans,
+    saved: Saved,
+    sums: tl.tuple,
+    V: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    LOADS: tl.constexpr,
+) -> None:
+    """The kernel for indices that vary with the query or the key alone. A program takes a tile of queries."""
+    number, head_number, own = locate(P, order, tl.program_id(0), QUERIES, False)
+    seq, first_row = find_sequence(P, number, False), own * QUERIES
+    head, rows, columns = (
+        load_head(P, V, seq, head_number),
+        tl.arange(0, QUERIES)[:, None],
+        tl.arange(0, KEYS)[None, :],
+    )
+    held = _load_rows(P, V, saved, seq, head, Tile(first_row, rows, own * 0, columns))
+    runs = _no_runs(P, V, seq, head, Tile(first_row, rows, own * 0, columns), LOADS)
+    tiles = key_range(P, spans, seq, head_number, own, (first_row, first_row + QUERIES), KEYS)
+    for edge in tl.static_range(2):
+        for step in range(count_tiles(tiles, edge == 1)):
+            tile = Tile(first_row, rows, nth_tile(P, tiles, step, edge == 1) * KEYS, columns)
+            runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, edge == 1, LOADS)
+    _end_runs(runs, sums)
+
+
+@triton.jit
+def _shows_anything(
+    P: Problem,
+    blocks: Blocks,
+    seq: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    reach = key_range(P, None, seq, head, row, (row * TILE, row * TILE + TILE), TILE)
+    is_shown = (column >= reach.first) & (column < reach.end)
+    if blocks is not None:
+        corners = row * TILE + tl.zeros([1], tl.int32), column * TILE + tl.zeros([1], tl.int32)
+        is_shown &= tl.max(tile_states(P, blocks, seq, head, corners, (TILE, TILE))[1]) != HIDDEN
+    return is_shown
+
+
+@triton.jit
+def capture_gradients_by_diagonal(
+    P: Problem,
+    diagonals: Diagonals,
+    blocks: Blocks,
+    saved: Saved,
+    sums: tl.tuple,
+    V: tl.constexpr,
+    TILE: tl.constexpr,
+    LOADS: tl.constexpr,
+) -> None:
+    """The kernel for indices that vary with both. A program takes a stretch of a diagonal of tiles.
+
+    Its batch entries must have the same lengths, offset and `blocks`.
+    """
+    program = tl.program_id(0)
+    own, program = program % diagonals.count, program // diagonals.count
+    stretch, program = program % diagonals.stretches, program // diagonals.stretches
+    head_number, first_entry = program % P.heads, program // P.heads * diagonals.entries
+    leader = find_sequence(P, first_entry, False)
+    down, across = ceil_div(leader.q_len, TILE), ceil_div(leader.k_len, TILE)
+    length = ceil_div(down, diagonals.stretches)
+    rows, columns = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    runs = _no_runs(P, V, leader, load_head(P, V, leader, head_number), Tile(own, rows, own, columns), LOADS)
+    for diagonal in range(own, across, diagonals.count):  # more than one only if max_seqlen_k is too low
+        for step in range(tl.minimum(length, down - stretch * length)):
+            row = stretch * length + step
+            column = (row + diagonal) % across
+            tile = Tile(row * TILE, rows, column * TILE, columns)
+            is_shown = _shows_anything(P, blocks, leader, head_number, row, column, TILE)
+            for entry in range(tl.where(is_shown, tl.minimum(diagonals.entries, P.batch - first_entry), 0)):
+                seq = find_sequence(P, first_entry + entry, False)
+                head = load_head(P, V, seq, head_number)
+                held = _load_rows(P, V, saved, seq, head, tile)
+                runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, True, LOADS)
+    _end_runs(runs, sums)

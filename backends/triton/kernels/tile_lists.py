@@ -1,0 +1,147 @@
+"""Finds what each block of the scores shows, and from that the list of tiles that a program must visit."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnx._core import mods
+from attnx.backends.triton.kernels.arguments import Blocks, Problem
+from attnx.backends.triton.kernels.geometry import (
+    Sequence,
+    Spans,
+    ceil_div,
+    find_sequence,
+    is_edge,
+    key_range,
+    query_range,
+)
+from attnx.backends.triton.kernels.scores import Tile, hide_masked, load_head
+
+HIDDEN, PARTIAL, FULL = (tl.constexpr(state) for state in (mods.HIDDEN, mods.PARTIAL, mods.FULL))
+
+
+class BlockList(NamedTuple):
+    """One of a BlockMask's two lists, contiguous."""
+
+    counts: Any
+    indices: Any
+    capacity: Any  # of a row
+
+
+@triton.jit
+def _mark(
+    states: tl.tensor, listed: BlockList, row: tl.tensor, columns: tl.tensor, STATE: tl.constexpr
+) -> None:
+    tl.debug_barrier()  # so that this state replaces the one before
+    count = tl.minimum(tl.load(listed.counts + row), listed.capacity).to(tl.int32)
+    for block in range(ceil_div(count, 256)):
+        places = block * 256 + tl.arange(0, 256)
+        found = tl.load(listed.indices + row * listed.capacity + places, mask=places < count, other=-1)
+        tl.store(states + found, STATE, mask=(found >= 0) & (found < columns))
+
+
+@triton.jit
+def mark_blocks(states: tl.tensor, columns: tl.tensor, partial: BlockList, full: BlockList) -> None:
+    """The kernel that turns a BlockMask's lists into states. One program takes a row of blocks."""
+    row = tl.program_id(0).to(tl.int64)
+    states += row * columns
+    for block in range(ceil_div(columns, 256)):
+        places = block * 256 + tl.arange(0, 256)
+        tl.store(states + places, HIDDEN, mask=places < columns)
+    _mark(states, partial, row, columns, PARTIAL)
+    if full is not None:
+        _mark(states, full, row, columns, FULL)
+
+
+@triton.jit
+def scan_blocks(
+    P: Problem,
+    states: tl.tensor,
+    heads: tl.tensor,
+    stretch: tl.tensor,
+    V: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """The kernel that finds blocks' states by testing every pair. One program takes a stretch of a row.
+
+    A block that reaches past the end is never full.
+    """
+    down, across = ceil_div(P.q_rows, ROWS), ceil_div(P.k_rows, KEYS)
+    line, first = (
+        tl.program_id(0) // ceil_div(across, stretch),
+        tl.program_id(0) % ceil_div(across, stretch) * stretch,
+    )
+    seq, first_row = find_sequence(P, line // down // heads, False), line % down * ROWS
+    head = load_head(P, V, seq, line // down % heads)
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
+    for step in range(tl.minimum(stretch, across - first)):
+        block = first + step
+        exists = (rows < P.q_rows - first_row) & (columns < P.k_rows - block * KEYS)
+        shown = tl.sum(
+            hide_masked(exists.to(tl.int32), 0, P, V, seq, head, Tile(first_row, rows, block * KEYS, columns))
+        )
+        state = tl.where(shown == ROWS * KEYS, FULL, tl.where(shown > 0, PARTIAL, HIDDEN))
+        tl.store(states + line.to(tl.int64) * across + block, state)
+
+
+@triton.jit
+def _blocks_under(first: tl.tensor, size: tl.tensor, length: tl.tensor, block: tl.tensor) -> tl.tuple:
+    """Along one axis, the first and the last block that a tile touches."""
+    return tl.minimum(first, length - 1) // block, (tl.minimum(first + size, length) - 1) // block
+
+
+@triton.jit
+def tile_states(
+    P: Problem, blocks: Blocks, seq: Sequence, head: tl.tensor, corners: tl.tuple, sizes: tl.tuple
+) -> tl.tuple:
+    """The lowest and the highest state under each tile. `corners` are the tiles' first rows and keys."""
+    top, bottom = _blocks_under(corners[0], sizes[0], P.q_rows, blocks.height)
+    left, right = _blocks_under(corners[1], sizes[1], P.k_rows, blocks.width)
+    start = blocks.pointer + seq.entry * blocks.batch_stride + head * blocks.head_stride
+    lowest, highest = (top + left) * 0 + FULL, (top + left) * 0 + HIDDEN
+    for down in range(tl.max(bottom - top) + 1):
+        for across in range(tl.max(right - left) + 1):
+            place = tl.minimum(top + down, bottom) * blocks.row_stride + tl.minimum(left + across, right)
+            state = tl.load(start + place).to(tl.int32)
+            lowest, highest = tl.minimum(lowest, state), tl.maximum(highest, state)
+    return lowest, highest
+
+
+@triton.jit
+def list_tiles(
+    P: Problem,
+    spans: Spans,
+    blocks: Blocks,
+    lists: tl.tensor,
+    heads: tl.tensor,
+    own_size: tl.tensor,
+    other_size: tl.tensor,
+    BY_KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The kernel that writes the TileLists. One program takes a tile of queries or, BY_KEYS, of keys."""
+    program = tl.program_id(0)
+    own_tiles = ceil_div(P.k_rows if BY_KEYS else P.q_rows, own_size)
+    own, head = program % own_tiles, program // own_tiles % heads
+    seq = find_sequence(P, program // own_tiles // heads, BY_KEYS)
+    if BY_KEYS:
+        reach = query_range(P, spans, seq, head, own, own_size, other_size)
+    else:
+        reach = key_range(P, spans, seq, head, own, (own * own_size, own * own_size + own_size), other_size)
+    row = lists + program.to(tl.int64) * (2 + ceil_div(P.q_rows if BY_KEYS else P.k_rows, other_size))
+    count = program * 0
+    for wants_interior in range(2):
+        for step in range(ceil_div(reach.end - reach.first, STEP)):
+            tiles = reach.first + step * STEP + tl.arange(0, STEP)
+            ours, theirs = own * own_size + tiles * 0, tl.minimum(tiles, reach.end - 1) * other_size
+            if BY_KEYS:
+                lowest, highest = tile_states(P, blocks, seq, head, (theirs, ours), (other_size, own_size))
+            else:
+                lowest, highest = tile_states(P, blocks, seq, head, (ours, theirs), (own_size, other_size))
+            is_interior = ((lowest == FULL) & ~is_edge(P, reach, tiles)).to(tl.int32)
+            is_wanted = (tiles < reach.end) & (highest != HIDDEN) & (is_interior == wants_interior)
+            tl.store(row + 1 + count + tl.cumsum(is_wanted.to(tl.int32), 0), tiles, mask=is_wanted)
+            count += tl.sum(is_wanted.to(tl.int32))
+        tl.store(row + wants_interior, count)
