@@ -10,13 +10,16 @@ import argparse
 import sys
 from dataclasses import replace
 from fnmatch import fnmatch
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, find_device
+from attnx._core.mods import Mods
 from attnx._core.text import format_table
+from attnx._mods.tracing import trace
 from attnx.backends.triton.backend import PortableBackend, ShortBackend
 from attnx.backends.triton.host import hopper
 from attnx.backends.triton.host.ahead_of_time import resources_of, sample_call
@@ -30,6 +33,22 @@ ARCHITECTURES = (
     *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"),
 )
 
+
+def _sample_functions() -> Mods:
+    """A score function that learns a table, a mask function, and a block mask."""
+    table, documents = torch.empty(4, 64, device="meta"), torch.empty(1024, dtype=torch.int64, device="meta")
+    counts, indices = (documents.new_empty(shape) for shape in ((1, 1, 8), (1, 1, 8, 8)))
+    # A stand-in, since importing torch's BlockMask takes seconds.
+    blocks = SimpleNamespace(kv_num_blocks=counts, kv_indices=indices, full_kv_num_blocks=None)
+    blocks.BLOCK_SIZE, blocks.mask_mod = (128, 128), lambda b, h, i, j: i >= j
+    return trace(
+        table.device,
+        lambda score, b, h, i, j: score * table[h, (i - j) // 7],
+        lambda b, h, i, j: documents[i] == documents[j],
+        blocks,
+    )
+
+
 # A dense float32 bias beside a mask takes the most shared memory.
 _TERMS = {"bias": (1, 4, 1024, 1024), "attn_mask": (2, 1, 1024, 1024)}
 _OPTIONS = {"relative_bias": (4, 257), "alibi_slopes": (4,), "sinks": (4,), "softcap": 9.0, "dropout_p": 0.1}
@@ -39,6 +58,7 @@ LOADS: dict[str, dict[str, Any]] = {
     "biased": _TERMS,
     "everything": _TERMS | _OPTIONS,
     "packed": {"cu_seqlens_q": _OFFSETS, "cu_seqlens_k": _OFFSETS, "q_offset": None, "is_causal": True},
+    "functions": {"mods": _sample_functions(), "deterministic": True},
 }
 
 
@@ -75,7 +95,9 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
     dtype, options = getattr(torch, name), LOADS[load]
-    learned = [name for name in ("bias", "relative_bias") if name in options]
+    learned = [name for name in ("bias", "relative_bias") if name in options] + ["capture0"] * (
+        "mods" in options
+    )
 
     def backward(passes: Passes, call: Call, learned: list[str]) -> list[Launch]:
         return passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *learned)), device).launches

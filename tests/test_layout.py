@@ -40,6 +40,8 @@ PUBLIC = {
     "attnx.compat.flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func "
     "flash_attn_varlen_func flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func "
     "flash_attn_with_kvcache",
+    "attnx.compat.flex_attention": "AuxOutput AuxRequest BlockMask and_masks create_block_mask create_mask "
+    "flex_attention noop_mask or_masks",
     "attnx.distributed": "context_parallel_attention shard unshard",
     "attnx.nn": "DotProductAttention",
     "attnx.plugin": "Backend Call Capabilities Feature Installation Limit Reason",

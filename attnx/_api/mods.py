@@ -28,8 +28,8 @@ def with_mods(
         check_operands(raw.query, raw.key, raw.value)
     if is_sharded(raw.query):
         raise UnsupportedError(
-            "query is a DTensor, which takes no score_mod, mask_mod or block_mask, since each rank would count "
-            "its batch and heads from 0. Pass .to_local(), with functions that add the rank's offset."
+            "query is a DTensor, which takes no score_mod, mask_mod or block_mask, since each rank would "
+            "count its batch and heads from 0. Pass .to_local(), with functions that add the rank's offset."
         )
     if block_mask is not None:
         if is_jagged(raw):

@@ -50,9 +50,9 @@ def check_block_mask(block_mask: Any, scores: Sequence[int]) -> None:
             and counts.shape[2] * sizes[0] >= rows
         ):
             raise InvalidInputError(
-                f"block_mask has counts of shape {list(counts.shape)} and indices of {list(indices.shape)}, but "
-                f"the call needs [{batch} or 1, {heads} or 1, {-(-rows // sizes[0])}] and one more dimension. "
-                "Make it with the query's batch and heads, or with None for both."
+                f"block_mask has counts of shape {list(counts.shape)} and indices of {list(indices.shape)}, "
+                f"but the call needs [{batch} or 1, {heads} or 1, {-(-rows // sizes[0])}] and one more "
+                "dimension. Make it with the query's batch and heads, or with None for both."
             )
         if any(x.dtype not in (torch.int32, torch.int64) for x in (counts, indices)):
             raise InvalidInputError(

@@ -129,12 +129,12 @@ def _pow(r: Recorder, x: Any, exponent: Any) -> Value:
         return result
     if kind == FLOAT:
         return r.apply("pow", x, exponent)
-    if isinstance(x, int) and x == 2:
-        return r.cast(r.constant(1), kind) << exponent
-    r.refuse(
-        f"raises an integer to a power that is no number from 0 to {_HIGHEST_WRITTEN_OUT_POWER}",
-        "Make the base a float, as in 3.0 ** h.",
-    )
+    if not (isinstance(x, int) and x == 2):
+        r.refuse(
+            f"raises an integer to a power that is no number from 0 to {_HIGHEST_WRITTEN_OUT_POWER}",
+            "Make the base a float, as in 3.0 ** h.",
+        )
+    return r.cast(r.constant(1), kind) << exponent
 
 
 def _clamp(r: Recorder, x: Any, min: Any = None, max: Any = None) -> Value:

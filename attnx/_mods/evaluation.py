@@ -62,7 +62,7 @@ def evaluate(
     scores: Tensor | None = None,
     visible: Tensor | None = None,
 ) -> list[Tensor]:
-    """The nodes at `results`. Given `visible`, autograd passes nothing back from other pairs, NaN included."""
+    """The nodes at `results`. From pairs that are not `visible`, autograd passes back not even NaN."""
     needed = graph.needed_for(results)
     last_reader = {x: place for place in needed for x in graph.nodes[place].operands}
     values: dict[int, Tensor] = {}

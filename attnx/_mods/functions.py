@@ -42,7 +42,7 @@ def elements_of(r: Recorder, x: Any) -> Sequence[Any]:
 def _on_each_element(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(r: Recorder, *arguments: Any, **options: Any) -> Any:
         for x in arguments:
-            if type(x) is not Value and _is_vector(x):
+            if type(x) is not Value and type(x) is not int and _is_vector(x):
                 break
         else:
             return function(r, *arguments, **options)

@@ -5,12 +5,14 @@ it reads can be stale.
 """
 
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.mods import MOST_CAPTURES
@@ -28,7 +30,19 @@ TYPE_OF = {
 }
 DTYPE_OF = {BOOL: torch.bool, INT32: torch.int32, INT64: torch.int64, FLOAT: torch.float32}
 _RANK = {BOOL: 0, INT32: 1, INT64: 2, FLOAT: 3}
+# torch.export may hand over Python's own operator for a tensor's.
+_PYTHONS_OWN = {
+    x: name for name, x in vars(operator).items() if name.startswith("__") and isinstance(x, type(len))
+}
 _FOREIGN_OPERATORS = {"approx.tanh": "tanh"}  # attn-gym's, which is also inside an autograd.Function
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda self, *others: self.recorder.call(name, (self, *others), {})
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    return lambda self, other: self.recorder.call(name, (other, self), {})
 
 
 class Traced:
@@ -38,14 +52,34 @@ class Traced:
     __array_ufunc__ = None  # so that a NumPy number leaves an operator to us
     __hash__ = object.__hash__
 
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("truediv"), _reflected("truediv")
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _operator("mod"), _reflected("mod")
+    __divmod__, __rdivmod__ = _operator("divmod"), _reflected("divmod")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __and__, __rand__ = _operator("and"), _reflected("and")
+    __or__, __ror__ = _operator("or"), _reflected("or")
+    __xor__, __rxor__ = _operator("xor"), _reflected("xor")
+    __lshift__, __rlshift__ = _operator("lshift"), _reflected("lshift")
+    __rshift__, __rrshift__ = _operator("rshift"), _reflected("rshift")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __neg__, __pos__ = _operator("neg"), _operator("pos")
+    __abs__, __invert__ = _operator("abs"), _operator("invert")
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        recorder, name = _recorder_among([*arguments, *options.values()]), function.__name__
+        recorder = _recorder_among([*arguments, *options.values()])
         assert recorder is not None
         if isinstance(function, OPERATOR_TYPES):
             return recorder.call_operator(str(function), arguments, options)
-        return recorder.call("where_method" if function is Tensor.where else name, arguments, options)
+        name = "where_method" if function is Tensor.where else _PYTHONS_OWN.get(function)
+        return recorder.call(name or function.__name__, arguments, options)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
@@ -72,6 +106,16 @@ class Traced:
     __int__ = __float__ = item = __index__
 
 
+class HandOver(TorchFunctionMode):
+    """Gives Traced every call of torch that has one. torch.compile would miss those within an index."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if _recorder_among([*arguments, *options.values()]) is None:
+            return function(*arguments, **options)
+        return Traced.__torch_function__(function, types, arguments, options)
+
+
 def _recorder_among(arguments: Sequence[Any]) -> "Recorder | None":
     for x in arguments:
         if isinstance(x, Traced):
@@ -79,24 +123,6 @@ def _recorder_among(arguments: Sequence[Any]) -> "Recorder | None":
         if isinstance(x, tuple | list) and (found := _recorder_among(x)) is not None:
             return found
     return None
-
-
-def _add_operator(name: str) -> None:
-    def forward(self: Traced, *others: Any) -> Any:
-        return self.recorder.call(name, (self, *others), {})
-
-    def reflected(self: Traced, other: Any) -> Any:
-        return self.recorder.call(name, (other, self), {})
-
-    setattr(Traced, f"__{name}__", forward)
-    setattr(Traced, f"__r{name}__", reflected)
-
-
-for _name in (
-    *("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "matmul", "neg", "pos", "abs"),
-    *("and", "or", "xor", "invert", "lshift", "rshift", "lt", "le", "gt", "ge", "eq", "ne"),
-):
-    _add_operator(_name)
 
 
 class Value(Traced):
@@ -169,7 +195,7 @@ class Recorder:
         self.subject = ""  # the argument that is being traced
         self.words: list[str] = []
         self.tensors: list[Tensor] = []
-        self.integers: list[int] = []
+        self.integers: list[Any] = []
         self.floats: list[float] = []
         self._known: dict[str, Value] = {}
         self._given: list[Tensor] = []
@@ -193,7 +219,7 @@ class Recorder:
             )
         if self._needs_grad_mode and not torch.is_grad_enabled():
             self.refuse(
-                f"calls {name} under torch.no_grad or in an autograd.Function, whose backward would be lost",
+                f"calls {name} under torch.no_grad or in an autograd.Function, whose backward is lost",
                 "Write it with plain operations, and .detach() what should pass no gradient.",
             )
         return function(self, *arguments, **options)
@@ -211,8 +237,8 @@ class Recorder:
             return known
         if len(self.words) >= self.most_nodes:
             raise UnsupportedError(
-                f"{self.subject} takes more than {self.most_nodes} operations. Compute a part of it beforehand "
-                "into a tensor, and index that."
+                f"{self.subject} takes more than {self.most_nodes} operations. Compute a part of it "
+                "beforehand into a tensor, and index that."
             )
         self._known[word] = value = Value(self, len(self.words), kind)
         self.words.append(word)
@@ -238,21 +264,24 @@ class Recorder:
         """The narrowest type that holds a scalar."""
         if type(x) is Value:
             return x.kind
+        if type(x) is int and -(2**31) <= x < 2**31:  # the usual case, ahead of the slower tests
+            return INT32
         if isinstance(x, Tensor):
             return self._kind_of_dtype(x.dtype)
         if isinstance(x, bool):
             return BOOL
         if isinstance(x, float | torch.SymFloat):
             return FLOAT
-        if isinstance(x, int | torch.SymInt | numbers.Integral):
-            if -(2**31) <= x < 2**31:
-                return INT32
-            if -(2**63) <= x < 2**63:
-                return INT64
-        elif isinstance(x, numbers.Real):
-            return FLOAT
-        shown = type(x).__name__ if isinstance(x, Traced) else repr(x)
-        self.refuse(f"has {shown} where a scalar belongs", "Use a tensor of one element, or a 64-bit number.")
+        if not isinstance(x, int | torch.SymInt):
+            if not isinstance(x, numbers.Real):  # which NumPy's numbers are
+                shown = type(x).__name__ if isinstance(x, Traced) else repr(x)
+                self.refuse(f"has {shown} where a scalar belongs", "Use a number, or a tensor of one.")
+            return self.kind_of(int(x)) if isinstance(x, numbers.Integral) else FLOAT
+        if -(2**31) <= x < 2**31:
+            return INT32
+        if not -(2**63) <= x < 2**63:
+            self.refuse(f"uses the integer {x}, which does not fit 64 bits", "Make it a float.")
+        return INT64
 
     def _kind_of_dtype(self, dtype: torch.dtype) -> str:
         if dtype not in TYPE_OF:
@@ -271,7 +300,7 @@ class Recorder:
             kind = self._kind_of_dtype(kind)
         if type(x) is not Value:
             own = self.kind_of(x)
-            if not isinstance(x, Tensor):
+            if type(x) is int or not isinstance(x, Tensor):
                 x = self.number(x, kind if kind and _RANK[kind] > _RANK[own] else own)
             elif x.device != self.device and x.is_cpu and x.dim() == 0:  # torch takes this as a number
                 is_read_now = not (x.requires_grad or is_dynamo_compiling())
@@ -294,7 +323,7 @@ class Recorder:
                 return place
         if tensor.device != self.device:
             self.refuse(
-                f"reads a tensor of shape {list(tensor.shape)} on {tensor.device}, but query is on {self.device}",
+                f"reads a {list(tensor.shape)} tensor on {tensor.device}, but query is on {self.device}",
                 "Move it with .to(query.device).",
             )
         if tensor.layout != torch.strided or tensor.is_nested:

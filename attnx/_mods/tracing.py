@@ -11,7 +11,7 @@ from attnx._core.mods import Mods
 from attnx._mods.blocks import LARGEST_BLOCK, block_lists
 from attnx._mods.functions import FUNCTIONS, elements_of
 from attnx._mods.graph import BOOL, FLOAT, INT32
-from attnx._mods.recorder import Recorder, Value
+from attnx._mods.recorder import HandOver, Recorder, Value
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -49,7 +49,11 @@ def _run(r: Recorder, subject: str, function: Any, *arguments: Value) -> Value:
     if not callable(function):
         raise TypeError(f"{subject} must be a function of {signature}, not {type(function).__name__}.")
     try:
-        result = function(*arguments)
+        if torch.compiler.is_dynamo_compiling():
+            with HandOver():
+                result = function(*arguments)
+        else:
+            result = function(*arguments)
     except TypeError as error:
         raise InvalidInputError(
             f"{subject} raised a TypeError: {error}. It must take {signature}, all scalars, and pass torch's "

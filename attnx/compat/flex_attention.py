@@ -97,11 +97,11 @@ def create_block_mask(
         )
     if _compile:
         warnings.warn("_compile has no effect: attnx needs no compiling.", DeprecationWarning, stacklevel=2)
-    height, width = (BLOCK_SIZE, BLOCK_SIZE) if is_integer(BLOCK_SIZE) else BLOCK_SIZE  # type: ignore[misc]
+    height, width = BLOCK_SIZE if isinstance(BLOCK_SIZE, tuple | list) else (BLOCK_SIZE, BLOCK_SIZE)
     scores = 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN
     names = ("B", "H", "Q_LEN", "KV_LEN", "BLOCK_SIZE", "BLOCK_SIZE")
     for name, size in zip(names, (*scores, height, width), strict=True):
-        if not (is_integer(size) and 1 <= size <= MAX_LENGTH):  # type: ignore[operator]
+        if not (is_integer(size) and 1 <= size <= MAX_LENGTH):
             raise InvalidInputError(f"{name} is {size!r}, but must be an integer from 1 to {MAX_LENGTH}.")
     if mask_mod is None:
         raise TypeError(
@@ -110,7 +110,7 @@ def create_block_mask(
     if device is None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     device = torch.empty(0, device=device).device  # with its index
-    states = find_block_states(trace(device, None, mask_mod), scores, (height, width), device)  # type: ignore[arg-type]
+    states = find_block_states(trace(device, None, mask_mod), scores, (height, width), device)
 
     def lists(is_listed: Tensor | None) -> list[Tensor | None]:
         """Its counts and indices by query, then by key. torch's kernels need them written out for B and H."""

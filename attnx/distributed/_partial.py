@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.backend import Backend
-from attnx._core.call import Call, Gradients
+from attnx._core.call import Call, Gradients, gradients_from
 from attnx._core.device import probe
 from attnx._core.options import Feature
 from attnx._core.spec import describe
@@ -89,4 +89,4 @@ def _by_recomputing(backend: Backend, call: Call, whole: Whole, wanted: frozense
     d_lse = ((out.to(lse.dtype) - whole.out) * d_out).sum(3)
     count = 2 if lse.requires_grad else 1  # the lse does not depend on value
     gradients = torch.autograd.grad((out, lse)[:count], list(inputs.values()), (d_out, d_lse)[:count])
-    return Gradients(**dict(zip(inputs, gradients, strict=True)))
+    return gradients_from(dict(zip(inputs, gradients, strict=True)))

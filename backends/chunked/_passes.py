@@ -228,7 +228,9 @@ def write_gradients(
                 _add_gradients(call, tile, key, value, d_out, d_lse, sums)
             parts = (None, sums.key, sums.value)
         key_index = (slab.batch, slab.kv_heads, slab.keys)
-        for whole, part, index in zip(gradients, parts, (slab.row_index, key_index, key_index), strict=False):
+        for whole, part, index in zip(
+            gradients[:3], parts, (slab.row_index, key_index, key_index), strict=True
+        ):
             if whole is not None and part is not None:
                 whole[index] = part.view(*map(length, index), whole.shape[3])
 

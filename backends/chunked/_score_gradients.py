@@ -11,7 +11,7 @@ from attnx._mods.evaluation import Pairs, evaluate, within
 
 
 def pass_back(mods: Mods, pairs: Pairs, scores: Tensor, d_scores: Tensor, sums: Mapping[str, Tensor]) -> None:
-    """Add to the captured tensors' `sums`, and turn `d_scores` into the gradient of the function's `scores`."""
+    """Add to the captured tensors' `sums`, and turn `d_scores` into the gradient of the given `scores`."""
     derivatives = derivatives_of(mods.graph)
     graph, loads = derivatives.graph, derivatives.loads_of(frozenset(CAPTURE_PLACES[name] for name in sums))
     needed = [x for load in loads for x in (derivatives.of_loads[load], *graph.nodes[load].operands)]

@@ -18,7 +18,7 @@ from tests.calls import Recorder, registered
 # These change no backend's work, or no more than another field does.
 WITHOUT_A_FEATURE = {"query", "key", "value", "scale", "max_seqlen_q", "max_seqlen_k", "forced"}
 # spec.describe finds theirs from their shapes, or from the other fields.
-WITH_DERIVED_FEATURES = {"attn_mask", "q_offset", "deterministic"}
+WITH_DERIVED_FEATURES = {"attn_mask", "q_offset", "deterministic", "mods"}
 
 
 def test_every_field_of_a_call_has_its_row():
@@ -30,7 +30,10 @@ def test_every_field_of_a_call_has_its_row():
 @pytest.mark.parametrize("name", ["scaled_dot_product_attention", "varlen_attention", "kvcache_attention"])
 def test_every_argument_reaches_its_field(name, monkeypatch):
     function = getattr(attnx, name)
-    marks = {x: torch.zeros(2, 2, 2) for x in inspect.signature(function).parameters} | {"backend": "math"}
+    names = [
+        x for x in inspect.signature(function).parameters if not x.endswith(("_mod", "block_mask", "_max"))
+    ]
+    marks = {x: torch.zeros(2, 2, 2) for x in names} | {"backend": "math"}  # tests/mods has the others
 
     class Reached(Exception):
         pass

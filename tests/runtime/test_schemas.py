@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import attnx
 from attnx._core.call import Call
+from attnx._core.mods import Mods
 from attnx._core.options import OPTIONS
 from attnx._runtime import ops, schemas
 from tests.calls import CALLS, dense, inputs
@@ -17,7 +18,10 @@ from tests.runtime.test_compile import Module, assert_agrees, compiled, compilin
 def full_call(q_offset):
     tensors = {name: torch.zeros(1) for name, option in OPTIONS.items() if option.axes}
     numbers = {"scale": 0.5, "softcap": 3.0, "dropout_p": 0.25, "max_seqlen_q": 5, "max_seqlen_k": 6}
-    flags = dict.fromkeys(("is_causal", "return_lse", "deterministic"), True)
+    flags = dict.fromkeys(("is_causal", "return_lse", "deterministic", "return_max"), True)
+    tensors["mods"] = Mods(
+        "score:float:;score_result:float:0", True, False, False, (torch.zeros(1),), (2, 3), (0.5,)
+    )
     call = Call(**tensors | numbers | flags | {"q_offset": q_offset}, window=(7, None), forced="math")
     assert all(map(call.uses, Call._field_defaults)), "a new field needs a value here"
     return call

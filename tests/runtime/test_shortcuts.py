@@ -16,6 +16,7 @@ from attnx._api import sdpa
 from attnx._routing import registry
 from attnx._runtime import shortcuts
 from attnx._tools.conformance import CASES, build
+from attnx.compat.flex_attention import create_block_mask, noop_mask
 from tests.conformance.support import BACKENDS, DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
 
 attend = attnx.scaled_dot_product_attention
@@ -95,7 +96,8 @@ def test_every_argument_tells_calls_apart(full_calls):
         "attn_mask": floats(9, 9), "dropout_p": 0.5, "is_causal": True, "scale": 1.0, "enable_gqa": True,
         "bias": floats(9, 9), "relative_bias": floats(2, 3), "alibi_slopes": floats(2), "window": (1, 1),
         "softcap": 1.0, "sinks": floats(2), "q_offset": 1, "return_lse": True, "deterministic": True,
-        "backend": "math",
+        "backend": "math", "score_mod": lambda score, *_: score, "mask_mod": noop_mask, "return_max": True,
+        "block_mask": create_block_mask(noop_mask, None, None, 9, 9, DEVICE),
     }  # fmt: skip
     assert set(others) == set(inspect.signature(attend).parameters)
     with attnx.use_backend("chunked"):

@@ -62,6 +62,8 @@ def _from_fixed_point(floats: Tensor, largest: Tensor, integers: Tensor, unit: f
 
 def _launch(planner: Planner, saved: Saved, loads: tuple[int, ...], sums: dict[str, Sums]) -> None:
     mods, problem, tiles = planner.call.mods, planner.problem, planner.tiles.bias_gradients
+    if tiles.registers:  # a cap that suits a dense bias leaves no room for the running sums
+        tiles = tiles._replace(registers=255)
     graph = derivatives_of(mods.graph).graph
     function = mod_source.loads_function(mods.graph, needs_wide_offsets(planner.plan, mods), loads)
     by_load = record({f"load{x}": sums[CAPTURE_NAMES[int(graph.nodes[x].literals[0])]] for x in loads})
@@ -98,7 +100,7 @@ def _launch(planner: Planner, saved: Saved, loads: tuple[int, ...], sums: dict[s
 def _divide_diagonals(
     batch: int, heads: int, tile: int, processors: int, rows: int, keys: int, all_keys: int, *differences: int
 ) -> tuple[int, ...]:
-    """The fields of Diagonals, and the number of programs. With any of the `differences`, entries run alone."""
+    """The fields of Diagonals, and the programs. With any of the `differences`, entries run alone."""
     count, wanted = max(ceil_div(min(keys, all_keys), tile), 1), _PROGRAMS_PER_PROCESSOR * processors
     # Cutting a diagonal is better than dividing the batch, whose entries always read the same elements.
     stretches = max(

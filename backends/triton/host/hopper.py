@@ -83,12 +83,15 @@ def _takes_forward(planner: Planner, trains: bool) -> bool:
     call, variant = planner.call, planner.variant
     # Small heads leave too short a product to hide dropout behind.
     is_slower = is_decoding(planner, trains) or (call.dropout_keys is not None and _widest(variant) <= 64)
+    is_slower |= variant.has_costly_mod
     return not (is_slower or variant.has_bias or variant.has_float_mask) and _suits_tma(planner, *call[:3])
 
 
 def takes_backward(planner: Planner, d_out: Buffer) -> bool:
     # Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers.
-    fits = _widest(planner.variant) <= 128 and _has_simple_terms(planner)
+    fits = (
+        _widest(planner.variant) <= 128 and _has_simple_terms(planner) and not planner.variant.has_costly_mod
+    )
     return fits and _suits_tma(planner, *planner.call[:3], d_out)
 
 

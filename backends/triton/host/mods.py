@@ -20,6 +20,11 @@ from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Tiles
 PlannedMods = Any
 
 _LARGEST_TILE_SIDE = 128  # of any kernel
+# Roughly, the instructions of an operation that takes more than one or two.
+_COSTS = dict.fromkeys(("pow", "log", "log2", "log1p", "expm1", "sin", "cos", "erf", "floor_divide"), 25) | {
+    "load": 6
+}
+_COSTLY = 100
 _MARK_TILES = Tiles(queries=0, keys=0, warps=2, stages=1)
 
 
@@ -38,6 +43,7 @@ def with_mods(
 ) -> tuple[Problem, Variant]:
     graph, is_wide = read_graph(mods.graph), needs_wide_offsets(plan, mods)
     problem = problem._replace(mods=record({"zero": 0} | _fields(plan, mods, graph, is_wide)))
+    variant = replace(variant, has_costly_mod=_cost_for_a_pair(graph) > _COSTLY)
     if mods.has_score:
         variant = replace(
             variant,
@@ -52,6 +58,13 @@ def with_mods(
         problem = problem._replace(blocks=blocks)
         variant = replace(variant, blocks_hold_tiles=plan.decide(_hold_tiles, blocks.height, blocks.width))
     return problem, variant
+
+
+def _cost_for_a_pair(graph: Graph) -> int:
+    """A thread has few rows and many keys, so what varies by query alone costs little."""
+    return sum(
+        _COSTS.get(x.operation, 1) for place, x in enumerate(graph.nodes) if graph.varies_by_key(place)
+    )
 
 
 def _loaded(mods: PlannedMods) -> dict[int, Buffer]:

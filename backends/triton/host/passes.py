@@ -111,7 +111,7 @@ class Passes:
         wanted: frozenset[str],
         launcher: Launcher | None = None,
     ) -> tuple[Run, tuple[Tensor, ...]]:
-        """The function that gives the fields' gradients and then the captured tensors', and the tensors that it takes."""
+        """The function that gives the gradients in the order of GRADIENT_NAMES, and its arguments."""
         inputs = self._backward_inputs(call, forward, d_out, d_lse, wanted)
         run = self.backward_plans.bind_remembering(launcher or launcher_for(call.query.device), *inputs)
         return run, inputs[2]

@@ -19,7 +19,7 @@ from attnx.backends.triton.host.problem import (
     operand,
     state_problem,
 )
-from attnx.backends.triton.host.tiles import choose_tiles, for_few_queries
+from attnx.backends.triton.host.tiles import choose_tiles, for_costly_mod, for_few_queries
 from attnx.backends.triton.kernels.arguments import Blocks, Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
 from attnx.backends.triton.kernels.seeds import Draw, draw_all_seeds
@@ -72,6 +72,8 @@ class Planner:
         if given.mods is not None:
             self.problem, self.variant = with_mods(plan, given.mods, self.problem, self.variant)
         self.tiles = choose_tiles(device, self.variant)
+        if self.variant.has_costly_mod:
+            self.tiles = for_costly_mod(self.tiles)
         if self._has_long_loops(self.problem.k_rows):  # only then are other kernels worth compiling
             self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4

@@ -123,6 +123,22 @@ def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
     return tiles._replace(forward=cut(tiles.forward), query_gradients=cut(tiles.query_gradients))
 
 
+def for_costly_mod(tiles: TileSet) -> TileSet:
+    """The tiles, cut down so that each thread has few scores and may use all its registers."""
+
+    def cut(own: Tiles, side: str) -> Tiles:
+        sizes: dict[str, Any] = {side: min(getattr(own, side), 32)}
+        return own._replace(registers=255 if own.registers else 0, **sizes)
+
+    return TileSet(
+        cut(tiles.forward, "keys"),
+        cut(tiles.query_gradients, "keys"),
+        cut(tiles.key_gradients, "queries"),
+        cut(tiles.bias_gradients, "keys"),
+        cut(tiles.decode, "keys"),
+    )
+
+
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
     table = table_for(device)
     size = max(variant.head_size, variant.value_size)

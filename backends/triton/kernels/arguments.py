@@ -131,6 +131,7 @@ class Variant:
     score_mod: Any = None  # these two are Generated functions
     mask_mod: Any = None
     only_adds: bool = True  # the score function's derivative by the score is 1
+    has_costly_mod: bool = False  # so long that large tiles would spill, and take minutes to compile
     blocks_hold_tiles: bool = False  # no tile lies across two blocks of the block mask
     chunk: int = 0  # these two come from the Tiles
     strips: int = 1

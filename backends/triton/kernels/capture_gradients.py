@@ -111,7 +111,7 @@ def _visit_tile(
     EDGE: tl.constexpr,
     LOADS: tl.constexpr,
 ) -> tl.tuple:
-    """The running sums after one more tile. `held` are its queries, their output's gradient and their stats."""
+    """The running sums after one more tile. `held` is what `_load_rows` gave for it."""
     kv_head = head.number.to(tl.int32) // P.group
     keys, values = load_keys(P, V, seq, kv_head, tile.first_column, tile.columns.shape[1], EDGE)
     scores, trail = scores_of(row_products(held[0], keys, V), P, V, seq, head, tile, EDGE)

@@ -44,7 +44,10 @@ def cases_by_architecture():
             loads = dict.fromkeys(rows_of(device), "biased") | {"float16:64": "everything"}
             # On Hopper, packed calls have kernels of their own.
             packed = ["float16:64:packed", "float16:128:packed"] * (name == "sm_90")
-            yield pytest.param(name, [f"{row}:{load}" for row, load in loads.items()] + packed, id=name)
+            functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
+            yield pytest.param(
+                name, [f"{row}:{load}" for row, load in loads.items()] + packed + functions, id=name
+            )
         else:
             yield pytest.param(name, ["float16:64:plain"], id=name)
 

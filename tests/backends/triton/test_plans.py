@@ -213,7 +213,7 @@ def test_only_a_long_call_has_launches_for_its_mask_and_its_seeds():
         return launched(PortableBackend, Call(x, x, x, 0.1, torch.ones(1, 1, 500, 500).bool(), dropout_p=0.1))
 
     assert step(2) == ["attend", "query_gradients", "key_gradients"]
-    assert step(40)[:4] == ["align_rows", "draw_all_seeds", "find_spans", "attend"]
+    assert step(40)[:5] == ["align_rows", "draw_all_seeds", "scan_blocks", "list_tiles", "attend"]
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
