@@ -257,7 +257,9 @@ class Recorder:
         if kind == FLOAT:
             self.floats.append(float(number))
             return self.node("real", kind, len(self.floats) - 1)
-        self.integers.append(number if isinstance(number, int | torch.SymInt) else int(number))
+        self.integers.append(
+            number if type(number) is int or isinstance(number, torch.SymInt) else int(number)
+        )
         return self.node("integer", kind, len(self.integers) - 1)
 
     def kind_of(self, x: Any) -> str:

@@ -59,6 +59,10 @@ def _run(r: Recorder, subject: str, function: Any, *arguments: Value) -> Value:
             f"{subject} raised a TypeError: {error}. It must take {signature}, all scalars, and pass torch's "
             "elementwise functions only their usual arguments."
         ) from error
+    except IndexError as error:  # NumPy replaces our own error with this
+        raise InvalidInputError(
+            f"{subject} raised an IndexError: {error}. If it indexes an array, make that a tensor first."
+        ) from error
     if len(elements := elements_of(r, result)) != 1:
         r.refuse(f"returns {len(elements)} elements for one pair", "Index or sum them down to one.")
     return r.cast(elements[0])

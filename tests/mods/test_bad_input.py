@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ class StraightThrough(torch.autograd.Function):
         (lambda s, b, h, i, j: s if i > j else -s, "branches on a tensor's value.*torch.where"),
         (lambda s, b, h, i, j: s + max(i, j), "branches on a tensor's value.*torch.maximum"),
         (lambda s, b, h, i, j: s + [1, 2][h], "as a Python number.*make a list"),
+        (lambda s, b, h, i, j: s + numpy.arange(64)[i], "make that a tensor"),
         (lambda s, b, h, i, j: math.exp(s), "as a Python number"),
         (lambda s, b, h, i, j: s + i.item(), "as a Python number"),
         (lambda s, b, h, i, j: torch.lgamma(s), "calls lgamma.*beforehand"),
