@@ -75,7 +75,6 @@ def flex_attention(
     return out, AuxOutput(others[0] if request.lse else None, others[-1] if request.max_scores else None)
 
 
-@torch.compiler.disable  # it needs no compiling, and existing code often compiles it
 def create_block_mask(
     mask_mod: MaskMod,
     B: int | None,
@@ -107,10 +106,22 @@ def create_block_mask(
         raise TypeError(
             "mask_mod must be a function of (b, h, q_idx, kv_idx), not None. noop_mask hides nothing."
         )
+    return _build(mask_mod, scores, (height, width), device, separate_full_blocks)
+
+
+# Existing code often compiles create_block_mask, which would undo this decorator there.
+@torch.compiler.disable
+def _build(
+    mask_mod: MaskMod,
+    scores: tuple[int, int, int, int],
+    block: tuple[int, int],
+    device: Any,
+    separate_full_blocks: bool,
+) -> BlockMask:
     if device is None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     device = torch.empty(0, device=device).device  # with its index
-    states = find_block_states(trace(device, None, mask_mod), scores, (height, width), device)
+    states = find_block_states(trace(device, None, mask_mod), scores, block, device)
 
     def lists(is_listed: Tensor | None) -> list[Tensor | None]:
         """Its counts and indices by query, then by key. torch's kernels need them written out for B and H."""
@@ -122,4 +133,4 @@ def create_block_mask(
     partial = lists(states == PARTIAL if separate_full_blocks else states != HIDDEN)
     full = lists(states == FULL if separate_full_blocks else None)
     tensors: Any = (*partial[:2], *full[:2], *partial[2:], *full[2:])
-    return BlockMask((Q_LEN, KV_LEN), *tensors, BLOCK_SIZE=(height, width), mask_mod=mask_mod)  # type: ignore[misc]
+    return BlockMask(scores[2:], *tensors, BLOCK_SIZE=block, mask_mod=mask_mod)  # type: ignore[misc]
