@@ -14,7 +14,7 @@ from tests.conformance.support import BACKENDS, DEVICE, assert_right_or_refused,
 # No case has these. Dropout cases hold a backend that declares DROPOUT_KEYS to math's mask, and
 # tests/api/test_contract.py runs the transforms.
 COVERED_ELSEWHERE = {Feature.DROPOUT_KEYS, Feature.TRANSFORMS}
-MAX_GPU_VARIANTS = 80
+MAX_GPU_VARIANTS = 104
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

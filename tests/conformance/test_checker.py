@@ -28,6 +28,10 @@ def with_gradient_plus(tensor, error):
     return tensor
 
 
+def with_wrong_gradients(call):
+    return call.mods._replace(tensors=tuple(with_gradient_times(x, 1.1) for x in call.mods.tensors))
+
+
 def changing(**changes):
     return lambda call: attend(call._replace(**{name: change(call) for name, change in changes.items()}))
 
@@ -62,6 +66,22 @@ FAULTS = {
         "d_key",
         changing(key=lambda c: with_gradient_plus(c.key, 1e-6)),
     ),
+    "max-in-base-2": (
+        "max-inference-128",
+        "row_max",
+        altering(lse=lambda x: x * torch.tensor([1.0, 1.4427])),
+    ),
+    "function-at-row-index": ("mask-mod-gap", "out", changing(q_offset=lambda c: 0)),
+    **{
+        f"d-{name}-10%-off": (case, f"d_{name}", changing(mods=with_wrong_gradients))
+        for name, case in {
+            "by_head": "score-by-head-and-query",
+            "by_query": "score-by-head-and-query",
+            "scalar": "score-by-key-and-scalar",
+            "by_token": "score-read-twice-128",
+            "table": "score-table-128",
+        }.items()
+    },
     "other-mask": ("dropout-64", "differ from math's mask", keeping(0.75)),
     "other-rate": ("dropout-64", "a rate of", keeping(0.6)),
     **{

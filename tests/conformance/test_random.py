@@ -12,12 +12,16 @@ import pytest
 import torch
 
 from attnx._tools.conformance import CASES, Case, build, check_problem
-from attnx._tools.conformance.case import QKV
+from attnx._tools.conformance.case import QKV, Blocks
+from attnx._tools.conformance.functions import every_third_hidden
+from tests.conformance.random_functions import draw_mask_mod, draw_score_mod
 from tests.conformance.support import BACKENDS, DEVICE
+from tests.conformance.untraced import assert_reference_follows_functions
 
 ON_GPU = DEVICE.type == "cuda"
 DRAWS_PER_MIX = 50 if ON_GPU else 2
 DRAWS = int(os.environ.get("ATTNX_TEST_DRAWS", 4 * DRAWS_PER_MIX if ON_GPU else 12))
+MIXES = -(-DRAWS // DRAWS_PER_MIX)
 SEED = int(os.environ.get("ATTNX_TEST_SEED", 0))
 LONGEST = 700 if ON_GPU else 40
 TILE = 64 if ON_GPU else 16
@@ -140,11 +144,52 @@ def calls_of(index):
     return [draw_call(rng, mix) for _ in range(DRAWS_PER_MIX)]
 
 
+def calls_with_functions(index, count):
+    rng = random.Random(f"{SEED}-functions-{index}")
+    mix = draw_mix(rng)
+    has_score, has_mask = rng.choice([(True, True), (True, True), (True, False), (False, True)])
+    sides = (rng.choice([TILE, 2 * TILE, rng.randint(3, 3 * TILE)]), rng.choice([2 * TILE, TILE - 3]))
+    blocks = Blocks(
+        every_third_hidden, rng.choice(["lists", "partial_lists"]), rng.choice(["11", "BH"]), sides
+    )
+    mix = replace(
+        mix,
+        score_mod=draw_score_mod(rng) if has_score else None,
+        mask_mod=draw_mask_mod(rng) if has_mask else None,
+        blocks=blocks if mix.call == "dense" and rng.random() < 0.4 else None,
+        return_max=mix.call == "dense" and rng.random() < 0.3,
+        # A float mask holds -inf, of which a score function may make NaN.
+        mask_kind="random" if mix.mask_kind == "float" else mix.mask_kind,
+        mask="B1LS" if mix.mask and mix.mask_kind == "float" else mix.mask,
+    )
+    mix = replace(mix, gradients=(*QKV, *(name for name in mix.term_names if rng.random() < 0.7)))
+    return [draw_call(rng, mix) for _ in range(count)]
+
+
 @pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
-@pytest.mark.parametrize("index", range(-(-DRAWS // DRAWS_PER_MIX)))
+@pytest.mark.parametrize("index", range(MIXES))
 def test_random_calls(index):
+    assert_right_on_every_backend(calls_of(index))
+
+
+@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
+@pytest.mark.parametrize("index", range(MIXES))
+def test_random_functions(index):
+    assert_right_on_every_backend(calls_with_functions(index, 10 if ON_GPU else 1))
+
+
+@pytest.mark.parametrize("index", range(MIXES if ON_GPU else 10 * MIXES))
+def test_the_reference_follows_random_functions(index):
+    (case,) = calls_with_functions(index, 1)
+    try:
+        assert_reference_follows_functions(build(case, torch.device("cpu")))
+    except Exception as error:
+        raise AssertionError(f"on {case}") from error
+
+
+def assert_right_on_every_backend(cases):
     failures = []
-    for case in calls_of(index):
+    for case in cases:
         problem = build(case, DEVICE)
         for backend in [None, *(name for name in BACKENDS if not problem.refusals(name))]:
             try:

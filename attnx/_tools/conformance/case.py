@@ -1,9 +1,12 @@
 """The record from which a conformance case's tensors are made."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attnx._core.scalars import Window
 from attnx._core.spec import dtype_name
@@ -26,6 +29,21 @@ QKV = ("query", "key", "value")
 # Lengths suit Triton's interpreter and its small tiles. A GPU's tiles are up to 128 wide.
 GPU_STRETCH = 9
 _SMALLEST_STRETCHED = 10  # below this, a number means itself: one token, a window of three
+
+
+def captured_names(function: Callable[..., Tensor] | None) -> tuple[str, ...]:
+    """What a case's score or mask function captures: its keyword-only parameters."""
+    return () if function is None else tuple(inspect.getfullargspec(function).kwonlyargs)
+
+
+class Blocks(NamedTuple):
+    """How a case's block mask is made. Random lists hide and show blocks whatever the function says."""
+
+    function: Callable[..., Tensor]  # it may capture numbers, but no tensor
+    source: Literal["function", "lists", "partial_lists"] = "function"
+    shape: Literal["11", "B1", "1H", "BH"] = "11"
+    size: tuple[int, int] = (16, 16)
+    size_on_gpu: tuple[int, int] = (128, 128)
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,11 @@ class Case:
     wild_pages: bool = False  # the pages wholly behind the window have numbers that do not exist
     bias: str | None = None
     term_dtype: torch.dtype | None = None  # of the float options but alibi_slopes; None is `dtype`
+    score_mod: Callable[..., Tensor] | None = None  # see functions.py
+    mask_mod: Callable[..., Tensor] | None = None
+    blocks: Blocks | None = None
     return_lse: bool = False
+    return_max: bool = False
     deterministic: bool = False
     gradients: tuple[str, ...] = QKV
     stretches: bool = True
@@ -94,7 +116,10 @@ class Case:
             "relative_reach",
         )
         stretched = {name: _stretch(getattr(self, name)) for name in lengths}
-        return replace(self, stretches=False, heads=self.heads_on_gpu or self.heads, **stretched)
+        blocks = self.blocks and self.blocks._replace(size=self.blocks.size_on_gpu)
+        return replace(
+            self, stretches=False, heads=self.heads_on_gpu or self.heads, blocks=blocks, **stretched
+        )
 
     @property
     def variant(self) -> str:
@@ -113,7 +138,10 @@ class Case:
             "added": self.mask is not None and self.mask_kind == "float",
             "bias": self.bias is not None,
             f"terms_{dtype_name(self.term_dtype or self.dtype)}": self.term_dtype not in (None, self.dtype),
+            **{function.__name__: True for function in (self.score_mod, self.mask_mod) if function},
+            **({f"blocks_{self.blocks.function.__name__}": True} if self.blocks else {}),
             "lse": self.return_lse,
+            "max": self.return_max,
         }
         learned = [f"d_{name}" for name in self.gradients if name not in QKV]
         sizes = f"{self.head_size}x{self.value_size or self.head_size}"
@@ -135,7 +163,10 @@ class Case:
             "relative_bias": self.relative_reach is not None,
             "alibi_slopes": self.alibi is not None,
         }
-        return (*(name for name, on in is_passed.items() if on), *self.per_head_names)
+        captured = [
+            x for x in captured_names(self.score_mod) if x.startswith("by_") or x in ("scalar", "table")
+        ]
+        return (*(name for name, on in is_passed.items() if on), *self.per_head_names, *captured)
 
     @property
     def has_key_padding(self) -> bool:

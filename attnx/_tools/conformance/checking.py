@@ -1,7 +1,7 @@
-"""Holds a backend's output, lse and gradients to the formula in float64."""
+"""Holds a backend's results and gradients to the formula in float64."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class _Pass(NamedTuple):
     problem: CaseProblem
     out: Tensor
     lse: Tensor | None
+    row_max: Tensor | None = None
 
     def gradients(self, d_out: Tensor, d_lse: Tensor | None) -> dict[str, Tensor]:
         pairs = [(self.out, d_out.to(self.out))]
@@ -52,7 +53,7 @@ def check_problem(problem: CaseProblem, backend: str | None) -> list[Comparison]
     keep = checked_mask(problem, backend, _SEED) if problem.arguments.get("dropout_p") else None
     leaves = problem.with_leaves()
     torch.manual_seed(_SEED)
-    actual = _Pass(leaves, *leaves.run(backend))
+    actual = _Pass(leaves, *leaves.results(backend))
     copy = _for_reference(problem)
     exact, plain = (_by_formula(copy.with_leaves(dtype), keep) for dtype in (torch.float64, None))
 
@@ -69,7 +70,10 @@ def _for_reference(problem: CaseProblem) -> CaseProblem:
     # MPS has no float64.
     device = torch.device("cpu") if problem.device.type == "mps" else problem.device
     tensors = {name: x for name, x in problem.arguments.items() if isinstance(x, Tensor)}
-    return problem.changed(**{name: x.to(device).contiguous() for name, x in tensors.items()})
+    copies: dict[str, Any] = {name: x.to(device).contiguous() for name, x in tensors.items()}
+    if (block_mask := problem.arguments.get("block_mask")) is not None:
+        copies["block_mask"] = block_mask.to(device)
+    return problem.changed(**copies)
 
 
 def _by_formula(problem: CaseProblem, keep: Tensor | None) -> _Pass:
@@ -77,14 +81,19 @@ def _by_formula(problem: CaseProblem, keep: Tensor | None) -> _Pass:
     out, lse = formula(problem.as_call(), query.dtype, None if keep is None else keep.to(query.device))
     if problem.is_packed:
         return _Pass(problem, out[0].transpose(0, 1), lse[0])
-    return _Pass(problem, out.unflatten(0, query.shape[:-3]), lse.unflatten(0, query.shape[:-3]))
+    out, lse = (x.unflatten(0, query.shape[:-3]) for x in (out, lse))
+    return (
+        _Pass(problem, out, *lse.unbind(-1))
+        if problem.arguments.get("return_max")
+        else _Pass(problem, out, lse)
+    )
 
 
 def _compare(name: str, actual: Tensor | None, exact: Tensor, plain: Tensor, allowed: Tensor) -> Comparison:
     if actual is None or (actual.shape, actual.dtype) != (plain.shape, plain.dtype):
         found = None if actual is None else f"{actual.dtype} {list(actual.shape)}"
         raise MismatchError(f"{name}: is {found}, but must be {plain.dtype} {list(plain.shape)}")
-    return compare(name, actual.detach().to(exact.device), exact.detach(), allowed.detach())
+    return compare(name, *(torch.atleast_1d(x.detach().to(exact.device)) for x in (actual, exact, allowed)))
 
 
 def _compare_outputs(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comparison]:
@@ -95,6 +104,9 @@ def _compare_outputs(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comp
         # A relative error of the softmax's sum is an absolute one of its logarithm.
         allowed = allowance(exact.lse, plain.lse, rounding_step(plain.out.dtype) / 2, by_row=False)
         yield _compare("lse", actual.lse, exact.lse, plain.lse, allowed)
+    if exact.row_max is not None and plain.row_max is not None:
+        allowed = allowance(exact.row_max, plain.row_max, rounding_step(plain.out.dtype) / 2, by_row=False)
+        yield _compare("row_max", actual.row_max, exact.row_max, plain.row_max, allowed)
 
 
 def _compare_gradients(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Comparison]:

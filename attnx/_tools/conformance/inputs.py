@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnx._api.positions import alibi_slopes
 from attnx._core.call import DIFFERENTIABLE_FIELDS
+from attnx._tools.conformance.captures import Captures
 from attnx._tools.conformance.case import Case, Layout
 from attnx._tools.conformance.problem import CaseProblem
 
@@ -39,7 +40,7 @@ def build(case: Case, device: torch.device) -> CaseProblem:
     case = case.sized_for(device)
     maker = _Maker(case, device)
     arguments = {"dense": maker.dense, "packed": maker.packed, "cached": maker.cached}[case.call]()
-    arguments.update(maker.shared_options())
+    arguments.update(maker.shared_options(), **maker.functions())
     kv_layout = case.kv_layout or case.layout
     layouts = {"query": case.layout, "key": kv_layout, "value": kv_layout}
     for name in DIFFERENTIABLE_FIELDS:
@@ -104,6 +105,8 @@ class _Maker:
         options = {name: getattr(case, name) for name in plain}
         if case.dropout_p:
             options["dropout_p"] = case.dropout_p
+        if case.return_max:
+            options["return_max"] = True
         if case.alibi:
             # Steeper than the standard slopes, which hardly show with two heads and short sequences.
             shape = (*self.batch, case.heads) if case.alibi == "BH" else (case.heads,)
@@ -113,6 +116,20 @@ class _Maker:
         if case.relative_reach is not None:
             options["relative_bias"] = self.normal((case.heads, 2 * case.relative_reach + 1), self.term_dtype)
         return options
+
+    def functions(self) -> dict[str, Any]:
+        """The score function, the mask function, all that they capture, and the block mask."""
+        case = self.case
+        if not (case.score_mod or case.mask_mod or case.blocks):
+            return {}
+        captures = Captures(case, self.generator, self.device)
+        return {
+            "score_mod": case.score_mod,
+            "mask_mod": case.mask_mod,
+            "block_mask": case.blocks and captures.block_mask(case.blocks),
+            **captures.of(case.score_mod),
+            **captures.of(case.mask_mod),
+        }
 
     def dense(self) -> dict[str, Any]:
         case = self.case

@@ -1,5 +1,6 @@
 """A public call with its arguments, which can be run by a backend or by the formula."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from attnx._api.dense import check_dense
 from attnx._api.kvcache import kvcache_attention
+from attnx._api.mods import with_mods
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
@@ -19,7 +21,9 @@ from attnx._routing import registry
 from attnx._runtime.checks import check_scalars
 from attnx._runtime.routes import routing_spec
 from attnx._runtime.shapes import check_sequence_terms, fold
-from attnx._tools.conformance.case import QKV, Layout
+from attnx._tools.conformance.case import QKV, Layout, captured_names
+
+_FUNCTIONS = ("score_mod", "mask_mod")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class CaseProblem:
     """One public call: its arguments, and the gradients to take of it.
 
     `arguments` go by the names of Call's fields, and their offsets and lengths tell which call it is.
+    Among them are the score and mask functions and, by their names, what those capture.
     """
 
     arguments: dict[str, Any]
@@ -45,32 +50,57 @@ class CaseProblem:
     def is_dense(self) -> bool:
         return not self.is_packed and "cache_seqlens" not in self.arguments
 
+    @property
+    def captured(self) -> list[str]:
+        return [name for x in _FUNCTIONS for name in captured_names(self.arguments.get(x))]
+
+    def public_arguments(self) -> dict[str, Any]:
+        """The arguments as a user would pass them, with each function closed over what it captures."""
+        captured = self.captured
+        arguments = {name: x for name, x in self.arguments.items() if name not in captured}
+        for name in _FUNCTIONS:
+            if (function := arguments.get(name)) is not None:
+                closure = {x: self.arguments[x] for x in captured_names(function)}
+                arguments[name] = functools.partial(function, **closure)
+        if arguments.get("block_mask") is None:  # which only the dense call takes
+            arguments.pop("block_mask", None)
+        return arguments
+
     def changed(self, **arguments: Any) -> "CaseProblem":
         return replace(self, arguments={**self.arguments, **arguments})
 
     def with_leaves(self, dtype: torch.dtype | None = None) -> "CaseProblem":
         """The problem on new leaves that require the wanted gradients, cast to `dtype` if one is given."""
-        tensors = {name: self.arguments.get(name) for name in DIFFERENTIABLE_FIELDS}
+        tensors = {name: self.arguments.get(name) for name in (*DIFFERENTIABLE_FIELDS, *self.captured)}
         return self.changed(**{
             name: x.detach().to(dtype or x.dtype).requires_grad_(name in self.gradients)
             for name, x in tensors.items()
-            if x is not None and x.is_floating_point()
+            if isinstance(x, Tensor) and x.is_floating_point()
         })  # fmt: skip
 
     def run(self, backend: str | None) -> tuple[Tensor, Tensor | None]:
         """The output and the lse of the public call, in its own layout."""
-        options = dict(self.arguments)
+        return self.results(backend)[:2]
+
+    def results(self, backend: str | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, the lse and the rows' maxima, with None for what the call does not ask for."""
+        options = self.public_arguments()
         operands = [options.pop(name) for name in QKV]
         function: Callable[..., Any] = varlen_attention if self.is_packed else kvcache_attention
         if self.is_dense:
             function, options["enable_gqa"] = scaled_dot_product_attention, True
         result = function(*operands, **options, backend=backend or "auto")
-        return result if options.get("return_lse") else (result, None)
+        out, *others = result if isinstance(result, tuple) else (result,)
+        lse = others[0] if options.get("return_lse") else None
+        return out, lse, others[-1] if options.get("return_max") else None
 
     def as_call(self) -> Call:
         """The call as a backend would receive it."""
-        fields: dict[str, Any] = {"scale": None, **self.arguments}
-        raw = Call(**fields)
+        fields: dict[str, Any] = {"scale": None, **self.public_arguments()}
+        score_mod, mask_mod, block_mask = (fields.pop(name, None) for name in (*_FUNCTIONS, "block_mask"))
+        raw = with_mods(Call(**fields), score_mod, mask_mod, block_mask)
+        if raw.return_max:  # which travels beside the lse
+            raw = raw._replace(return_lse=True)
         if self.is_dense:
             return fold(*check_dense(raw, enable_gqa=True))
         operands: dict[str, Any] = {name: self.folded(self.arguments[name]) for name in QKV}
