@@ -55,7 +55,8 @@ def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:
     if call.dropout_p:
         # The first run cannot see that a computed bias will need a gradient, and another library's dropout
         # mask in the second would be silently wrong. So neither run's route depends on what is needed.
-        yield frozenset(given) - (set() if call.mods is None or call.mods.has_score else call.captures.keys())
+        may_learn = call.mods is None or call.mods.has_score
+        yield frozenset(given).difference(() if may_learn else call.captures)
         yield learned
     elif call.cache_seqlens is None and not torch.is_grad_enabled() and checkpoint.is_first_of_two_runs():
         yield learned
