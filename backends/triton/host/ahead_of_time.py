@@ -41,7 +41,7 @@ def sample_call(
     query = torch.empty(2, 4, queries, head_size, dtype=dtype, device="meta")
     key = query.new_empty(2, 4, keys, head_size)
     for name, value in options.items():
-        options[name] = torch.empty(value, device="meta") if isinstance(value, tuple) else value
+        options[name] = torch.empty(value, device="meta") if type(value) is tuple else value
     return with_dropout_seeds(Call(query, key, key, 1.0, **options))
 
 
