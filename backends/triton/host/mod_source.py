@@ -19,7 +19,7 @@ _TYPES = {BOOL: "tl.int1", INT32: "tl.int32", INT64: "tl.int64", FLOAT: "tl.floa
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _TRITONS_OWN = ("abs", "floor", "exp", "exp2", "log", "log2", "sin", "cos", "erf")
-_OUR_OWN = ("log1p", "expm1", "floor_divide", "shift_left", "shift_right")
+_OUR_OWN = ("log1p", "expm1", "fmod", "floor_divide", "shift_left", "shift_right")
 _TEMPLATES = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_SIGNS | _COMPARISONS).items()},
     **{name: f"tl.{name}({{all}})" for name in (*_TRITONS_OWN, "where", "minimum", "maximum")},
@@ -39,8 +39,13 @@ _KEEPING_NAN = {
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {all})",
 }
 # A last bit matters before a step: 6 / 3 must not be rounded down to 1.
-_BEFORE_A_STEP = {"div": "tl.div_rn({all})", "sqrt": "tl.sqrt_rn({0})", "tanh": "precise_tanh({0})"}
-_STEPS = ("floor", "cast", *_COMPARISONS)
+_BEFORE_A_STEP = {
+    "div": "tl.div_rn({all})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "tanh": "precise_tanh({0})",
+    "pow": "precise_power({all})",
+}
+_STEPS = ("floor", "fmod", "cast", *_COMPARISONS)
 _POSITIONS = "batch, head, query, row, key"
 
 
@@ -65,11 +70,14 @@ def integer_field(node: Node) -> str:
     return f"integer{node.literals[0]}{'_wide' * (node.type == INT64)}"
 
 
+def before_a_step(graph: Graph) -> set[int]:
+    """The nodes on which a comparison, a rounding or a cast depends."""
+    return set(graph.needed_for(place for place, node in enumerate(graph.nodes) if node.operation in _STEPS))
+
+
 class _Writer:
     def __init__(self, graph: Graph, is_wide: bool) -> None:
-        self._graph, self._is_wide = graph, is_wide
-        steps = [place for place, node in enumerate(graph.nodes) if node.operation in _STEPS]
-        self._before_a_step = set(graph.needed_for(steps))
+        self._graph, self._is_wide, self._before_a_step = graph, is_wide, before_a_step(graph)
 
     def function(self, arguments: str, needed: Sequence[int], result: str) -> Generated:
         lines = [f"def generated({arguments}, C, V: tl.constexpr):"]

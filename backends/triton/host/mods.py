@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnx._mods.derivatives import derivatives_of
-from attnx._mods.graph import Graph, Node, read_graph
+from attnx._mods.graph import FLOAT, Graph, Node, read_graph
 from attnx.backends.triton.host import mod_source
 from attnx.backends.triton.host.problem import as_bytes_if_bool, contiguous
 from attnx.backends.triton.kernels.arguments import Blocks, Problem, Variant
@@ -21,9 +21,12 @@ PlannedMods = Any
 
 _LARGEST_TILE_SIDE = 128  # of any kernel
 # Roughly, the instructions of an operation that takes more than one or two.
-_COSTS = dict.fromkeys(("pow", "log", "log2", "log1p", "expm1", "sin", "cos", "erf", "floor_divide"), 25) | {
-    "load": 6
+_COSTS = {
+    **dict.fromkeys(("pow", "log", "log2", "log1p", "expm1", "sin", "cos", "erf", "floor_divide"), 25),
+    "load": 6,
+    "fmod": 50,
 }
+_COSTS_BEFORE_A_STEP = _COSTS | {"div": 10, "sqrt": 10, "tanh": 15, "pow": 150}
 _COSTLY = 100
 _MARK_TILES = Tiles(queries=0, keys=0, warps=2, stages=1)
 
@@ -43,7 +46,11 @@ def with_mods(
 ) -> tuple[Problem, Variant]:
     graph, is_wide = read_graph(mods.graph), needs_wide_offsets(plan, mods)
     problem = problem._replace(mods=record({"zero": 0} | _fields(plan, mods, graph, is_wide)))
-    variant = replace(variant, has_costly_mod=_cost_for_a_pair(graph) > _COSTLY)
+    variant = replace(
+        variant,
+        has_costly_mod=_cost_for_a_pair(graph) > _COSTLY,
+        has_float_mod=any(node.type == FLOAT for node in graph.nodes),
+    )
     if mods.has_score:
         variant = replace(
             variant,
@@ -62,8 +69,11 @@ def with_mods(
 
 def _cost_for_a_pair(graph: Graph) -> int:
     """A thread has few rows and many keys, so what varies by query alone costs little."""
+    precise = mod_source.before_a_step(graph)
     return sum(
-        _COSTS.get(x.operation, 1) for place, x in enumerate(graph.nodes) if graph.varies_by_key(place)
+        (_COSTS_BEFORE_A_STEP if place in precise else _COSTS).get(node.operation, 1)
+        for place, node in enumerate(graph.nodes)
+        if graph.varies_by_key(place)
     )
 
 

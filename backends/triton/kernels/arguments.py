@@ -132,6 +132,7 @@ class Variant:
     mask_mod: Any = None
     only_adds: bool = True  # the score function's derivative by the score is 1
     has_costly_mod: bool = False  # so long that large tiles would spill, and take minutes to compile
+    has_float_mod: bool = False  # a function computes with floats, which every kernel must round alike
     blocks_hold_tiles: bool = False  # no tile lies across two blocks of the block mask
     chunk: int = 0  # these two come from the Tiles
     strips: int = 1

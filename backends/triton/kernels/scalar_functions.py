@@ -48,6 +48,19 @@ def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def precise_power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    return power(x.to(tl.float64), exponent.to(tl.float64)).to(tl.float32)
+
+
+@triton.jit
+def fmod(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Exact for quotients under 2^29. Triton's own % rounds the quotient's product with the divisor."""
+    size, step = tl.abs(x).to(tl.float64), tl.abs(divisor).to(tl.float64)
+    rest = tl.where(size < step, size, size - tl.floor(size / step) * step).to(tl.float32)
+    return tl.where(x < 0, -rest, rest)
+
+
+@triton.jit
 def floor_divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     divisor = tl.where(divisor == 0, 1, divisor)
     quotient = x // divisor  # towards 0

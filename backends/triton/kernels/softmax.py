@@ -86,7 +86,8 @@ def finish_softmax(
 
 @triton.jit
 def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStats) -> tl.tensor:
-    exponent = (scores - stats.peak) * (score_unit(P, V) * LOG2_E) - stats.log_total
+    # Fused by hand, for the kernels in which the compiler may not. A minus sign would cost an instruction.
+    exponent = tl.fma(scores - stats.peak, score_unit(P, V) * LOG2_E, stats.log_total * -1.0)
     if not V.is_half:  # a float32 product may round differently when transposed
         exponent = tl.where(exponent > 0, 0.0, exponent)
     return tl.exp2(exponent)

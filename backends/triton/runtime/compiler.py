@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from attnx._core.device import Device
 from attnx._core.spec import dtype_name
 from attnx.backends.operands import VECTOR_BYTES
-from attnx.backends.triton.kernels.arguments import TERM_VECTOR, AlignedTerm, Operand, Problem
+from attnx.backends.triton.kernels.arguments import TERM_VECTOR, AlignedTerm, Operand, Problem, Variant
 from attnx.backends.triton.runtime import descriptors, private
 from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Launch, Slot, is_record
 
@@ -90,7 +90,10 @@ def compile_kernel(launch: Launch, device: Device) -> Any:
     """Compile for `device`, which need not be present, with as many of the stages as its memory holds."""
     signature, tiles = _Signature(launch), launch.tiles
     source = private.kernel_source(launch.kernel, signature.types, signature.constants, signature.attributes)
-    options: dict[str, Any] = {"num_warps": tiles.warps, "enable_fp_fusion": True}
+    # Which product the compiler fuses with a sum depends on the kernel around it. A function could then hide
+    # other pairs in the backward than in the forward, or give a score above its row's peak.
+    may_fuse = not any(isinstance(x, Variant) and x.has_float_mod for x in launch.constants)
+    options: dict[str, Any] = {"num_warps": tiles.warps, "enable_fp_fusion": may_fuse}
     if tiles.registers:
         options["maxnreg"] = tiles.registers
     if device.sm == 90 and triton.knobs.compilation.store_binary_only:

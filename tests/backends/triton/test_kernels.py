@@ -104,6 +104,26 @@ print(is_at_risk(compiler.compile_kernel(launch, h100).asm["ptx"]), *verdicts)
     assert done.stdout.split() == ["False", "True"], done.stderr
 
 
+def test_no_product_of_a_function_is_left_for_the_compiler_to_fuse():
+    script = """
+import re, torch
+from attnx._core.device import find_device
+from attnx._mods.tracing import trace
+from attnx.backends.triton.backend import ShortBackend
+from attnx.backends.triton.host.ahead_of_time import sample_call
+from attnx.backends.triton.runtime.compiler import compile_kernel
+
+h100 = find_device("sm_90")
+for step in (1, 0.1):
+    mods = trace(torch.device("meta"), None, lambda b, h, i, j: i * step >= j * step)
+    call = sample_call(torch.float16, 16, 16, 16, mods=mods)
+    (launch,) = ShortBackend().passes.forward_plan(call, False, h100).launches
+    print(bool(re.search(r"\\b(mul|add|sub)\\.f32", compile_kernel(launch, h100).asm["ptx"])))
+"""
+    done = run_compiler("-c", script)  # an instruction that may not be fused is spelled mul.rn.f32
+    assert done.stdout.split() == ["True", "False"], done.stderr
+
+
 def test_a_descriptor_is_put_together_from_the_same_bits():
     ptx = """or.b64 %rd2, %rd1, 4611686293305294848;
 add.s64 %rd3, %rd1, -9223371899415822334;
