@@ -35,7 +35,7 @@ def with_mods(
         if is_jagged(raw):
             raise UnsupportedError("Jagged tensors take no block_mask. Pass its function as mask_mod.")
         check_block_mask(block_mask, _scores_shape(raw, enable_gqa))
-    return raw._replace(mods=trace(raw.query.device, score_mod, mask_mod, block_mask))
+    return raw._replace(mods=trace(raw.query.device, score_mod, mask_mod, block_mask, raw))
 
 
 def _scores_shape(raw: Call, enable_gqa: bool) -> tuple[int, ...]:

@@ -53,6 +53,7 @@ _RULES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
     "sub": (lambda d, *_: d, lambda d, *_: -d),
     "mul": (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a),
     "div": (lambda d, y, a, b: d / b, lambda d, y, a, b: -d * (y / b)),
+    "fmod": (lambda d, *_: d, lambda d, y, a, b: -d * ((a - y) / b).round()),
     "neg": (lambda d, *_: -d,),
     "abs": (lambda d, y, x: d * x.sign(),),
     "maximum": (lambda d, y, a, b: _share_of_larger(d, a, b), lambda d, y, a, b: _share_of_larger(d, b, a)),

@@ -14,6 +14,7 @@ from attnx._mods.graph import BOOL, FLOAT, INT32
 from attnx._mods.recorder import Recorder, Value
 
 _HIGHEST_WRITTEN_OUT_POWER = 8
+_PYTHON_TYPES = ((bool, torch.bool), (int, torch.int64), (float, torch.float64))
 
 
 def _of_floats(operation: str) -> Callable[..., Value]:
@@ -68,10 +69,21 @@ def where(r: Recorder, condition: Any, input: Any, other: Any) -> Value:
     return r.node("where", kind, r.cast(condition, BOOL), r.cast(input, kind), r.cast(other, kind))
 
 
+def _differ_in_sign(rest: Value, divisor: Value) -> Value:
+    return (rest != 0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _floor_divide_floats(r: Recorder, x: Value, divisor: Value) -> Value:
+    """As in torch, 1.0 // 0.1 is 9, although their quotient is rounded to 10."""
+    rest = r.apply("fmod", x, divisor)
+    quotient = _round(r, (x - rest) / divisor) - _differ_in_sign(rest, divisor)
+    return where(r, divisor == 0, x / divisor, quotient)
+
+
 def _floor_divide(r: Recorder, x: Any, other: Any) -> Value:
     kind, is_number = r.common_kind((x, other), INT32), not isinstance(other, Value | Tensor)
     if kind == FLOAT:
-        return _floor(r, r.apply("div", x, other))
+        return _floor_divide_floats(r, r.cast(x, kind).detach(), r.cast(other, kind).detach())
     if is_number and other == 0:
         r.refuse("divides an integer by 0", "Check the divisor.")
     is_quick = is_number and kind == INT32 and other > 0
@@ -82,7 +94,7 @@ def _truncating_divide(r: Recorder, x: Any, other: Any) -> Value:
     if r.common_kind((x, other)) == FLOAT:
         return _trunc(r, r.apply("div", x, other))
     floor = _floor_divide(r, x, other)
-    return where(r, (floor < 0) & (floor * other != x), floor + 1, floor)
+    return where(r, (floor < 0) & (floor * other != r.cast(x)), floor + 1, floor)
 
 
 def _divide(r: Recorder, x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
@@ -94,7 +106,17 @@ def _divide(r: Recorder, x: Any, other: Any, *, rounding_mode: str | None = None
 
 
 def _remainder(r: Recorder, x: Any, other: Any) -> Value:
-    return x - _floor_divide(r, x, other) * other
+    if r.common_kind((x, other)) != FLOAT:
+        return x - _floor_divide(r, x, other) * other
+    other = r.cast(other, FLOAT)
+    rest = r.apply("fmod", x, other)
+    return where(r, _differ_in_sign(rest, other), rest + other, rest)
+
+
+def _fmod(r: Recorder, x: Any, other: Any) -> Value:
+    if r.common_kind((x, other)) == FLOAT:
+        return r.apply("fmod", x, other)
+    return x - _truncating_divide(r, x, other) * other
 
 
 def _floor(r: Recorder, x: Value) -> Value:
@@ -112,7 +134,8 @@ def _trunc(r: Recorder, x: Value) -> Value:
 def _round(r: Recorder, x: Value) -> Value:
     """To the nearest integer, and from halfway to the even one."""
     below = _floor(r, x)
-    return where(r, (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1)), below + 1, below)
+    is_odd = _floor(r, below * 0.5) * 2 != below
+    return where(r, (x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
 
 
 def _sign(r: Recorder, x: Value) -> Value:
@@ -121,7 +144,11 @@ def _sign(r: Recorder, x: Value) -> Value:
 
 def _pow(r: Recorder, x: Any, exponent: Any) -> Value:
     kind = r.common_kind((x, exponent), INT32)
-    if isinstance(exponent, int | float) and exponent in range(_HIGHEST_WRITTEN_OUT_POWER + 1):
+    is_number = isinstance(exponent, int | float)
+    if is_number and abs(exponent) == 0.5:  # exact for a square, as in torch
+        root = r.cast(x, FLOAT).sqrt()
+        return root if exponent > 0 else 1.0 / root
+    if is_number and 0 <= exponent <= _HIGHEST_WRITTEN_OUT_POWER and exponent == int(exponent):
         x = r.cast(x, kind)
         result = x if exponent else r.cast(r.constant(1), kind)
         for _ in range(int(exponent) - 1):
@@ -140,8 +167,10 @@ def _pow(r: Recorder, x: Any, exponent: Any) -> Value:
 def _clamp(r: Recorder, x: Any, min: Any = None, max: Any = None) -> Value:
     x = r.cast(x, r.common_kind([y for y in (x, min, max) if y is not None]))
     if min is not None:
+        min = r.cast(min, x.kind)
         x = where(r, x < min, min, x) if x.kind == FLOAT else maximum(r, x, min)
     if max is not None:
+        max = r.cast(max, x.kind)
         x = where(r, x > max, max, x) if x.kind == FLOAT else minimum(r, x, max)
     return x
 
@@ -153,7 +182,7 @@ def _gelu(r: Recorder, x: Value, approximate: str = "none") -> Value:
 
 
 def _softplus(r: Recorder, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    is_linear = x * beta > threshold
+    is_linear = x * beta > r.cast(threshold, FLOAT)
     return where(r, is_linear, x, where(r, is_linear, 0.0, x * beta).exp().log1p() / beta)
 
 
@@ -165,16 +194,17 @@ def _elu(r: Recorder, x: Value, alpha: float = 1.0, inplace: bool = False) -> Va
     return where(r, x > 0, x, where(r, x > 0, 0.0, x).expm1() * alpha)
 
 
-def cast(r: Recorder, x: Any, *targets: Any, **options: Any) -> Value:
-    """Cast to the first dtype among the arguments. A device changes nothing."""
-    for target in (*targets, *options.values()):
-        if isinstance(target, torch.dtype | Tensor | Value):
-            return r.cast(x, target if isinstance(target, torch.dtype) else target.dtype)
-    return r.cast(x)
+def dtype_from(r: Recorder, given: Any) -> torch.dtype:
+    for python_type, dtype in _PYTHON_TYPES:
+        if given is python_type:
+            return dtype
+    if not isinstance(given, torch.dtype):
+        r.refuse(f"casts to {given!r}", "Name a dtype, such as torch.int64.")
+    return given
 
 
 def _full_like(r: Recorder, x: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Value:
-    return r.cast(fill_value, dtype or x.dtype)
+    return r.cast(fill_value, x.dtype if dtype is None else dtype_from(r, dtype))
 
 
 def _new_full(r: Recorder, x: Any, size: Any, fill_value: Any, **options: Any) -> Value:
@@ -199,7 +229,7 @@ BY_NAMES: dict[str, Callable[..., Any]] = {
     "floordiv floor_divide": _floor_divide,
     "mod remainder": _remainder,
     "divmod": lambda r, x, other: (_floor_divide(r, x, other), _remainder(r, x, other)),
-    "fmod": lambda r, x, other: x - _truncating_divide(r, x, other) * other,
+    "fmod": _fmod,
     "pow": _pow,
     "square": lambda r, x: x * x,
     "reciprocal": lambda r, x: 1.0 / x,

@@ -106,7 +106,8 @@ def _compute(node: Node, operands: list[Tensor], mods: Mods, pairs: Pairs, score
 
 
 def _load(tensor: Tensor, indices: list[Tensor], dtype: torch.dtype) -> Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():  # so that autograd sums in the wider dtype
+    # So that autograd sums in the wider dtype. torch.jit.trace wants the same graph without gradients.
+    if (tensor.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():
         tensor = tensor.to(dtype)
     if not indices:
         return tensor.to(dtype).reshape(1, 1, 1, 1)

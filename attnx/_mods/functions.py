@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnx._mods import elementwise
-from attnx._mods.graph import BOOL, INT32, INT64
+from attnx._mods.graph import BOOL, FLOAT, INT32, INT64
 from attnx._mods.recorder import Part, Recorder, Traced, Value, Vector
 from attnx._torch.tracing import is_known
 
@@ -68,13 +69,33 @@ def _reduction(combine: Callable[[Recorder, Any, Any], Value], kind: str | None 
 _sum = _reduction(lambda r, x, y: r.apply("add", x, y, at_least=INT32))
 
 
+def _extreme_of_vector(combine: Callable[[Recorder, Any, Any], Value]) -> Callable[..., Value]:
+    """torch.amin or torch.amax, whose gradient is shared evenly among ties."""
+
+    def reduce(r: Recorder, x: Any, dim: int | None = None, keepdim: bool = False) -> Value:
+        elements = [r.cast(element) for element in elements_of(r, x)]
+        extreme = _reduction(combine)(r, Vector(r, elements))
+        if extreme.kind != FLOAT or len(elements) <= 2:
+            return extreme
+        extreme = extreme.detach()
+        ties = [element == extreme for element in elements]
+        zeros = [(x - extreme).where(is_tied, 0.0) for x, is_tied in zip(elements, ties, strict=True)]
+        return (extreme + _sum(r, Vector(r, zeros)) / _sum(r, Vector(r, ties))).where(
+            extreme.isfinite(), extreme
+        )
+
+    return reduce
+
+
 def _extreme(name: str, combine: Callable[[Recorder, Any, Any], Value]) -> Callable[..., Any]:
     """torch.min or torch.max: of one vector, or of two tensors element by element."""
 
     def find(r: Recorder, x: Any, other: Any = None, *, dim: int | None = None) -> Any:
         if dim is not None or isinstance(other, int):
             r.refuse(f"calls {name} with a dimension or a number", f"Write .a{name}(-1) or .clamp().")
-        return _reduction(combine)(r, x) if other is None else _on_each_element(combine)(r, x, other)
+        if other is None:
+            return _extreme_of_vector(combine)(r, x)
+        return _on_each_element(combine)(r, x, other)
 
     return find
 
@@ -120,13 +141,38 @@ def _squeeze(r: Recorder, x: Any, dim: int | None = None) -> Any:
     return elements[0] if len(elements) == 1 else x
 
 
+def _unsqueeze(r: Recorder, x: Any, dim: int) -> Vector:
+    if len(elements := elements_of(r, x)) > 1:
+        r.refuse("calls unsqueeze on a vector, but the limit is one dimension", "Loop over its elements.")
+    return Vector(r, [r.cast(elements[0])])
+
+
 def _method_where(r: Recorder, *arguments: Any, **options: Any) -> Any:
     x, condition, *others = arguments
     return _on_each_element(elementwise.where)(r, condition, x, *others, **options)
 
 
 def _cast(r: Recorder, x: Any, *targets: Any, **options: Any) -> Any:
-    return _on_each_element(lambda r, element: elementwise.cast(r, element, *targets, **options))(r, x)
+    """Cast to the dtype among the arguments. A device or a flag changes nothing."""
+    dtypes = [_dtype_meant_by(r, target) for target in (*targets, *options.values())]
+    dtype = next((dtype for dtype in dtypes if dtype is not None), None)
+    if isinstance(x, Tensor):
+        return x.to(r.device, dtype)
+    return _on_each_element(lambda r, element: r.cast(element, dtype))(r, x)
+
+
+def _dtype_meant_by(r: Recorder, target: Any) -> Any:
+    if isinstance(target, Tensor | Traced):
+        return target.dtype
+    if target is None or isinstance(target, torch.device | torch.memory_format | int):
+        return None
+    if isinstance(target, str) and not target.startswith("torch."):  # a device, and no "torch.LongTensor"
+        return None
+    return elementwise.dtype_from(r, target)
+
+
+def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda r, x, other: function(r, other, x)
 
 
 def _all_functions() -> dict[str, Callable[..., Any]]:
@@ -136,23 +182,25 @@ def _all_functions() -> dict[str, Callable[..., Any]]:
         "embedding": _embedding,
         "where_method": _method_where,
         "to type type_as": _cast,
-        "unsqueeze": lambda r, x, dim: x if _is_vector(x) else Vector(r, [r.cast(x)]),
+        "unsqueeze": _unsqueeze,
         "squeeze": _squeeze,
         "stack": lambda r, scalars, dim=0: Vector(r, [r.cast(x) for x in scalars]),
         "sum": _sum,
-        "mean": lambda r, x, dim=None: _sum(r, x) / len(elements_of(r, x)),
+        "mean": lambda r, x, dim=None, keepdim=False: _sum(r, x) / len(elements_of(r, x)),
         "dot matmul inner": lambda r, x, other: _sum(r, r.call("mul", (x, other), {})),
         "any": _reduction(elementwise.maximum, BOOL),
         "all": _reduction(elementwise.minimum, BOOL),
-        "amin": _reduction(elementwise.minimum),
-        "amax": _reduction(elementwise.maximum),
+        "amin": _extreme_of_vector(elementwise.minimum),
+        "amax": _extreme_of_vector(elementwise.maximum),
         "min": _extreme("min", elementwise.minimum),
         "max": _extreme("max", elementwise.maximum),
     }
     functions = {name: function for names, function in by_names.items() for name in names.split()}
     # With a real tensor on the left, torch hands over some operators under Python's names.
     functions |= {f"__{name}__": function for name, function in functions.items()}
-    return functions | {f"__i{name}__": functions[name] for name in _OPERATORS}
+    functions |= {f"__i{name}__": functions[name] for name in _OPERATORS}
+    functions |= {f"__r{name}__": _swapped(functions[name]) for name in (*_OPERATORS, "div", "matmul")}
+    return functions
 
 
 FUNCTIONS = _all_functions()

@@ -27,7 +27,7 @@ _LITERALS: dict[str, int | None] = {
 # fmt: off
 OPERATIONS = frozenset({
     "cast", "detach", "where", "lt", "le", "eq", "ne", "and", "or", "xor", "not", "shift_left", "shift_right",
-    "add", "sub", "mul", "div", "neg", "abs", "minimum", "maximum", "pow", "floor", "sqrt",
+    "add", "sub", "mul", "div", "neg", "abs", "minimum", "maximum", "pow", "floor", "sqrt", "fmod",
     "exp", "exp2", "log", "log2", "log1p", "expm1", "sin", "cos", "tanh", "sigmoid", "erf",
     "floor_divide",  # of integers
     "floor_divide_positive",  # of an int32 by an `integer` node above 0, which kernels do without dividing

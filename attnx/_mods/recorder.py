@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.mods import MOST_CAPTURES
 from attnx._mods.graph import BOOL, FLOAT, INT32, INT64
 from attnx._torch.private import OPERATOR_TYPES
 from attnx._torch.tensors import in_memory
+from attnx._torch.tracing import is_symbolic
 
 MOST_ELEMENTS = 256  # of a vector, whose every element becomes nodes of its own
 
@@ -49,6 +49,8 @@ class Traced:
     """What a traced function takes for a tensor."""
 
     recorder: "Recorder"
+    kind: str
+    shape: torch.Size
     __array_ufunc__ = None  # so that a NumPy number leaves an operator to us
     __hash__ = object.__hash__
 
@@ -74,7 +76,7 @@ class Traced:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        recorder = _recorder_among([*arguments, *options.values()])
+        recorder = recorder_among([*arguments, *options.values()])
         assert recorder is not None
         if isinstance(function, OPERATOR_TYPES):
             return recorder.call_operator(str(function), arguments, options)
@@ -91,6 +93,14 @@ class Traced:
     def device(self) -> torch.device:
         return self.recorder.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.recorder.float_dtype if self.kind == FLOAT else DTYPE_OF[self.kind]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __bool__(self) -> NoReturn:
         self.recorder.refuse(
             "branches on a tensor's value, as `if`, `and`, `or`, `not`, `min`, `max` and `a < b < c` do",
@@ -106,21 +116,11 @@ class Traced:
     __int__ = __float__ = item = __index__
 
 
-class HandOver(TorchFunctionMode):
-    """Gives Traced every call of torch that has one. torch.compile would miss those within an index."""
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        options = options or {}
-        if _recorder_among([*arguments, *options.values()]) is None:
-            return function(*arguments, **options)
-        return Traced.__torch_function__(function, types, arguments, options)
-
-
-def _recorder_among(arguments: Sequence[Any]) -> "Recorder | None":
+def recorder_among(arguments: Sequence[Any]) -> "Recorder | None":
     for x in arguments:
         if isinstance(x, Traced):
             return x.recorder
-        if isinstance(x, tuple | list) and (found := _recorder_among(x)) is not None:
+        if isinstance(x, tuple | list) and (found := recorder_among(x)) is not None:
             return found
     return None
 
@@ -128,14 +128,10 @@ def _recorder_among(arguments: Sequence[Any]) -> "Recorder | None":
 class Value(Traced):
     """A scalar: the node at `place`."""
 
-    shape, ndim = torch.Size(), 0
+    shape = torch.Size()
 
     def __init__(self, recorder: "Recorder", place: int, kind: str) -> None:
         self.recorder, self.place, self.kind = recorder, place, kind
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPE_OF[self.kind]
 
 
 class Vector(Traced):
@@ -143,6 +139,7 @@ class Vector(Traced):
 
     def __init__(self, recorder: "Recorder", scalars: Sequence[Value]) -> None:
         self.recorder, self.scalars = recorder, scalars
+        self.kind, self.shape = recorder.common_kind(scalars), torch.Size([len(scalars)])
 
     def elements(self) -> Sequence[Value]:
         return self.scalars
@@ -150,6 +147,11 @@ class Vector(Traced):
     def __getitem__(self, index: Any) -> Traced:
         if isinstance(index, slice):
             return Vector(self.recorder, self.scalars[index])
+        if not isinstance(index, int):
+            self.recorder.refuse(
+                "indexes a vector that it has computed, but not with a Python int or a slice",
+                "Index first and compute after, as in x[i, h] * 2 for (x[i] * 2)[h].",
+            )
         return self.scalars[index]
 
 
@@ -158,10 +160,7 @@ class Part(Traced):
 
     def __init__(self, recorder: "Recorder", tensor: Tensor, indices: Sequence[Value]) -> None:
         self.recorder, self.tensor, self.indices = recorder, tensor, indices
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.tensor.shape[len(self.indices) :]
+        self.kind, self.shape = recorder.kind_of(tensor), tensor.shape[len(indices) :]
 
     def elements(self) -> Sequence[Value]:
         recorder = self.recorder
@@ -190,8 +189,13 @@ class Recorder:
 
     most_nodes = 4096
 
-    def __init__(self, device: torch.device, functions: Mapping[str, Callable[..., Any]]) -> None:
-        self.device, self._functions = device, functions
+    def __init__(
+        self,
+        device: torch.device,
+        functions: Mapping[str, Callable[..., Any]],
+        float_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.device, self._functions, self.float_dtype = device, functions, float_dtype
         self.subject = ""  # the argument that is being traced
         self.words: list[str] = []
         self.tensors: list[Tensor] = []
@@ -200,12 +204,12 @@ class Recorder:
         self._known: dict[str, Value] = {}
         self._given: list[Tensor] = []
         self._first_own = 0
-        self._needs_grad_mode = False
+        self.passes_gradients = False
 
     def begin(self, subject: str) -> None:
         """Start on a function. Only what a score function reads gets a gradient."""
         self.subject, self._first_own = subject, len(self.tensors)
-        self._needs_grad_mode = subject == "score_mod" and torch.is_grad_enabled()
+        self.passes_gradients = subject == "score_mod" and torch.is_grad_enabled()
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:
         raise InvalidInputError(f"{self.subject} {problem}. {remedy}")
@@ -217,7 +221,7 @@ class Recorder:
                 "Write it with elementwise operations that return a new tensor, or compute it beforehand "
                 "into a tensor, and index that.",
             )
-        if self._needs_grad_mode and not torch.is_grad_enabled():
+        if self.passes_gradients and not torch.is_grad_enabled():
             self.refuse(
                 f"calls {name} under torch.no_grad or in an autograd.Function, whose backward is lost",
                 "Write it with plain operations, and .detach() what should pass no gradient.",
@@ -254,6 +258,10 @@ class Recorder:
         """A Python number, which kernels get when they run."""
         if kind == BOOL:
             return self.constant(bool(number))
+        if kind == FLOAT and is_symbolic(number):  # an operator's floats would fix its value in the graph
+            if (own := self.kind_of(number)) != FLOAT:
+                return self.node("cast", kind, self.number(number, own))
+            return self.load(torch.ones((), dtype=self.float_dtype, device=self.device) * number, [])
         if kind == FLOAT:
             self.floats.append(float(number))
             return self.node("real", kind, len(self.floats) - 1)
@@ -270,7 +278,7 @@ class Recorder:
             return INT32
         if isinstance(x, Tensor):
             return self._kind_of_dtype(x.dtype)
-        if isinstance(x, bool):
+        if isinstance(x, bool | torch.SymBool):
             return BOOL
         if isinstance(x, float | torch.SymFloat):
             return FLOAT

@@ -1,6 +1,6 @@
 """From the user's functions and block mask to a call's Mods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from attnx._core.errors import InvalidInputError
 from attnx._core.mods import Mods
 from attnx._mods.blocks import LARGEST_BLOCK, block_lists
+from attnx._mods.dynamo import TensorStandIns
 from attnx._mods.functions import FUNCTIONS, elements_of
 from attnx._mods.graph import BOOL, FLOAT, INT32
-from attnx._mods.recorder import HandOver, Recorder, Value
+from attnx._mods.recorder import Recorder, Value
+from attnx._torch.private import compiled_whole_or_not_at_all
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -19,14 +21,25 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _SIGNATURES = {4: "(b, h, q_idx, kv_idx)", 5: "(score, b, h, q_idx, kv_idx)"}
 
 
+# Dynamo must never meet the user's function with the plain stand-ins: see TensorStandIns.
+@compiled_whole_or_not_at_all
 def trace(
-    device: torch.device, score_mod: ScoreMod | None, mask_mod: MaskMod | None, block_mask: Any = None
+    device: torch.device,
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | None,
+    block_mask: Any = None,
+    operands: Sequence[Any] = (),
 ) -> Mods:
-    """Run the functions on stand-ins. At least one of the three must be given."""
-    r = Recorder(device, FUNCTIONS)
+    """Run the functions on stand-ins. At least one of the three must be given.
+
+    `operands` are the call's other arguments, the query first.
+    """
+    is_double = len(operands) > 0 and operands[0].dtype == torch.float64
+    r = Recorder(device, FUNCTIONS, torch.float64 if is_double else torch.float32)
     batch, head, query, key = (r.node(name, INT32) for name in ("batch", "head", "query", "key"))
     if score_mod is not None:
-        result = _run(r, "score_mod", score_mod, r.node("score", FLOAT), batch, head, query, key)
+        score = r.node("score", FLOAT)
+        result = _run(r, "score_mod", score_mod, (score, batch, head, query, key), operands)
         if result.kind == BOOL:
             r.refuse("returns a bool, but must return the score", "A function that hides keys is a mask_mod.")
         r.node("score_result", FLOAT, r.cast(result, FLOAT))
@@ -43,15 +56,16 @@ def trace(
     return Mods(";".join(r.words), *has, tuple(r.tensors), tuple(r.integers), tuple(r.floats))
 
 
-def _run(r: Recorder, subject: str, function: Any, *arguments: Value) -> Value:
+def _run(
+    r: Recorder, subject: str, function: Any, arguments: tuple[Value, ...], operands: Sequence[Any] = ()
+) -> Value:
     r.begin(subject)
     signature = _SIGNATURES[len(arguments)]
     if not callable(function):
         raise TypeError(f"{subject} must be a function of {signature}, not {type(function).__name__}.")
     try:
         if torch.compiler.is_dynamo_compiling():
-            with HandOver():
-                result = function(*arguments)
+            result = TensorStandIns(r, operands).run(function, arguments)
         else:
             result = function(*arguments)
     except TypeError as error:
@@ -69,7 +83,7 @@ def _run(r: Recorder, subject: str, function: Any, *arguments: Value) -> Value:
 
 
 def _visibility(r: Recorder, subject: str, function: Any, *arguments: Value) -> Value:
-    result = _run(r, subject, function, *arguments)
+    result = _run(r, subject, function, arguments)
     if result.kind != BOOL:
         r.refuse(
             f"returns {result.dtype}, but must return a bool", "Compare it, with True for a visible key."

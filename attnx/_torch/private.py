@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -92,6 +92,20 @@ def constant_while_tracing(question: Function) -> Function:
     """Mark a function as torch.compiler.assume_constant_result does, without importing the compiler."""
     question._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return question
+
+
+_set_strategy, _strategy, _action = _FRAME_STRATEGY = [
+    _find(f"_C._dynamo.eval_frame.{name}", None)
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+]
+
+
+def compiled_whole_or_not_at_all(function: Function) -> Function:
+    """If torch.compile cannot trace a call as part of its caller, it leaves alone all that the call runs."""
+    if None in _FRAME_STRATEGY:
+        return cast(Function, lambda *arguments: torch.compiler.disable(function)(*arguments))
+    _set_strategy(function.__code__, _strategy(_action.SKIP, _action.SKIP))
+    return function
 
 
 def has_recomputation_budget() -> bool:

@@ -29,6 +29,15 @@ def is_known(condition: Any) -> bool:
     return not isinstance(condition, Tensor) and bool(condition)
 
 
+def is_symbolic(number: Any) -> bool:
+    """Whether a number may have other values when a traced graph runs."""
+    if not is_dynamo_compiling():
+        return isinstance(number, torch.SymInt | torch.SymFloat)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(number)
+
+
 def has_tangent(arguments: Iterable[object]) -> bool:
     """Whether one of the arguments is a dual tensor of forward-mode AD."""
     if not private.may_have_tangents():

@@ -1,6 +1,7 @@
 """Functions under torch.compile, torch.export, torch.func, checkpoints and CUDA graphs."""
 
 import io
+import operator
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import attnx
 from attnx.compat.flex_attention import AuxRequest, and_masks, create_block_mask, flex_attention
 from tests.mods.formula import assert_same_step, attention, operands
+from tests.mods.test_bad_input import StraightThrough
 from tests.runtime.test_compile import Module, _fresh_compiler  # noqa: F401  (a fixture)
 
 
@@ -44,6 +46,85 @@ def test_one_graph_serves_other_lengths_tensors_and_numbers(backend):
     check(compiled, 9, 11, 3)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(compiled, 7, 13, 4)
+
+
+def with_every_operator(number):
+    names = ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod"]
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        for place, apply in enumerate(getattr(operator, name) for name in names):
+            score += (apply(kv_idx + 1, number) + 2 * apply(number, kv_idx + 1) + place).sin()
+        return score + (kv_idx / 2).clamp(max=number) + torch.fmod(number + q_idx, number)
+
+    return score_mod
+
+
+@pytest.mark.parametrize("kind", [int, float, torch.tensor])
+def test_a_number_that_varies_meets_every_operator_in_one_graph(kind):
+    qkv = [x.detach() for x in operands()]
+    compiled = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    for number in (3, 4, 5):
+        score_mod = with_every_operator(kind(number))
+        with torch.compiler.set_stance("fail_on_recompile" if number == 5 else "default"):
+            torch.testing.assert_close(compiled(*qkv, score_mod), flex_attention(*qkv, score_mod))
+
+
+def by_length(q, k, v):
+    length = k.shape[2]
+    return attnx.scaled_dot_product_attention(
+        *(q, k, v),
+        score_mod=lambda s, b, h, i, j: s * length**-0.25 + j / length,
+        mask_mod=lambda b, h, i, j: (j == length - 1) | ((i - j).abs() <= length // 4),
+    )
+
+
+@pytest.mark.parametrize("tool", ["inductor", "strict export", "export"])
+def test_a_function_reads_a_length_that_varies(tool):
+    example, keys = tuple(x.detach() for x in operands()), {2: torch.export.Dim("keys", min=4, max=99)}
+    if tool == "inductor":
+        traced = torch.compile(by_length, fullgraph=True, dynamic=True)
+    else:
+        options = {"dynamic_shapes": ((None, keys, keys),), "strict": "strict" in tool}
+        traced = torch.export.export(Module(by_length), example, **options).module()
+    for qkv in (example, [x.detach() for x in operands(keys=20)]):
+        torch.testing.assert_close(traced(*qkv), by_length(*qkv))
+
+
+def test_a_function_that_breaks_the_graph_still_compares_with_each_number():
+    def up_to(last):
+        def mask_mod(b, h, q_idx, kv_idx):
+            torch._dynamo.graph_break()
+            return torch.logical_or(kv_idx == last, kv_idx < 2)
+
+        return mask_mod
+
+    qkv, compiled = operands(), torch.compile(attnx.scaled_dot_product_attention, backend="eager")
+    for last in (3, 4, 5):
+        torch.testing.assert_close(compiled(*qkv, mask_mod=up_to(last)), attention(*qkv, None, up_to(last)))
+
+
+@pytest.mark.parametrize("learns", ["query", "table"])
+def test_an_autograd_function_is_refused_when_compiled_too(learns):
+    qkv, table = [x.detach() for x in operands()], torch.randn(11, requires_grad=learns == "table")
+    qkv[0].requires_grad_(learns == "query")
+    with pytest.raises(attnx.InvalidInputError, match=r"autograd\.Function"):
+        torch.compile(flex_attention, backend="eager")(
+            *qkv, lambda s, b, h, i, j: StraightThrough.apply(s + table[j])
+        )
+
+
+def test_a_change_in_place_is_not_lost_when_compiled():
+    def score_mod(score, *_):
+        score.mul_(2)
+        return score
+
+    with pytest.raises(attnx.InvalidInputError, match="calls mul_"):
+        torch.compile(flex_attention, backend="eager")(*operands(), score_mod)
+
+
+def test_torch_jit_traces_a_learned_table():
+    qkv, read = operands(), captures()
+    check(torch.jit.trace(attend, (*qkv, *read)))
 
 
 def test_the_compat_function_compiles_with_a_block_mask():

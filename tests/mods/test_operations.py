@@ -50,6 +50,19 @@ def score_terms(table, wide, gate, flags):
             (d / 3).floor() + (d / 3).ceil() + (d / 3).trunc() + (d / 2).round() + (d / 7).int() + d / 4 % 1.5
             + (d / 4) // 0.5 + d.bool().long() + d.to(torch.float32).type_as(table)
         ),
+        "remainders": lambda s, d, h, j: (
+            s + j.float() % 0.2 * 10 + d.float() // 0.1 % 2 + d / 8 % -0.3 + torch.fmod(d / 8, 0.3)
+            + j / 9 % math.inf + (s * 3) % gate + torch.fmod(s * 3, -gate)
+        ),
+        "thresholds": lambda s, d, h, j: s + 0.5 * (
+            ((d * d + 16) ** 0.5 <= 5).float() + (3.0 ** (j % 5).float()).long() % 2
+            + ((j + 1.0) ** -0.5 >= 0.5) + ((j + d) * 0.1 - j * 0.1 >= 0)
+        ),
+        "casts": lambda s, d, h, j: s + 0.3 * (
+            (d / 4).to(int) + d.to(bool) + d.to(float).float() + (d / 3).to(wide[:, None][j].dtype)
+            + (d / 2).type_as(wide.expand(2, -1)[:, j]) + torch.ones_like(j, dtype=int) * j / 4
+            + table.type_as(s)[h, j] + s.to(s.device, non_blocking=True)
+        ),
         "bits": lambda s, d, h, j: s + 0.2 * (
             (d & 5) + (d | 2) - (d ^ j) + (~d >> 1) + (d << h) + (d >> 40) + (d << 33) + (flags[j] ^ (d > 0))
             + ((d >= 0) + flags[j]) * 2 + torch.logical_and(d, j) + torch.logical_or(d, h) * ~flags[j]
@@ -68,6 +81,7 @@ def score_terms(table, wide, gate, flags):
             torch.dot(table[:, j], table[:, d]) * s + (table[:, j] > d.unsqueeze(-1)).any(-1)
             + table[:, j].amax() + (table[:, j] * s).mean() + (table[:, j] < 1).all()
             + torch.stack([s, -s]).amin(0) + table[:1, j].squeeze()
+            + torch.stack([gate, gate + 0, s, gate * 1]).amax(0) * s
         ),
     }  # fmt: skip
 
@@ -149,6 +163,42 @@ def test_a_captured_tensor_of_any_dtype(backend, dtype):
     )
     expected = attnx.scaled_dot_product_attention(*qkv, bias=table.float() / 64, backend="math")
     torch.testing.assert_close(found, expected)
+
+
+def test_a_float64_score_has_that_dtype():
+    qkv, table = operands(dtype=torch.float64), torch.randn(11, dtype=torch.float64)
+    found = attnx.scaled_dot_product_attention(*qkv, score_mod=lambda s, b, h, i, j: s + table.to(s.dtype)[j])
+    torch.testing.assert_close(
+        found, attnx.scaled_dot_product_attention(*qkv, bias=table), atol=1e-12, rtol=0
+    )
+
+
+@pytest.mark.parametrize("backend", ["math", "chunked", *OWN_KERNELS])
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min, -math.inf])
+def test_a_learned_factor_on_a_float_mask_with_a_padded_row(lowest, backend):
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    qkv = operands(16, 16, batch=1, heads=1, size=64, dtype=dtype, device=DEVICE)
+    factor = torch.tensor([0.7], device=DEVICE, requires_grad=True)
+    mask = torch.zeros(16, 16, dtype=dtype, device=DEVICE)
+    mask[:, :3] = mask[0] = lowest
+
+    def step(**options):
+        out = attnx.scaled_dot_product_attention(*qkv, score_mod=lambda s, b, h, *_: s * factor[h], **options)
+        return torch.autograd.grad(out[:, :, 1:].float().square().sum(), [*qkv, factor])
+
+    found, expected = step(attn_mask=mask, backend=backend), step(attn_mask=mask == 0, backend="math")
+    for x, y in zip(found, expected, strict=True):
+        torch.testing.assert_close(x, y, atol=8 * torch.finfo(dtype).eps * y.abs().max().item(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["chunked", *OWN_KERNELS])
+def test_a_mask_that_compares_products_hides_the_same_pairs_in_both_passes(backend):
+    qkv = operands(40, 40, batch=1, heads=1, size=64, dtype=torch.float16, device=DEVICE)
+    found = attnx.scaled_dot_product_attention(
+        *qkv, mask_mod=lambda b, h, i, j: i * 0.1 - j * 0.1 >= 0, backend=backend
+    )
+    expected = attnx.scaled_dot_product_attention(*qkv, is_causal=True, backend="math")
+    assert_same_step(found, expected, qkv, atol=1e-2, rtol=1e-2)
 
 
 def test_a_fresh_closure_has_the_same_kernels_and_its_own_values():
