@@ -52,8 +52,9 @@ def with_every_operator(number):
     names = ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod"]
 
     def score_mod(score, b, h, q_idx, kv_idx):
-        for place, apply in enumerate(getattr(operator, name) for name in names):
-            score += (apply(kv_idx + 1, number) + 2 * apply(number, kv_idx + 1) + place).sin()
+        place = kv_idx + 1
+        for apply in (getattr(operator, name) for name in names):
+            score += (apply(place, number) + 2 * apply(number, place)).sin()
         return score + (kv_idx / 2).clamp(max=number) + torch.fmod(number + q_idx, number)
 
     return score_mod

@@ -45,9 +45,9 @@ def cases_by_architecture():
             # On Hopper, packed calls have kernels of their own.
             packed = ["float16:64:packed", "float16:128:packed"] * (name == "sm_90")
             functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
-            yield pytest.param(
-                name, [f"{row}:{load}" for row, load in loads.items()] + packed + functions, id=name
-            )
+            cases = [f"{row}:{load}" for row, load in loads.items()] + packed + functions
+            for dtype in ("float16", "float32"):  # apart, so that more cores can share the work
+                yield pytest.param(name, [x for x in cases if x.startswith(dtype)], id=f"{name}-{dtype}")
         else:
             yield pytest.param(name, ["float16:64:plain"], id=name)
 
@@ -61,7 +61,7 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
     assert done.stdout.count("key_gradients") >= len(cases)
     assert all(kernel in done.stdout for kernel in ("short_attend", "short_gradients", "merge_partials"))
     for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
-        assert (kernel in done.stdout) == (architecture == "sm_90")
+        assert (kernel in done.stdout) == (architecture == "sm_90" and "float16" in cases[0])
 
 
 def test_tiles_that_exceed_shared_memory_fail_the_check():
