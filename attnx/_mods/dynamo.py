@@ -35,15 +35,14 @@ class TensorStandIns(TorchFunctionMode):
         named = {name: self._to_stand_ins(x) for name, x in (options or {}).items()}
         if recorder_among([*given, *named.values()]) is None:
             return function(*given, **named)
-        if not (given and isinstance(given[0], Traced)):
-            return self._to_tensors(Traced.__torch_function__(function, types, given, named))
-        name = f"{function.__name__}"  # which Dynamo would not otherwise take for a string
-        if name in ("getitem", "__getitem__"):
-            return self._to_tensors(given[0].__getitem__(given[1]))
-        if name.endswith("_") and not name.endswith("__"):
-            # This is how `x += 1` arrives. Its result takes the name, and nothing may read the old x.
-            del self._stand_ins[arguments[0]]
-            return self._to_tensors(self._recorder.call(name[:-1], given, named))
+        if given and isinstance(given[0], Traced):
+            name = f"{function.__name__}"  # which Dynamo would not otherwise take for a string
+            if name in ("getitem", "__getitem__"):
+                return self._to_tensors(given[0].__getitem__(given[1]))
+            if name.endswith("_") and not name.endswith("__"):
+                # This is how `x += 1` arrives. Its result takes the name, and nothing may read the old x.
+                del self._stand_ins[arguments[0]]
+                return self._to_tensors(self._recorder.call(name[:-1], given, named))
         return self._to_tensors(Traced.__torch_function__(function, types, given, named))
 
     def _to_tensors(self, x: Any) -> Any:
@@ -68,9 +67,9 @@ class TensorStandIns(TorchFunctionMode):
 
     def _to_stand_ins(self, x: Any) -> Any:
         device = self._recorder.device
-        if isinstance(x, Tensor):
-            if not x.is_meta or x in self._stand_ins:
-                return self._stand_ins[x] if x.is_meta else x
+        if isinstance(x, Tensor) and x.is_meta:
+            if x in self._stand_ins:
+                return self._stand_ins[x]
             if device.type != "meta":
                 self._recorder.refuse(
                     "has a step that torch.compile hides, such as an autograd.Function or a change in place",

@@ -1,6 +1,8 @@
 """torch's elementwise functions on scalars, in the graph's operations.
 
 Each has torch's arguments after the recorder, and torch's gradient at its corners.
+
+Cast a caller's number before comparing a Value with it: see attnx._mods.dynamo for what goes wrong otherwise.
 """
 
 import math

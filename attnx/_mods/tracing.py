@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnx._core.call import accumulator_dtype
 from attnx._core.errors import InvalidInputError
 from attnx._core.mods import Mods
 from attnx._mods.blocks import LARGEST_BLOCK, block_lists
@@ -34,8 +35,7 @@ def trace(
 
     `operands` are the call's other arguments, the query first.
     """
-    is_double = len(operands) > 0 and operands[0].dtype == torch.float64
-    r = Recorder(device, FUNCTIONS, torch.float64 if is_double else torch.float32)
+    r = Recorder(device, FUNCTIONS, accumulator_dtype(operands[0].dtype) if operands else torch.float32)
     batch, head, query, key = (r.node(name, INT32) for name in ("batch", "head", "query", "key"))
     if score_mod is not None:
         score = r.node("score", FLOAT)

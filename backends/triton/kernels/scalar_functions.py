@@ -54,7 +54,7 @@ def precise_power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fmod(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """Exact for quotients under 2^29. Triton's own % rounds the quotient's product with the divisor."""
+    """Exact for quotients under 2^29. Triton's own % rounds the quotient, so that 1.0 % 0.1 is negative."""
     size, step = tl.abs(x).to(tl.float64), tl.abs(divisor).to(tl.float64)
     rest = tl.where(size < step, size, size - tl.floor(size / step) * step).to(tl.float32)
     return tl.where(x < 0, -rest, rest)
