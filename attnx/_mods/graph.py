@@ -70,6 +70,9 @@ class Graph:
     def varies_by_key(self, place: int) -> bool:
         return not self.inputs[place].isdisjoint({"key", *_PAIR_INPUTS})
 
+    def varies_by_pair(self, place: int) -> bool:
+        return self.varies_by_row(place) and self.varies_by_key(place)
+
     def needed_for(self, results: Iterable[int]) -> list[int]:
         """The nodes from which these are computed, themselves included, in order."""
         needed = set(results)

@@ -427,6 +427,7 @@ def _functions_in_sequences() -> Iterator[Case]:
         spare=3,
     )
     yield _learning_all(replace(packed, score_mod=functions.every_way, mask_mod=functions.striped))
+    yield _learning_all(replace(packed, name="packed-score-read-twice", score_mod=functions.forgetting))
     tree = Case(
         "", "cached", kv_heads=1, q_len=7, kv_lengths=(70, 7, 33), spare=5, mask_mod=functions.in_the_tree
     )

@@ -27,6 +27,8 @@ from attnx.backends.triton.hopper.backward_loads import (
     next_place,
     tile_position,
 )
+from attnx.backends.triton.hopper.capture_gradients import add_capture_gradients
+from attnx.backends.triton.hopper.edges import load_edge_bits, shown_by
 from attnx.backends.triton.hopper.jobs import (
     Queue,
     make_mailbox,
@@ -79,6 +81,7 @@ class Targets(NamedTuple):
     slope_sums: Any  # the zeroed row sums of the portable backward, or None if that gradient is not wanted
     relative_sums: Any
     plane_stride: Any
+    captures: Any  # the Sums for each of the Variant's learned_loads, or None
 
 
 @gluon.jit
@@ -227,12 +230,16 @@ def _find_factors(
     term = (
         None if buffers.term is None else matrix(buffers.term, slot * 2 + GROUP).permute((1, 0)).load(SCORES)
     )
+    bits = load_edge_bits(P, own.job.tiles, place.tile, own.first)
     product = warpgroup_mma_wait(1, deps=[products[0]])
-    scores, trail = scores_at(product, P, V, seq, head, tile, at_edge, term, TERM)
+    scores, trail = scores_at(product, P, V, seq, head, tile, at_edge, shown_by(bits, product), term, TERM)
     weights = probabilities(P, V, scores, read_stats(matrix(buffers.records, slot), True))
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
     stats = read_stats(matrix(buffers.records, slot), True)  # again, since holding them would spill
-    d_scores = before_score_mod(V, score_gradients(P, weights, d_dropped, stats, column_seeds), trail)
+    d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
+    if V.learned_loads is not None:
+        add_capture_gradients(targets.captures, d_scores, trail, P, V, seq, head, tile)
+    d_scores = before_score_mod(V, d_scores, trail)
     d_products = product_gradients(P, d_scores, trail).to(buffers.query.dtype)
     dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(buffers.query.dtype)
     if SLOPES or RELATIVE:

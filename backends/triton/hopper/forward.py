@@ -10,6 +10,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
+from attnx.backends.triton.hopper.edges import load_edge_bits, shown_by
 from attnx.backends.triton.hopper.jobs import (
     Job,
     Queue,
@@ -26,6 +27,7 @@ from attnx.backends.triton.hopper.pipeline import (
     await_slot,
     by_lane,
     indices,
+    lane_layout,
     load_async,
     make_ring,
     matrix,
@@ -146,7 +148,13 @@ def _scrub_values(
 
 @gluon.jit
 def _find_exponents(
-    product: gl.tensor, frame: Frame, P: Problem, V: gl.constexpr, rows: Rows, number: gl.tensor
+    product: gl.tensor,
+    bits: gl.tensor,
+    frame: Frame,
+    P: Problem,
+    V: gl.constexpr,
+    rows: Rows,
+    number: gl.tensor,
 ) -> gl.tuple:
     """The first half of a tile's softmax: its exponents, its frame, and what the earlier sums decay by."""
     KEYS: gl.constexpr = product.shape[1]
@@ -154,7 +162,8 @@ def _find_exponents(
     tile = Tile(
         rows.first, indices(GROUP_ROWS, 0, SCORES), tile_at(P, number) * KEYS, indices(KEYS, 1, SCORES)
     )
-    scores = scores_at(product, P, V, rows.seq, rows.head, tile, is_edge(P, rows.job.tiles, number))[0]
+    at_edge = is_edge(P, rows.job.tiles, number)
+    scores = scores_at(product, P, V, rows.seq, rows.head, tile, at_edge, shown_by(bits, product))[0]
     peak = gl.convert_layout(gl.max(gl.max(gl.max(by_lane(scores), 1), 2), 1), gl.SliceLayout(1, SCORES))
     new_frame = frame_at(P, V, gl.maximum(frame.peak, peak))
     return exponents(scores, new_frame), new_frame, decay_between(frame, new_frame)
@@ -202,13 +211,6 @@ def _sum_operands(
     return weights, values, sums
 
 
-@gluon.constexpr_function
-def _totals_layout() -> Any:
-    """The layout of the rows' totals: a partial sum in each of the four lanes that share a row."""
-    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
-
-
 @gluon.jit
 def _attend_rows(
     P: Problem,
@@ -224,21 +226,23 @@ def _attend_rows(
     tiles = rows.job.tiles
     sums = gl.zeros([GROUP_ROWS, WIDTH], gl.float32, product_layout(WIDTH))
     frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, BY_ROW))
-    totals = gl.zeros([GROUP_ROWS, 4], gl.float32, _totals_layout())
+    totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())  # a partial sum in each lane
     await_slot(buffers.query_ring, done)
     if tiles.first < tiles.end:
+        first_bits = load_edge_bits(P, tiles, tiles.first, rows.first)
         product = warpgroup_mma_wait(0, deps=[_start_scores(buffers, rows, step)])
         release(buffers.key_ring, step)
-        powers, frame, decay = _find_exponents(product, frame, P, V, rows, tiles.first)
+        powers, frame, decay = _find_exponents(product, first_bits, frame, P, V, rows, tiles.first)
         for number in range(tiles.first, tiles.end - 1):
             next_product = _start_scores(buffers, rows, step + 1)
+            bits = load_edge_bits(P, tiles, number + 1, rows.first)
             powers, decay = scheduling_barrier((powers, decay), buffers.value_ring, step, PANELS)
             weights, totals = _weigh(powers, decay, totals, P, V, rows, number)
             operands = _sum_operands(sums, weights, decay, P, V, buffers, rows, number, step)
             next_sums = warpgroup_mma(*operands, is_async=True)
             product = warpgroup_mma_wait(1, deps=[next_product])
             release(buffers.key_ring, step + 1)
-            powers, frame, decay = _find_exponents(product, frame, P, V, rows, number + 1)
+            powers, frame, decay = _find_exponents(product, bits, frame, P, V, rows, number + 1)
             powers, totals = scheduling_barrier((powers, totals), buffers.value_ring, step, 1)
             sums = warpgroup_mma_wait(0, deps=[next_sums, operands[0]])[0]
             release(buffers.value_ring, step)

@@ -110,6 +110,13 @@ def operand_layout(result_columns: int) -> Any:
 
 
 @gluon.constexpr_function
+def lane_layout() -> Any:
+    """The layout [64, 4] of one value in each of the four lanes that share a row of a product."""
+    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
+
+
+@gluon.constexpr_function
 def sector_layout(columns: int) -> Any:
     """A layout in which a tile is stored in whole memory sectors.
 

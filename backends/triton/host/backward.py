@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnx._core.mods import CAPTURE_NAMES
 from attnx._core.options import TERMS
 from attnx.backends.triton.host.capture_gradients import plan_capture_gradients
 from attnx.backends.triton.host.forward import Outputs, as_results
@@ -75,8 +74,7 @@ class Backward:
             if name in wanted and name not in found:
                 work = self.sum_term(saved, name)
                 found[name] = self.finish_term(name, work.parts, work.division.parts)
-        if captures := sorted(wanted.intersection(CAPTURE_NAMES)):
-            found |= plan_capture_gradients(planner, saved, captures)
+        found |= plan_capture_gradients(planner, saved, wanted.difference(found))
         if sums is not None:
             if "sinks" in wanted:
                 found["sinks"] = self._sum("sinks", _sum_plane, sums, kernels.SINK.value, (0, 2))

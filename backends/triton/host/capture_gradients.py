@@ -1,13 +1,17 @@
 """Plans the kernels for the gradients of the tensors that a score function reads."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from attnx._core.mods import CAPTURE_NAMES, CAPTURE_PLACES
 from attnx._mods.derivatives import derivatives_of
 from attnx.backends.triton.host import mod_source, walks
-from attnx.backends.triton.host.mods import needs_wide_offsets, record
+from attnx.backends.triton.host.mods import record
 from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.host.problem import for_tiles
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.kernels.capture_gradients import (
     Diagonals,
@@ -20,16 +24,45 @@ from attnx.backends.triton.runtime.plan import Buffer
 _PROGRAMS_PER_PROCESSOR = 4
 
 
-def plan_capture_gradients(planner: Planner, saved: Saved, names: list[str]) -> dict[str, Buffer]:
-    """The float32 gradients of the captured tensors with these names."""
-    plan, call, problem = planner.plan, planner.call, planner.problem
-    derivatives = derivatives_of(call.mods.graph)
-    loads = tuple(derivatives.loads_of(frozenset(CAPTURE_PLACES[name] for name in names)))
-    floats = {name: planner.floats(f"d_{name}", *call.named(name).shape, zeroed=True) for name in names}
-    if not loads:
+class LearnedLoads:
+    """The loads through which the `wanted` ones of the captured tensors get their gradients."""
+
+    def __init__(self, planner: Planner, wanted: frozenset[str]) -> None:
+        self._planner, self._names = planner, sorted(wanted.intersection(CAPTURE_NAMES))
+        self.places: tuple[int, ...] = ()
+        if self._names:
+            derivatives = derivatives_of(planner.call.mods.graph)
+            self._graph = derivatives.graph
+            self.places = tuple(derivatives.loads_of(frozenset(CAPTURE_PLACES[x] for x in self._names)))
+
+    @property
+    def vary_by_pair(self) -> bool:
+        return any(map(self._graph.varies_by_pair, self.places))
+
+    def function(self) -> mod_source.Generated:
+        return mod_source.loads_function(self._planner.call.mods.graph, self._planner.addressing, self.places)
+
+    def allocate_gradients(self) -> dict[str, Buffer]:
+        planner = self._planner
+        return {x: planner.floats(f"d_{x}", *planner.call.named(x).shape, zeroed=True) for x in self._names}
+
+    def by_load(self, sums: dict[str, Sums]) -> Any:
+        """The kernels' argument that has, for each load, the sums of the tensor that it reads."""
+        tensors = {x: CAPTURE_NAMES[int(self._graph.nodes[x].literals[0])] for x in self.places}
+        return record({f"load{x}": sums[name] for x, name in tensors.items()})
+
+    def float_sums(self, gradients: dict[str, Buffer]) -> Any:
+        return self.by_load({name: Sums(gradients[name], None, None, None) for name in self._names})
+
+
+def plan_capture_gradients(planner: Planner, saved: Saved, wanted: frozenset[str]) -> dict[str, Buffer]:
+    """The float32 gradients of the captured tensors that are among the `wanted`."""
+    plan, loads = planner.plan, LearnedLoads(planner, wanted)
+    floats = loads.allocate_gradients()
+    if not loads.places:
         return floats
-    if not plan.fix(call.deterministic)[0]:
-        _launch(planner, saved, loads, {name: Sums(x, None, None, None) for name, x in floats.items()})
+    if not plan.fix(planner.call.deterministic)[0]:
+        _launch(planner, saved, loads, loads.float_sums(floats))
         return floats
 
     sums = {
@@ -41,9 +74,11 @@ def plan_capture_gradients(planner: Planner, saved: Saved, names: list[str]) -> 
         )
         for name, x in floats.items()
     }
-    unit = plan.compute("unit", _fixed_point_unit, planner.all_rows, problem.k_rows, len(loads))
-    _launch(planner, saved, loads, sums)
-    _launch(planner, saved, loads, {name: x._replace(unit=unit) for name, x in sums.items()})
+    unit = plan.compute(
+        "unit", _fixed_point_unit, planner.all_rows, planner.problem.k_rows, len(loads.places)
+    )
+    _launch(planner, saved, loads, loads.by_load(sums))
+    _launch(planner, saved, loads, loads.by_load({name: x._replace(unit=unit) for name, x in sums.items()}))
     return {
         name: plan.apply(f"d_{name}", _from_fixed_point, *x[:3], unit, dtype=torch.float32)
         for name, x in sums.items()
@@ -60,20 +95,16 @@ def _from_fixed_point(floats: Tensor, largest: Tensor, integers: Tensor, unit: f
     return torch.where(floats.isfinite(), integers.float() / unit * largest.view(torch.float32), floats)
 
 
-def _launch(planner: Planner, saved: Saved, loads: tuple[int, ...], sums: dict[str, Sums]) -> None:
-    mods, problem, tiles = planner.call.mods, planner.problem, planner.tiles.bias_gradients
+def _launch(planner: Planner, saved: Saved, loads: LearnedLoads, sums: Any) -> None:
+    problem, tiles = planner.problem, planner.tiles.bias_gradients
     if tiles.registers:  # a cap that suits a dense bias leaves no room for the running sums
         tiles = tiles._replace(registers=255)
-    graph = derivatives_of(mods.graph).graph
-    function = mod_source.loads_function(mods.graph, needs_wide_offsets(planner.plan, mods), loads)
-    by_load = record({f"load{x}": sums[CAPTURE_NAMES[int(graph.nodes[x].literals[0])]] for x in loads})
-    if not any(graph.varies_by_row(x) and graph.varies_by_key(x) for x in loads):
+    variant = replace(for_tiles(planner.variant, tiles), learned_loads=loads.function())
+    if not loads.vary_by_pair:
         order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
         walk = walks.walk(planner, tiles.queries, tiles.keys)
-        arguments = (walk.problem, order, walk.spans, saved, by_load)
-        planner.launch(
-            capture_gradients_by_row, programs, tiles, arguments, tiles.queries, tiles.keys, function
-        )
+        arguments = (walk.problem, order, walk.spans, saved, sums)
+        planner.plan.launch(capture_gradients_by_row, programs, tiles, arguments, (variant, *tiles[:2]))
         return
     size, is_packed = min(tiles[:2]), problem.cu_seqlens_q is not None
     blocks = walks.blocks_of(planner) if walks.has_blocks(planner) else None
@@ -93,8 +124,8 @@ def _launch(planner: Planner, saved: Saved, loads: tuple[int, ...], sums: dict[s
         ),
     )
     square = tiles._replace(queries=size, keys=size, warps=min(tiles.warps, 4))
-    by_diagonal = (problem, Diagonals(*division), blocks, saved, by_load)
-    planner.launch(capture_gradients_by_diagonal, programs, square, by_diagonal, size, function)
+    by_diagonal = (problem, Diagonals(*division), blocks, saved, sums)
+    planner.plan.launch(capture_gradients_by_diagonal, programs, square, by_diagonal, (variant, size))
 
 
 def _divide_diagonals(

@@ -1,6 +1,7 @@
 """Plans the Hopper kernels. A pass, or a part of one, runs on the portable kernel where they do not suit."""
 
 import operator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
+from attnx.backends.triton.host.capture_gradients import LearnedLoads
 from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results, is_decoding
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
@@ -79,19 +81,22 @@ def _has_no_zero(*strides: int) -> bool:
     return 0 not in strides
 
 
+def _runs_costly_mod(planner: Planner) -> bool:
+    variant = planner.variant
+    return variant.has_costly_mod and not (variant.score_mod is None and walks.has_room_for_bits(planner))
+
+
 def _takes_forward(planner: Planner, trains: bool) -> bool:
     call, variant = planner.call, planner.variant
     # Small heads leave too short a product to hide dropout behind.
     is_slower = is_decoding(planner, trains) or (call.dropout_keys is not None and _widest(variant) <= 64)
-    is_slower |= variant.has_costly_mod
+    is_slower |= _runs_costly_mod(planner)
     return not (is_slower or variant.has_bias or variant.has_float_mask) and _suits_tma(planner, *call[:3])
 
 
 def takes_backward(planner: Planner, d_out: Buffer) -> bool:
     # Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers.
-    fits = (
-        _widest(planner.variant) <= 128 and _has_simple_terms(planner) and not planner.variant.has_costly_mod
-    )
+    fits = _widest(planner.variant) <= 128 and _has_simple_terms(planner) and not _runs_costly_mod(planner)
     return fits and _suits_tma(planner, *planner.call[:3], d_out)
 
 
@@ -162,11 +167,16 @@ def _queue(planner: Planner, order: object, spans: object, size: Number) -> tupl
     return Queue(order, spans, counter, size), planner.plan.compute("resident", min, size, planner.processors)
 
 
-def _tile_queue(planner: Planner, own: int, other: int, by_keys: bool) -> tuple[Problem, Queue, Number]:
+def _tile_queue(
+    planner: Planner, own: int, other: int, by_keys: bool
+) -> tuple[Problem, Variant, Queue, Number]:
     _, heads, rows, _ = (planner.call.key if by_keys else planner.call.query).shape
     order, size = planner.schedule(rows, own, heads)
-    problem, spans = walks.walk(planner, own, other, by_keys)
-    return problem, *_queue(planner, order, spans, size)
+    if walks.has_room_for_bits(planner):
+        (problem, spans), variant = walks.walk_with_bits(planner, own, other, by_keys)
+    else:
+        (problem, spans), variant = walks.walk(planner, own, other, by_keys), planner.variant
+    return problem, variant, *_queue(planner, order, spans, size)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
@@ -182,7 +192,7 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
     shape = shape or forward_shape(variant)
     planner.draw_seeds()
     tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
-    problem, queue, programs = _tile_queue(planner, tiles.queries, tiles.keys, False)
+    problem, variant, queue, programs = _tile_queue(planner, tiles.queries, tiles.keys, False)
     descriptors = (
         _descriptor(planner, call.query, _ROWS, PANEL.value),
         _descriptor(planner, call.key, shape.keys, PANEL.value),
@@ -210,9 +220,6 @@ class HopperBackward(Backward):
         head, value = _width(variant.head_size), _width(variant.value_size)
         d_query = SplitSum(planner, head // 2)
         d_key, d_value = self.allocate_gradient("key"), self.allocate_gradient("value")
-        targets = Targets(
-            planner.operand(d_key), planner.operand(d_value), slope_sums, relative_sums, planner.all_rows
-        )
         descriptors = (
             _descriptor(planner, call.query, QUERIES.value, head),
             _descriptor(planner, call.key, KEYS.value, head, swizzle=head),  # splits into halves of columns
@@ -222,7 +229,15 @@ class HopperBackward(Backward):
             _term_descriptor(planner),
             *(_descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
         )
-        problem, queue, programs = _tile_queue(planner, KEYS.value, QUERIES.value, True)
+        problem, variant, queue, programs = _tile_queue(planner, KEYS.value, QUERIES.value, True)
+        found, sums = {"key": d_key, "value": d_value}, None
+        # Sums over a tile's rows or keys cost little here. An atomic addition for each pair would cost much.
+        if (learned := LearnedLoads(planner, wanted)).places and not learned.vary_by_pair:
+            found |= learned.allocate_gradients()
+            sums, variant = learned.float_sums(found), replace(variant, learned_loads=learned.function())
+        targets = Targets(
+            *map(planner.operand, (d_key, d_value)), slope_sums, relative_sums, planner.all_rows, sums
+        )
         tiles, arguments = (
             Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS),
             (problem, queue, targets),
@@ -230,7 +245,7 @@ class HopperBackward(Backward):
         self.plan.launch(
             hopper_gradients, programs, tiles, (*arguments, *descriptors), (variant, self.stages)
         )
-        return {"query": d_query.finish(), "key": d_key, "value": d_value}
+        return found | {"query": d_query.finish()}
 
     def sum_term(self, saved: Saved, name: str) -> TermSum:
         planner, call, problem = self.planner, self.planner.call, self.planner.problem

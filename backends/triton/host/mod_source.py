@@ -1,11 +1,12 @@
 """Writes a graph's nodes as Triton functions. The text holds only fixed templates and numbers."""
 
+import collections
 import functools
 import hashlib
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -46,6 +47,8 @@ _BEFORE_A_STEP = {
     "pow": "precise_power({all})",
 }
 _STEPS = ("floor", "fmod", "cast", *_COMPARISONS)
+_DEEPEST_SPLIT = 6  # of an index into terms, whose number may double at each level
+_ONE = Node("constant", FLOAT, (1.0,), ())
 _POSITIONS = "batch, head, query, row, key"
 
 
@@ -55,6 +58,13 @@ class Generated:
 
     digest: str
     function: Any = field(compare=False, repr=False)
+
+
+class Addressing(NamedTuple):
+    """How a graph's loads find their elements."""
+
+    is_wide: bool  # with 64-bit offsets
+    in_range: frozenset[int]  # the loads whose indices need no wrapping or clamping within the call's lengths
 
 
 def size_field(tensor: Any, axis: int, is_wide: bool) -> str:
@@ -76,8 +86,9 @@ def before_a_step(graph: Graph) -> set[int]:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, is_wide: bool) -> None:
-        self._graph, self._is_wide, self._before_a_step = graph, is_wide, before_a_step(graph)
+    def __init__(self, graph: Graph, addressing: Addressing) -> None:
+        self._graph, self._before_a_step = graph, before_a_step(graph)
+        self._is_wide, self._in_range = addressing
 
     def function(self, arguments: str, needed: Sequence[int], result: str) -> Generated:
         lines = [f"def generated({arguments}, C, V: tl.constexpr):"]
@@ -96,7 +107,7 @@ class _Writer:
         if operation == "real":
             return f"tl.cast(C.real{node.literals[0]}, {kind})"
         if operation in ("cast", "load"):
-            value = operands[0] if operation == "cast" else self._load(node)
+            value = operands[0] if operation == "cast" else self._load(place)
             return f"{value} != 0" if node.type == BOOL else f"{value}.to({kind})"
         if operation == "floor_divide_positive":
             divisor = self._graph.nodes[node.operands[1]].literals[0]
@@ -108,24 +119,53 @@ class _Writer:
             template = _BEFORE_A_STEP.get(operation, template)
         return template.format(*operands, all=", ".join(operands))
 
-    def _places(self, load: Node) -> list[str]:
-        sizes = (size_field(load.literals[0], axis, self._is_wide) for axis in range(len(load.operands)))
+    def _sizes(self, load: Node) -> list[str]:
         return [
-            f"within(node{x}, C.{size}, {self._is_wide})"
-            for x, size in zip(load.operands, sizes, strict=True)
+            f"C.{size_field(load.literals[0], axis, self._is_wide)}" for axis in range(len(load.operands))
         ]
 
-    def _load(self, load: Node) -> str:
-        tensor, places = load.literals[0], self._places(load)
-        steps = [f"{x} * C.{stride_field(tensor, axis, self._is_wide)}" for axis, x in enumerate(places)]
-        return f"gather(C.tensor{tensor} + ({' + '.join(steps) or 0}), V)"
+    def _load(self, place: int) -> str:
+        tensor, axes = self._graph.nodes[place].literals[0], range(len(self._graph.nodes[place].operands))
+        strides = [f"C.{stride_field(tensor, axis, self._is_wide)}" for axis in axes]
+        return f"gather(C.tensor{tensor} + ({self._offset(place, strides)}), V)"
 
-    def contiguous_place(self, load: Node) -> str:
+    def contiguous_place(self, place: int) -> str:
         """Where the element that a load reads lies in a contiguous tensor of that shape."""
-        result = "batch * 0"
-        for axis, place in enumerate(self._places(load)):
-            result = f"({result}) * C.{size_field(load.literals[0], axis, self._is_wide)} + {place}"
-        return result
+        sizes = self._sizes(self._graph.nodes[place])
+        return self._offset(place, [" * ".join(["1", *sizes[axis + 1 :]]) for axis in range(len(sizes))])
+
+    def _offset(self, place: int, strides: Sequence[str]) -> str:
+        graph, load = self._graph, self._graph.nodes[place]
+        axes = list(zip(load.operands, self._sizes(load), strides, strict=True))
+        if place not in self._in_range:
+            steps = [f"within(node{x}, {size}, {self._is_wide}) * ({stride})" for x, size, stride in axes]
+            return " + ".join(steps) or "batch * 0"
+        # What varies by query alone and by key alone is summed first, which leaves one addition for a pair.
+        groups = collections.defaultdict(list)
+        for index, _, stride in axes:
+            for x, factor in self._terms(index, stride, _DEEPEST_SPLIT):
+                groups[graph.varies_by_key(x), graph.varies_by_row(x)].append(f"{_narrow(x)} * ({factor})")
+        total = " + ".join(f"({' + '.join(groups[kind])})" for kind in sorted(groups))
+        # A tile still reaches past the call's lengths.
+        return f"at_most({total}, {' + '.join(f'({size} - 1) * {stride}' for _, size, stride in axes)})"
+
+    def _terms(self, place: int, factor: str, depth: int) -> list[tuple[int, str]]:
+        """An integer node times a factor, as a sum of nodes that each have a factor."""
+        graph, node = self._graph, self._graph.nodes[place]
+        if depth and graph.varies_by_pair(place) and node.type != BOOL:
+            if node.operation in ("add", "sub"):
+                (first, second), sign = node.operands, "-1 * " * (node.operation == "sub")
+                return self._terms(first, factor, depth - 1) + self._terms(second, sign + factor, depth - 1)
+            if node.operation == "mul":
+                for x, other in (node.operands, node.operands[::-1]):
+                    if not (graph.varies_by_row(other) or graph.varies_by_key(other)):
+                        return self._terms(x, f"{factor} * {_narrow(other)}", depth - 1)
+        return [(place, factor)]
+
+
+def _narrow(place: int) -> str:
+    """A term may wrap around in 32 bits, since the sum that is in range comes out the same."""
+    return f"node{place}.to(tl.int32)"
 
 
 def _compiled(source: str) -> Generated:
@@ -139,28 +179,29 @@ def _compiled(source: str) -> Generated:
 
 
 @functools.lru_cache(256)
-def score_function(text: str, is_wide: bool) -> Generated:
+def score_function(text: str, addressing: Addressing) -> Generated:
     """From a score and its positions to the new score, and its derivative by the old one."""
     graph, derivative, _ = derivatives_of(text)
     assert graph.score is not None
     needed = [graph.score] if derivative is None else [graph.score, derivative]
     result = f"node{graph.score}, {1.0 if derivative is None else f'node{derivative}'}"
-    return _Writer(graph, is_wide).function(f"score, {_POSITIONS}", needed, result)
+    return _Writer(graph, addressing).function(f"score, {_POSITIONS}", needed, result)
 
 
 @functools.lru_cache(256)
-def mask_function(text: str, is_wide: bool) -> Generated:
+def mask_function(text: str, addressing: Addressing) -> Generated:
     """From a block's state and the positions to whether the key is visible."""
     graph = read_graph(text)
     assert graph.mask is not None
-    return _Writer(graph, is_wide).function(f"state, {_POSITIONS}", [graph.mask], f"node{graph.mask}")
+    return _Writer(graph, addressing).function(f"state, {_POSITIONS}", [graph.mask], f"node{graph.mask}")
 
 
 @functools.lru_cache(256)
-def loads_function(text: str, is_wide: bool, loads: tuple[int, ...]) -> Generated:
-    """From a score and its positions to a pair for each load: the place that it reads, and its derivative."""
+def loads_function(text: str, addressing: Addressing, loads: tuple[int, ...]) -> Generated:
+    """From a score and its positions to, for each load, the place that it reads and any derivative but 1."""
     graph, _, derivatives = derivatives_of(text)
-    writer = _Writer(graph, is_wide)
+    writer = _Writer(graph, addressing)
     needed = [x for load in loads for x in (derivatives[load], *graph.nodes[load].operands)]
-    pairs = "".join(f"({writer.contiguous_place(graph.nodes[x])}, node{derivatives[x]}), " for x in loads)
+    factors = {x: "" if graph.nodes[derivatives[x]] == _ONE else f"node{derivatives[x]}" for x in loads}
+    pairs = "".join(f"({writer.contiguous_place(x)}, {factors[x]}), " for x in loads)
     return writer.function(f"score, {_POSITIONS}", needed, f"({pairs})")

@@ -11,6 +11,8 @@ import torch
 from attnx._mods.derivatives import derivatives_of
 from attnx._mods.graph import FLOAT, Graph, Node, read_graph
 from attnx.backends.triton.host import mod_source
+from attnx.backends.triton.host.index_ranges import loads_in_range, pair_loads
+from attnx.backends.triton.host.mod_source import Addressing
 from attnx.backends.triton.host.problem import as_bytes_if_bool, contiguous
 from attnx.backends.triton.kernels.arguments import Blocks, Problem, Variant
 from attnx.backends.triton.kernels.tile_lists import BlockList, mark_blocks
@@ -42,10 +44,10 @@ def record(fields: dict[str, Any]) -> Any:
 
 
 def with_mods(
-    plan: LaunchPlan, mods: PlannedMods, problem: Problem, variant: Variant
+    plan: LaunchPlan, mods: PlannedMods, addressing: Addressing, problem: Problem, variant: Variant
 ) -> tuple[Problem, Variant]:
-    graph, is_wide = read_graph(mods.graph), needs_wide_offsets(plan, mods)
-    problem = problem._replace(mods=record({"zero": 0} | _fields(plan, mods, graph, is_wide)))
+    graph = read_graph(mods.graph)
+    problem = problem._replace(mods=record({"zero": 0} | _fields(plan, mods, graph, addressing.is_wide)))
     variant = replace(
         variant,
         has_costly_mod=_cost_for_a_pair(graph) > _COSTLY,
@@ -55,11 +57,11 @@ def with_mods(
         variant = replace(
             variant,
             natural_units=True,
-            score_mod=mod_source.score_function(mods.graph, is_wide),
+            score_mod=mod_source.score_function(mods.graph, addressing),
             only_adds=derivatives_of(mods.graph).of_score is None,
         )
     if mods.has_mask:
-        variant = replace(variant, mask_mod=mod_source.mask_function(mods.graph, is_wide))
+        variant = replace(variant, mask_mod=mod_source.mask_function(mods.graph, addressing))
     if graph.blocks is not None:
         blocks = _block_states(plan, mods, graph.blocks, problem)
         problem = problem._replace(blocks=blocks)
@@ -82,14 +84,20 @@ def _loaded(mods: PlannedMods) -> dict[int, Buffer]:
     return {place: mods.tensors[place] for place in places}
 
 
-def needs_wide_offsets(plan: LaunchPlan, mods: PlannedMods) -> bool:
-    """Whether a captured tensor, or its gradient, outgrows 32-bit offsets."""
+def choose_addressing(plan: LaunchPlan, mods: PlannedMods, problem: Problem, is_long: bool) -> Addressing:
+    """Only a long call gains enough from indices that are in range to have other kernels for them."""
     # A list, so that each tensor's test becomes a condition of the plan.
     are_wide = [plan.decide(_outgrows_int32, *x.shape, *plan.strides_of(x)) for x in _loaded(mods).values()]
-    return any(are_wide)
+    graph = read_graph(mods.graph)
+    sizes = [size for x in pair_loads(graph) for size in mods.tensors[graph.nodes[x].literals[0]].shape]
+    if any(are_wide) or not (sizes and is_long):
+        return Addressing(any(are_wide), frozenset())
+    extents = problem.batch, problem.heads, problem.q_rows, problem.k_rows, problem.q_offset
+    return Addressing(False, plan.decide(loads_in_range, mods.graph, *extents, *sizes, *mods.integers))
 
 
 def _outgrows_int32(*sizes_and_strides: int) -> bool:
+    """Whether a captured tensor, or its gradient, needs 64-bit offsets."""
     rank = len(sizes_and_strides) // 2
     sizes, strides = sizes_and_strides[:rank], sizes_and_strides[rank:]
     return max(math.prod(sizes), sum(map(math.prod, zip(sizes, strides, strict=True)))) >= 2**31

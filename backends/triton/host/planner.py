@@ -11,7 +11,7 @@ from attnx._core.call import heads_strides
 from attnx._core.device import Device
 from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host.alignment import with_aligned_rows
-from attnx.backends.triton.host.mods import with_mods
+from attnx.backends.triton.host.mods import choose_addressing, with_mods
 from attnx.backends.triton.host.problem import (
     PlannedCall,
     as_operand,
@@ -70,7 +70,10 @@ class Planner:
         )
         self.problem, self.variant = state_problem(plan, self.call, device, precision)
         if given.mods is not None:
-            self.problem, self.variant = with_mods(plan, given.mods, self.problem, self.variant)
+            self.addressing = choose_addressing(plan, given.mods, self.problem, self.is_long())
+            self.problem, self.variant = with_mods(
+                plan, given.mods, self.addressing, self.problem, self.variant
+            )
         self.tiles = choose_tiles(device, self.variant)
         if self.variant.has_costly_mod:
             self.tiles = for_costly_mod(self.tiles)

@@ -1,6 +1,8 @@
 """Chooses how a kernel finds its tiles: in one range, or in a list that other kernels write first."""
 
+import math
 import operator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +10,16 @@ import torch
 from attnx._mods.graph import read_graph
 from attnx.backends.triton.host.mods import shared_strides
 from attnx.backends.triton.host.planner import UNSCANNED, Planner, ceil_div
-from attnx.backends.triton.kernels.arguments import Blocks, Problem, TileLists
+from attnx.backends.triton.kernels.arguments import Blocks, Problem, TileLists, Variant
+from attnx.backends.triton.kernels.edge_bits import LANES, pack_edges
 from attnx.backends.triton.kernels.geometry import Spans
 from attnx.backends.triton.kernels.tile_lists import list_tiles, scan_blocks
 from attnx.backends.triton.runtime.plan import Number, Tiles
 
 _LIST_TILES = Tiles(queries=0, keys=128, warps=1, stages=1)  # `keys` tiles at a time
 _SCAN_PROGRAMS = 32  # for each processor
+_PACK_PROGRAMS = 16  # likewise
+_ROOM_FOR_BITS = 2**26  # bytes that any call may take
 _MOST_LISTED = 2**31 - 1  # a place in the lists is an int32
 
 
@@ -105,6 +110,54 @@ def walk(planner: Planner, own: int, other: int, by_keys: bool = False) -> Walk:
     return _in_lists(
         planner, None if _has_bool_rows(planner) else planner.spans(own, by_keys), own, other, by_keys
     )
+
+
+def has_room_for_bits(planner: Planner) -> bool:
+    """Whether the call has lists, and a bit for each pair would take no more memory than its inputs do."""
+    if not has_blocks(planner):
+        return False
+    if _has_bool_rows(planner) and planner.variant.mask_mod is None:
+        inputs = planner.call.attn_mask
+    else:
+        inputs = planner.call.query
+    pairs = *sharing(planner), planner.problem.q_rows, planner.problem.k_rows
+    layout = *inputs.shape, *planner.plan.strides_of(inputs)
+    return planner.plan.decide(_bits_fit, *pairs, inputs.dtype.itemsize, *layout)
+
+
+def _bits_fit(entries: int, heads: int, rows: int, keys: int, itemsize: int, *layout: int) -> bool:
+    elements = math.prod(map(_size_if_any, layout[:4], layout[4:]))
+    # Each list starts with two counts, which take the places of two tiles.
+    bits = entries * heads * (rows + 3 * 128) * (keys + 3 * 128)
+    return bits // 8 <= max(elements * itemsize, _ROOM_FOR_BITS)
+
+
+def walk_with_bits(planner: Planner, own: int, other: int, by_keys: bool) -> tuple[Walk, Variant]:
+    """Like `walk`, for a call that `has_room_for_bits`. The kernel is left knowing nothing of the masks."""
+    plan, variant, (problem, spans) = planner.plan, planner.variant, walk(planner, own, other, by_keys)
+    lists = problem.lists.pointer
+    parts, programs = plan.compute(
+        "pack_parts pack_programs", _divide_packing, *lists.shape, planner.processors
+    )
+    dtype = {128: torch.int32, 64: torch.int16}[other]
+    words = plan.allocate("edge_bits", (*lists.shape, own * LANES.value), dtype)
+    arguments = (planner.problem, lists, words, sharing(planner)[1], parts)
+    plan.launch(pack_edges, programs, Tiles(own, other, 4, 1), arguments, (variant, own, other, by_keys))
+
+    problem = problem._replace(edge_bits=words, blocks=None)
+    variant = replace(variant, mask_mod=None, blocks_hold_tiles=False)
+    if variant.score_mod is None:
+        problem = problem._replace(mods=None)
+        variant = replace(variant, has_float_mod=False, has_costly_mod=False)
+    if _has_bool_rows(planner):
+        problem = problem._replace(mask=None)
+        variant = replace(variant, has_bool_mask=False, mask_layout="", mask_vector=1)
+    return Walk(problem, spans), variant
+
+
+def _divide_packing(lists: int, width: int, processors: int) -> tuple[int, int]:
+    parts = min(ceil_div(_PACK_PROGRAMS * processors, lists), width - 2)
+    return parts, parts * lists
 
 
 def decoding_walk(planner: Planner, tiles: Tiles) -> Walk:

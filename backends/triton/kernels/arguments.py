@@ -94,8 +94,9 @@ class Problem(NamedTuple):
     pages: Scalar
     mods: Any = None  # a record of the tensors and numbers that the score and mask functions read
     blocks: Any = None  # the Blocks of a block mask
-    # These two belong to one launch.
+    # These three belong to one launch.
     lists: Any = None  # TileLists. The numbers in a Range are then places in those.
+    edge_bits: Pointer = None  # for each place of an edge tile in the lists, what that tile shows
     only_edges: Scalar = None  # set where a mask function has no lists, so that it tests every tile
 
 
@@ -130,6 +131,7 @@ class Variant:
     returns_max: bool = False
     score_mod: Any = None  # these two are Generated functions
     mask_mod: Any = None
+    learned_loads: Any = None  # likewise, for a kernel that finds the gradients of captured tensors
     only_adds: bool = True  # the score function's derivative by the score is 1
     has_costly_mod: bool = False  # so long that large tiles would spill, and take minutes to compile
     has_float_mod: bool = False  # a function computes with floats, which every kernel must round alike

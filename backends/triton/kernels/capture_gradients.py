@@ -25,7 +25,14 @@ from attnx.backends.triton.kernels.geometry import (
     nth_tile,
 )
 from attnx.backends.triton.kernels.panels import load_keys, row_products
-from attnx.backends.triton.kernels.scores import INFINITY, Head, Tile, load_head, mod_arguments, scores_of
+from attnx.backends.triton.kernels.scores import (
+    INFINITY,
+    Head,
+    Tile,
+    load_head,
+    mod_arguments,
+    scores_of,
+)
 from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
 from attnx.backends.triton.kernels.tile_lists import HIDDEN, tile_states
 
@@ -71,24 +78,41 @@ def _add_to_memory(sums: Sums, places: tl.tensor, totals: tl.tensor, is_due: tl.
 
 
 @triton.jit
-def _reads(
-    scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, LOADS: tl.constexpr
+def find_reads(
+    scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile
 ) -> tl.tuple:
-    """For each load, the places that it reads, as a column, a row or a tile; and the derivative by it."""
-    found, reads = LOADS.function(scores, *mod_arguments(seq, head, tile), P.mods, V), ()
-    for i in tl.static_range(len(found)):
-        places = found[i][0]
-        reads += ((places + tile.rows * 0 if len(places.shape) == 0 else places, found[i][1]),)
-    return reads
+    """For each load, the places that it reads and, unless that is 1, the derivative by it."""
+    return V.learned_loads.function(scores, *mod_arguments(seq, head, tile), P.mods, V)
 
 
 @triton.jit
-def _no_runs(
-    P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, LOADS: tl.constexpr
-) -> tl.tuple:
-    reads, runs = _reads((tile.rows + tile.columns).to(tl.float32), P, V, seq, head, tile, LOADS), ()
+def _spread(places: tl.tensor, tile: Tile) -> tl.tensor:
+    """The places as a column, a row or a tile. A single one is repeated for each query."""
+    return places + tile.rows * 0 if len(places.shape) == 0 else places
+
+
+@triton.jit
+def shares_of(d_scores: tl.tensor, read: tl.tuple) -> tl.tensor:
+    """What each pair adds to the element that a load reads. At a hidden pair the derivative may be NaN."""
+    return d_scores if len(read) == 1 else tl.where(d_scores == 0, 0.0, d_scores * read[1])
+
+
+@triton.jit
+def _laid_out_like(places: tl.tensor, shares: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The places, which Triton would otherwise hold in a layout of their own, and convert at every tile."""
+    if V.has_ptx and places.dtype.primitive_bitwidth == 32:
+        places = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r,f", [places, shares], places.dtype, True, 1
+        )
+    return places
+
+
+@triton.jit
+def _no_runs(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tuple:
+    reads, runs = find_reads((tile.rows + tile.columns).to(tl.float32), P, V, seq, head, tile), ()
     for i in tl.static_range(min(len(reads), _MOST_RUNNING_SUMS)):
-        runs += ((tl.zeros_like(reads[i][0]), tl.zeros(reads[i][0].shape, tl.float32)),)
+        places = _spread(reads[i][0], tile)
+        runs += ((tl.zeros_like(places), tl.zeros(places.shape, tl.float32)),)
     return runs
 
 
@@ -96,6 +120,11 @@ def _no_runs(
 def _end_runs(runs: tl.tuple, sums: tl.tuple) -> None:
     for i in tl.static_range(len(runs)):
         _add_to_memory(sums[i], runs[i][0], runs[i][1], runs[i][1] != 0)
+
+
+@triton.jit
+def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
 
 
 @triton.jit
@@ -109,7 +138,6 @@ def _visit_tile(
     head: Head,
     tile: Tile,
     EDGE: tl.constexpr,
-    LOADS: tl.constexpr,
 ) -> tl.tuple:
     """The running sums after one more tile. `held` is what `_load_rows` gave for it."""
     kv_head = head.number.to(tl.int32) // P.group
@@ -118,20 +146,23 @@ def _visit_tile(
     column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
     weights = probabilities(P, V, scores, held[2])
     d_scores = score_gradients(P, weights, row_products(held[1], values, V), held[2], column_seeds)
-    counts = (scores != -INFINITY) & (d_scores != 0) & (tile.rows < seq.q_len - tile.first_row)
+    d_scores = tl.where((scores != -INFINITY) & (tile.rows < seq.q_len - tile.first_row), d_scores, 0.0)
 
-    reads, later_runs = _reads(trail.unmodified, P, V, seq, head, tile, LOADS), ()
+    reads, later_runs = find_reads(trail.unmodified, P, V, seq, head, tile), ()
     for i in tl.static_range(len(reads)):
-        places, shares = reads[i][0], tl.where(counts, d_scores * reads[i][1], 0.0)
+        places = _spread(reads[i][0], tile)
+        shares = shares_of(d_scores, reads[i])
         if places.shape[1] == 1:
             shares = tl.sum(shares, 1)[:, None]
         if places.shape[0] == 1:
             shares = tl.sum(shares, 0)[None, :]
+        places = _laid_out_like(places, shares, V)
         if i < len(runs):
-            has_moved = runs[i][0] != places
-            if tl.max(has_moved.to(tl.int32)) > 0:
-                _add_to_memory(sums[i], runs[i][0], runs[i][1], has_moved)
-            later_runs += ((places, tl.where(has_moved, 0.0, runs[i][1]) + shares),)
+            totals, changes = runs[i][1], runs[i][0] ^ places
+            if tl.reduce(changes, None, _either) != 0:
+                _add_to_memory(sums[i], runs[i][0], totals, changes != 0)
+                totals = tl.where(changes != 0, 0.0, totals)
+            later_runs += ((places, totals + shares),)
         else:
             _add_to_memory(sums[i], places, shares, shares != 0)
     return later_runs
@@ -155,7 +186,6 @@ def capture_gradients_by_row(
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    LOADS: tl.constexpr,
 ) -> None:
     """The kernel for indices that vary with the query or the key alone. A program takes a tile of queries."""
     number, head_number, own = locate(P, order, tl.program_id(0), QUERIES, False)
@@ -166,12 +196,12 @@ def capture_gradients_by_row(
         tl.arange(0, KEYS)[None, :],
     )
     held = _load_rows(P, V, saved, seq, head, Tile(first_row, rows, own * 0, columns))
-    runs = _no_runs(P, V, seq, head, Tile(first_row, rows, own * 0, columns), LOADS)
+    runs = _no_runs(P, V, seq, head, Tile(first_row, rows, own * 0, columns))
     tiles = key_range(P, spans, seq, head_number, own, (first_row, first_row + QUERIES), KEYS)
     for edge in tl.static_range(2):
         for step in range(count_tiles(tiles, edge == 1)):
             tile = Tile(first_row, rows, nth_tile(P, tiles, step, edge == 1) * KEYS, columns)
-            runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, edge == 1, LOADS)
+            runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, edge == 1)
     _end_runs(runs, sums)
 
 
@@ -202,7 +232,6 @@ def capture_gradients_by_diagonal(
     sums: tl.tuple,
     V: tl.constexpr,
     TILE: tl.constexpr,
-    LOADS: tl.constexpr,
 ) -> None:
     """The kernel for indices that vary with both. A program takes a stretch of a diagonal of tiles.
 
@@ -215,17 +244,24 @@ def capture_gradients_by_diagonal(
     leader = find_sequence(P, first_entry, False)
     down, across = ceil_div(leader.q_len, TILE), ceil_div(leader.k_len, TILE)
     length = ceil_div(down, diagonals.stretches)
+    end = tl.minimum(stretch * length + length, down)
+    entries = tl.minimum(diagonals.entries, P.batch - first_entry)
     rows, columns = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    runs = _no_runs(P, V, leader, load_head(P, V, leader, head_number), Tile(own, rows, own, columns), LOADS)
+    runs = _no_runs(P, V, leader, load_head(P, V, leader, head_number), Tile(own, rows, own, columns))
     for diagonal in range(own, across, diagonals.count):  # more than one only if max_seqlen_k is too low
-        for step in range(tl.minimum(length, down - stretch * length)):
-            row = stretch * length + step
-            column = (row + diagonal) % across
-            tile = Tile(row * TILE, rows, column * TILE, columns)
-            is_shown = _shows_anything(P, blocks, leader, head_number, row, column, TILE)
-            for entry in range(tl.where(is_shown, tl.minimum(diagonals.entries, P.batch - first_entry), 0)):
-                seq = find_sequence(P, first_entry + entry, False)
+        row = stretch * length
+        while row < end:
+            # Only a loop without gaps is pipelined, so each takes the tiles up to the next hidden one.
+            gap = row
+            while (gap < end) & _shows_anything(
+                P, blocks, leader, head_number, gap, (gap + diagonal) % across, TILE
+            ):
+                gap += 1
+            for step in range((gap - row) * entries):
+                seq, at = find_sequence(P, first_entry + step % entries, False), row + step // entries
                 head = load_head(P, V, seq, head_number)
+                tile = Tile(at * TILE, rows, (at + diagonal) % across * TILE, columns)
                 held = _load_rows(P, V, saved, seq, head, tile)
-                runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, True, LOADS)
+                runs = _visit_tile(runs, held, sums, P, V, seq, head, tile, True)
+            row = gap + 1
     _end_runs(runs, sums)

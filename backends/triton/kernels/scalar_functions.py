@@ -98,6 +98,12 @@ def within(index: tl.tensor, size: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def at_most(place: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """The place, or `last` if it lies beyond that or is negative."""
+    return tl.minimum(place.to(tl.uint32), last.to(tl.uint32))
+
+
+@triton.jit
 def gather(pointers: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Like tl.load, but in the layout of whatever uses the result, with no trip through shared memory."""
     DTYPE: tl.constexpr = pointers.dtype.element_ty

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.arguments import LARGEST_TILE, TABLE_MARGIN, Problem, Term
+from attnx.backends.triton.kernels.arguments import LARGEST_TILE, OPEN_SIDE, TABLE_MARGIN, Problem, Term
 from attnx.backends.triton.kernels.geometry import Sequence, clamp, keys_in_reach, term_entry
 from attnx.backends.triton.kernels.scalar_functions import gather, tanh
 
@@ -13,6 +13,7 @@ INFINITY = tl.constexpr(float("inf"))
 # In NVIDIA's products only these bits of an index along a row vary by lane. Set apart, the others are
 # constants in the code, and take no registers.
 _BY_LANE = tl.constexpr(6)
+_ANY_POSITION = tl.constexpr(OPEN_SIDE - 1)
 _LARGEST_TILE = tl.constexpr(LARGEST_TILE)
 _TABLE_MARGIN = tl.constexpr(TABLE_MARGIN)
 
@@ -183,8 +184,10 @@ def within_reach(P: Problem, seq: Sequence, tile: Tile) -> tl.tensor:
 @triton.jit
 def mod_arguments(seq: Sequence, head: Head, tile: Tile) -> tl.tuple:
     """The batch entry, head, query, row and key that a score or mask function is given."""
-    rows = tile.first_row + tile.rows
-    return seq.number, head.number.to(tl.int32), rows + seq.offset, rows, tile.first_column + tile.columns
+    # This shows the compiler that neither is negative, which halves the cost of a division.
+    rows = (tile.first_row & _ANY_POSITION) + tile.rows
+    keys = (tile.first_column & _ANY_POSITION) + tile.columns
+    return seq.number, head.number.to(tl.int32), rows + seq.offset, rows, keys
 
 
 @triton.jit
@@ -216,10 +219,21 @@ def hide_masked(
 
 
 @triton.jit
-def _hide(scores: tl.tensor, P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
-    return hide_masked(
-        tl.where(within_reach(P, seq, tile), scores, -INFINITY), -INFINITY, P, V, seq, head, tile
-    )
+def _hide(
+    scores: tl.tensor,
+    P: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    tile: Tile,
+    shown: tl.tensor = None,
+) -> tl.tensor:
+    if shown is None:
+        scores = tl.where(within_reach(P, seq, tile), scores, -INFINITY)
+        scores = hide_masked(scores, -INFINITY, P, V, seq, head, tile)
+    else:
+        scores = tl.where(shown != 0, scores, -INFINITY)
+    return scores
 
 
 @triton.jit
@@ -363,20 +377,23 @@ def scores_at(
     head: Head,
     tile: Tile,
     at_edge: tl.tensor,
+    shown: tl.tensor,
     held: tl.tensor = None,
     HELD: tl.constexpr = None,
 ) -> tl.tuple:
     """`scores_of` for a tile that is only known at run time to be an edge tile or not.
 
-    The branch is kept small, since a larger one would cost registers.
+    `shown`, unless it is None, is 0 wherever an edge tile is hidden. The branch is kept small, since a
+    larger one would cost registers.
     """
     if P.relative_bias is None:
         # As an edge, so that a term is never read past its end.
         scores, trail = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
         if at_edge:
-            scores = _hide(scores, P, V, seq, head, tile)
+            scores = _hide(scores, P, V, seq, head, tile, shown)
     elif at_edge:
-        scores, trail = scores_of(product, P, V, seq, head, tile, True, held, HELD)
+        scores, trail = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
+        scores = _hide(scores, P, V, seq, head, tile, shown)
     else:
         scores, trail = scores_of(product, P, V, seq, head, tile, False, held, HELD)
     return scores, trail

@@ -75,14 +75,18 @@ def scan_blocks(
     )
     seq, first_row = find_sequence(P, line // down // heads, False), line % down * ROWS
     head = load_head(P, V, seq, line // down % heads)
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
+    # Past the end the last row and key are repeated, which is cheaper than a test for each pair.
+    rows = tl.minimum(tl.arange(0, ROWS), P.q_rows - 1 - first_row)[:, None]
     for step in range(tl.minimum(stretch, across - first)):
-        block = first + step
-        exists = (rows < P.q_rows - first_row) & (columns < P.k_rows - block * KEYS)
+        block, columns = first + step, tl.arange(0, KEYS)[None, :]
+        if not V.has_bool_mask:  # which reads as hidden there, and loads in vectors
+            columns = tl.minimum(columns, P.k_rows - 1 - block * KEYS)
+        tile = Tile(first_row, rows, block * KEYS, columns)
         shown = tl.sum(
-            hide_masked(exists.to(tl.int32), 0, P, V, seq, head, Tile(first_row, rows, block * KEYS, columns))
+            hide_masked(tl.full([ROWS, KEYS], True, tl.int1), False, P, V, seq, head, tile).to(tl.int32)
         )
-        state = tl.where(shown == ROWS * KEYS, FULL, tl.where(shown > 0, PARTIAL, HIDDEN))
+        is_whole = (first_row + ROWS <= P.q_rows) & (block * KEYS + KEYS <= P.k_rows)
+        state = tl.where(is_whole & (shown == ROWS * KEYS), FULL, tl.where(shown > 0, PARTIAL, HIDDEN))
         tl.store(states + line.to(tl.int64) * across + block, state)
 
 
@@ -110,6 +114,17 @@ def tile_states(
 
 
 @triton.jit
+def find_list(
+    P: Problem, number: tl.tensor, heads: tl.tensor, sizes: tl.tuple, BY_KEYS: tl.constexpr
+) -> tl.tuple:
+    """A list's sequence, head and own tile, and where it starts. `sizes` are the own and the other tiles'."""
+    own_tiles = ceil_div(P.k_rows if BY_KEYS else P.q_rows, sizes[0])
+    start = number.to(tl.int64) * (2 + ceil_div(P.q_rows if BY_KEYS else P.k_rows, sizes[1]))
+    seq = find_sequence(P, number // own_tiles // heads, BY_KEYS)
+    return seq, number // own_tiles % heads, number % own_tiles, start
+
+
+@triton.jit
 def list_tiles(
     P: Problem,
     spans: Spans,
@@ -122,16 +137,12 @@ def list_tiles(
     STEP: tl.constexpr,
 ) -> None:
     """The kernel that writes the TileLists. One program takes a tile of queries or, BY_KEYS, of keys."""
-    program = tl.program_id(0)
-    own_tiles = ceil_div(P.k_rows if BY_KEYS else P.q_rows, own_size)
-    own, head = program % own_tiles, program // own_tiles % heads
-    seq = find_sequence(P, program // own_tiles // heads, BY_KEYS)
+    seq, head, own, start = find_list(P, tl.program_id(0), heads, (own_size, other_size), BY_KEYS)
     if BY_KEYS:
         reach = query_range(P, spans, seq, head, own, own_size, other_size)
     else:
         reach = key_range(P, spans, seq, head, own, (own * own_size, own * own_size + own_size), other_size)
-    row = lists + program.to(tl.int64) * (2 + ceil_div(P.q_rows if BY_KEYS else P.k_rows, other_size))
-    count = program * 0
+    row, count = lists + start, own * 0
     for wants_interior in range(2):
         for step in range(ceil_div(reach.end - reach.first, STEP)):
             tiles = reach.first + step * STEP + tl.arange(0, STEP)
