@@ -2,6 +2,7 @@
 
   python -m benchmarks.resources                  # every row of every tile table, on every architecture
   python -m benchmarks.resources gfx942 --only 'float16:*:plain'
+  python -m benchmarks.resources --memory-only    # stops before LLVM, so it is quicker but sees no registers
 
 The exit code is 1 if a kernel needs more shared memory, or tensor memory, than its card has.
 """
@@ -12,8 +13,10 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+import triton
 
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, find_device
@@ -22,10 +25,11 @@ from attnx._core.text import format_table
 from attnx._mods.tracing import trace
 from attnx.backends.triton.backend import PortableBackend, ShortBackend
 from attnx.backends.triton.host import hopper
-from attnx.backends.triton.host.ahead_of_time import resources_of, sample_call
+from attnx.backends.triton.host.ahead_of_time import Resources, resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.short_tiles import most_keys, rounded_up
 from attnx.backends.triton.host.tiles import table_for
+from attnx.backends.triton.runtime.compiler import compile_kernel, fits_on_chip, kernel_key
 from attnx.backends.triton.runtime.plan import Launch
 
 ARCHITECTURES = (
@@ -49,6 +53,12 @@ def _sample_functions() -> Mods:
     )
 
 
+def _sample_gate() -> Mods:
+    """A score function whose learned tensor is read by query and by key, but not by pair."""
+    gate = torch.empty(2, 4, 1024, device="meta")
+    return trace(gate.device, lambda score, b, h, i, j: score + gate[b, h, i] - gate[b, h, j], None, None)
+
+
 # A dense float32 bias beside a mask takes the most shared memory.
 _TERMS = {"bias": (1, 4, 1024, 1024), "attn_mask": (2, 1, 1024, 1024)}
 _OPTIONS = {"relative_bias": (4, 257), "alibi_slopes": (4,), "sinks": (4,), "softcap": 9.0, "dropout_p": 0.1}
@@ -59,6 +69,7 @@ LOADS: dict[str, dict[str, Any]] = {
     "everything": _TERMS | _OPTIONS,
     "packed": {"cu_seqlens_q": _OFFSETS, "cu_seqlens_k": _OFFSETS, "q_offset": None, "is_causal": True},
     "functions": {"mods": _sample_functions(), "deterministic": True},
+    "gate": {"mods": _sample_gate()},
 }
 
 
@@ -95,9 +106,8 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
     dtype, options = getattr(torch, name), LOADS[load]
-    learned = [name for name in ("bias", "relative_bias") if name in options] + ["capture0"] * (
-        "mods" in options
-    )
+    captures = ["capture0"] if "mods" in options else []
+    learned = [name for name in ("bias", "relative_bias") if name in options] + captures
 
     def backward(passes: Passes, call: Call, learned: list[str]) -> list[Launch]:
         return passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *learned)), device).launches
@@ -127,8 +137,32 @@ def launches_of(device: Device, case: str) -> list[Launch]:
         terms = {"bias": call.query.new_empty(options["bias"]), "attn_mask": (2, 1, 1, 1024)}
         own += backward(passes, sample_call(dtype, int(size), **options | terms), learned)
     else:
-        own += backward(passes, call, [])
+        own += backward(passes, call, captures)
     return launches + [launch for launch in own if launch.kernel.is_gluon()]
+
+
+class _ReachedLLVMError(Exception):
+    """Holds the bytes of shared memory and the columns of tensor memory that Triton has allocated."""
+
+
+def memory_of(launch: Launch, device: Device) -> Resources:
+    """Like `resources_of`, but Triton stops once its own passes are through. Registers and spills are -1."""
+    compile_fully = triton.compile
+
+    def stop(module: Any, _context: Any) -> None:
+        raise _ReachedLLVMError(*map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size")))
+
+    def lower(source: Any, target: Any, options: dict[str, Any]) -> Any:
+        try:
+            return compile_fully(source, target, options)  # which ends only if the kernel is in the cache
+        except _ReachedLLVMError as reached:
+            metadata = SimpleNamespace(shared=reached.args[0], tmem_size=reached.args[1], **options)
+            return SimpleNamespace(metadata=metadata, asm={"ptx": ""})
+
+    with mock.patch("triton._C.libtriton.llvm.to_module", stop), mock.patch("triton.compile", lower):
+        lowered = compile_kernel(launch, device)
+    tiles, fits = launch.tiles._replace(stages=lowered.metadata.num_stages), fits_on_chip(lowered, device)
+    return Resources(launch.kernel.__name__, tiles, fits, lowered.metadata.shared, -1, -1)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -137,15 +171,20 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="DTYPE:SIZE:LOAD", help="patterns")
+    parser.add_argument("--memory-only", action="store_true", help="leave out LLVM and the assembler")
     chosen, excesses = parser.parse_args(arguments), 0
+    measure = memory_of if chosen.memory_only else resources_of
     for device in map(find_device, chosen.architectures):
         cases = dict.fromkeys(f"{row}:{load}" for row in rows_of(device) for load in LOADS)
-        lines = []
+        lines, known = [], {}
         for case in (case for case in cases if any(fnmatch(case, pattern) for pattern in chosen.only)):
-            for used in dict.fromkeys(resources_of(launch, device) for launch in launches_of(device, case)):
+            launches = {kernel_key(launch): launch for launch in launches_of(device, case)}
+            known |= {key: measure(launch, device) for key, launch in launches.items() if key not in known}
+            for used in dict.fromkeys(map(known.get, launches)):
                 excesses += not used.fits
                 memory = f"{used.shared_memory / 1024:.0f}" + ("" if used.fits else " TOO MUCH")
-                cells = (case, used.kernel, used.tiles[:4], memory, used.registers, used.spilled)
+                registers = ("", "") if chosen.memory_only else (used.registers, used.spilled)
+                cells = (case, used.kernel, used.tiles[:4], memory, *registers)
                 lines.append(list(map(str, cells)))
         header = ["case", "kernel", "queries, keys, warps, stages", "KiB", "registers", "spilled"]
         print(

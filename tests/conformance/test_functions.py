@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnx
 from attnx._tools.conformance import CASES, Case, build, check
 from attnx._tools.conformance.functions import same_document
 from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
@@ -30,3 +31,19 @@ def test_the_gradients_of_captured_tensors_repeat_bitwise(case, backend):
     leaves = [problem.arguments[name] for name in problem.gradients]
     first, *others = (torch.autograd.grad(problem.run(backend)[0].square().sum(), leaves) for _ in range(8))
     torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
+def test_nan_in_one_packed_sequence_stays_out_of_a_captured_gradient_for_the_next(backend):
+    query, key, value = torch.randn(3, 30, 1, 64, dtype=torch.float16, device=DEVICE)
+    starts, gate = torch.tensor([0, 10, 30], dtype=torch.int32, device=DEVICE), torch.randn(30, device=DEVICE)
+    leaves = [
+        x.requires_grad_() for x in (gate, query, key, value.index_fill(0, starts[:1].long(), torch.nan))
+    ]
+
+    def forgetting(score, b, h, i, j):
+        return score + gate[starts[b] + i] - gate[starts[b] + j]
+
+    out = attnx.varlen_attention(*leaves[1:], starts, starts, 20, 20, score_mod=forgetting, backend=backend)
+    d_gate = torch.autograd.grad(out, leaves, torch.randn_like(out))[0]
+    assert d_gate.isnan().tolist() == [True] * 10 + [False] * 20

@@ -21,7 +21,7 @@ def add_capture_gradients(
     head: Head,
     tile: Tile,
 ) -> None:
-    """Add to memory the shares of 64 keys by 64 queries. `d_scores` is 0 past the sequence's ends."""
+    """Add to memory the shares of a tile of 64 keys by 64 queries."""
     reads = find_reads(trail.unmodified, P, V, seq, head, tile)
     for i in gl.static_range(len(reads)):
         shares = shares_of(d_scores, reads[i])
@@ -29,10 +29,12 @@ def add_capture_gradients(
             shares, places = gl.sum(gl.sum(shares, 1), 0), reads[i][0]
         else:
             if reads[i][0].shape[1] == 1:
-                shares = gl.sum(shares, 1)
+                shares, count = gl.sum(shares, 1), seq.k_len - tile.first_column
             else:  # a thread has 16 of the queries, and should add only one
                 shares = gl.convert_layout(gl.sum(shares, 0), gl.BlockedLayout([1], [32], [4], [0]))
+                count = seq.q_len - tile.first_row
             line = gl.arange(0, GROUP_ROWS, shares.type.layout)
+            shares = gl.where(line < count, shares, 0.0)  # a NaN past the end would reach the next sequence
             lines = Tile(tile.first_row, line, tile.first_column, line)
             places = find_reads(shares, P, V, seq, head, lines)[i][0]  # again, in the layout of the sums
         gl.atomic_add(sums[i].floats + places, shares, mask=shares != 0, sem="relaxed")

@@ -236,15 +236,16 @@ class HopperBackward(Backward):
             found |= learned.allocate_gradients()
             sums, variant = learned.float_sums(found), replace(variant, learned_loads=learned.function())
         targets = Targets(
-            *map(planner.operand, (d_key, d_value)), slope_sums, relative_sums, planner.all_rows, sums
+            planner.operand(d_key),
+            planner.operand(d_value),
+            slope_sums,
+            relative_sums,
+            planner.all_rows,
+            sums,
         )
-        tiles, arguments = (
-            Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS),
-            (problem, queue, targets),
-        )
-        self.plan.launch(
-            hopper_gradients, programs, tiles, (*arguments, *descriptors), (variant, self.stages)
-        )
+        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS)
+        arguments = (problem, queue, targets, *descriptors)
+        self.plan.launch(hopper_gradients, programs, tiles, arguments, (variant, self.stages))
         return found | {"query": d_query.finish()}
 
     def sum_term(self, saved: Saved, name: str) -> TermSum:

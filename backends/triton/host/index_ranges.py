@@ -1,13 +1,23 @@
 """Proves that a function's indices stay in range, so that a kernel need not wrap or clamp each of them."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from attnx._mods.graph import BOOL, INT32, INT64, Graph, Node, read_graph
 
 Span = tuple[int, int]  # the least and the greatest value
 
 _ANY = {BOOL: (0, 1), INT32: (-(2**31), 2**31 - 1), INT64: (-(2**63), 2**63 - 1)}
+# These move one way with each operand, so their extremes lie at their operands' extremes.
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floor_divide_positive": operator.floordiv,
+    "minimum": min,
+    "maximum": max,
+}
 
 
 def pair_loads(graph: Graph) -> list[int]:
@@ -43,32 +53,26 @@ def loads_in_range(
 def _span(graph: Graph, node: Node, spans: dict[int, Span], integers: Sequence[int]) -> Span | None:
     if node.type == BOOL or not all(x in spans for x in node.operands):
         return None
-    match node.operation, *(spans[x] for x in node.operands):
-        case ("constant",):
+    operands = [spans[x] for x in node.operands]
+    match node.operation:
+        case "constant":
             return int(node.literals[0]), int(node.literals[0])
-        case ("integer",):
+        case "integer":
             return integers[int(node.literals[0])], integers[int(node.literals[0])]
-        case "cast", span:
-            return span
-        case "neg", (low, high):
-            return -high, -low
-        case "abs", (low, high):
+        case "cast":
+            return operands[0]
+        case "neg":
+            return -operands[0][1], -operands[0][0]
+        case "abs":
+            low, high = operands[0]
             return max(low, -high, 0), max(high, -low)
-        case "add", a, b:
-            return a[0] + b[0], a[1] + b[1]
-        case "sub", a, b:
-            return _remainder_span(graph, node, spans) or (a[0] - b[1], a[1] - b[0])
-        case "mul", a, b:
-            products = [x * y for x in a for y in b]
-            return min(products), max(products)
-        case "floor_divide_positive", (low, high), (divisor, _):
-            return low // divisor, high // divisor
-        case "minimum", a, b:
-            return min(a[0], b[0]), min(a[1], b[1])
-        case "maximum", a, b:
-            return max(a[0], b[0]), max(a[1], b[1])
-        case "where", _, a, b:
-            return min(a[0], b[0]), max(a[1], b[1])
+        case "where":
+            return min(operands[1][0], operands[2][0]), max(operands[1][1], operands[2][1])
+        case "sub" if span := _remainder_span(graph, node, spans):
+            return span
+        case name if name in _MONOTONIC:
+            corners = [_MONOTONIC[name](x, y) for x in operands[0] for y in operands[1]]
+            return min(corners), max(corners)
     return None
 
 

@@ -36,26 +36,30 @@ def run_compiler(*arguments):
 
 
 def cases_by_architecture():
-    """Of the cards that share a table, the one with the least shared memory takes all rows, under load."""
+    """Of the cards that share a table, the one with the least shared memory takes all rows, under load.
+
+    One row, with every kind of kernel and option, goes all the way to machine code. The others stop where
+    their memory is known, which takes half the time.
+    """
     for name in ARCHITECTURES:
         device = find_device(name)
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
-            loads = dict.fromkeys(rows_of(device), "biased") | {"float16:64": "everything"}
-            # On Hopper, packed calls have kernels of their own.
-            packed = ["float16:64:packed", "float16:128:packed"] * (name == "sm_90")
+            on_hopper = ["float16:64:packed", "float16:128:packed", "float16:64:gate"] * (name == "sm_90")
             functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
-            cases = [f"{row}:{load}" for row, load in loads.items()] + packed + functions
+            yield pytest.param(name, ["float16:64:everything", *functions], [], id=name)
+            cases = [f"{row}:biased" for row in rows_of(device) if row != "float16:64"] + on_hopper
             for dtype in ("float16", "float32"):  # apart, so that more cores can share the work
-                yield pytest.param(name, [x for x in cases if x.startswith(dtype)], id=f"{name}-{dtype}")
+                alike = [x for x in cases if x.startswith(dtype)]
+                yield pytest.param(name, alike, ["--memory-only"], id=f"{name}-{dtype}")
         else:
-            yield pytest.param(name, ["float16:64:plain"], id=name)
+            yield pytest.param(name, ["float16:64:plain"], [], id=name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
-@pytest.mark.parametrize(("architecture", "cases"), list(cases_by_architecture()))
-def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
-    done = run_compiler("-m", "benchmarks.resources", architecture, "--only", *cases)
+@pytest.mark.parametrize(("architecture", "cases", "flags"), list(cases_by_architecture()))
+def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases, flags):
+    done = run_compiler("-m", "benchmarks.resources", architecture, *flags, "--only", *cases)
     print(done.stdout)  # with -rP, the report of registers and spills
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("key_gradients") >= len(cases)
@@ -64,11 +68,11 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases):
         assert (kernel in done.stdout) == (architecture == "sm_90" and "float16" in cases[0])
 
 
-def test_tiles_that_exceed_shared_memory_fail_the_check():
+@pytest.mark.parametrize("flags", [[], ["--memory-only"]])
+def test_tiles_that_exceed_shared_memory_fail_the_check(flags):
     script = """
+import sys
 from attnx._core.device import find_device
-from attnx._routing import registry
-from attnx._tools.conformance import CASES, check
 from attnx.backends.triton.host.tiles import table_for
 from benchmarks import resources
 
@@ -77,9 +81,9 @@ row = table["half", 256]
 table["half", 256] = row._replace(forward=row.forward._replace(queries=128, keys=128, warps=8, stages=1))
 launches_of = resources.launches_of
 resources.launches_of = lambda *case: launches_of(*case)[:1]
-raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain"]))
+raise SystemExit(resources.main(["sm_86", "--only", "float16:256:plain", *sys.argv[1:]]))
 """
-    done = run_compiler("-c", script)
+    done = run_compiler("-c", script, *flags)
     assert (done.returncode, "TOO MUCH" in done.stdout) == (1, True), done.stderr
 
 
@@ -87,8 +91,6 @@ def test_no_kernel_for_hopper_keeps_the_sums_that_ptxas_gets_wrong():
     script = """
 import torch
 from attnx._core.device import find_device
-from attnx._routing import registry
-from attnx._tools.conformance import CASES, check
 from attnx.backends.triton.backend import ShortBackend
 from attnx.backends.triton.host.ahead_of_time import sample_call
 from attnx.backends.triton.runtime import compiler, descriptors
