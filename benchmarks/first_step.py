@@ -62,7 +62,7 @@ def _run_as_child(name: str, device: torch.device, is_toy: bool) -> None:
     with routes_taken() as routes:
         first_ms = wall_ms(step, device)
     row = {"first_s": first_ms / 1e3, "second_s": wall_ms(step, device) / 1e3, "routes": routes}
-    kernels = Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.ttir")
+    kernels = Path(os.environ["TRITON_CACHE_DIR"]).glob("*/*.llir")
     print(json.dumps(row | {"compiled": sorted(path.stem for path in kernels)}), flush=True)
 
 

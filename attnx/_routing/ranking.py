@@ -32,6 +32,7 @@ _WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, 
 _TILE = 128  # queries, and keys
 _KEYS_FOR_TRAFFIC = 256  # reading a query and writing its output take as long as this many keys
 _FEW_ROWS = 256  # over the batch and the heads
+_LARGE_GROUP = 4  # the short kernel reads the keys once for each head, and others once for the group
 _OWN_KERNELS_LEAD = {
     *(Feature.DROPOUT, Feature.WINDOW, Feature.ALIBI, Feature.SOFTCAP),
     *(Feature.RELATIVE_BIAS, Feature.KEY_PADDING, Feature.PACKED),
@@ -81,6 +82,8 @@ def _decodes(spec: CallSpec) -> bool:
 def _has_few_keys(spec: CallSpec) -> bool:
     # A small decoding step gains nothing, and its growing cache would compile for each class of lengths.
     if _decodes(spec) and spec.q_rows * spec.heads <= _FEW_ROWS:
+        return False
+    if _decodes(spec) and spec.heads >= _LARGE_GROUP * spec.kv_heads:
         return False
     return spec.features.isdisjoint((Feature.PACKED, Feature.KV_CACHE)) and spec.kv_len <= _TILE
 

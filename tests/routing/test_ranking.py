@@ -75,6 +75,20 @@ def test_a_learned_bias_takes_hoppers_kernels_if_it_is_large(shape, expected):
     assert first_choice("sm_90", shape, bias=bias) == expected
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "rows", "expected"),
+    [(16, 1, "triton.short"), (8, 1, "triton.portable"), (1, 1, "triton.portable"), (1, 17, "triton.short")],
+)
+def test_a_large_group_that_decodes_on_few_keys_reads_them_once(kv_heads, rows, expected):
+    query, key = (
+        torch.empty(100, *sizes, 64, dtype=torch.float16, device="meta")
+        for sizes in ((32, rows), (kv_heads, 60))
+    )
+    assert (
+        attnx.explain(query, key, key, enable_gqa=True, device="sm_90", assume=NO_BUILD).backend == expected
+    )
+
+
 def test_a_causal_call_is_as_long_as_the_keys_that_it_sees():
     prefill = {"shape": (1, 32, 128, 128), "keys": 48000, "trains": False, "is_causal": True, "softcap": 9.0}
     assert first_choice("sm_90", **prefill, q_offset=48000 - 128) == "triton.hopper"

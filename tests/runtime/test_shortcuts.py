@@ -224,8 +224,10 @@ def test_a_shortcut_keeps_no_tensor(backend):
         del tensors, results
     if DEVICE.type == "cpu":
         gc.collect()  # Triton's interpreter leaves cycles
+    # Autograd's GPU thread lets go of a backward's results only a moment after it has handed them over.
+    torch.ones((), device=DEVICE, requires_grad=True).exp().backward()
     assert shortcuts.by_key
-    assert not any(storage() is not None for storage in storages)
+    assert [storage() is None for storage in storages] == [True] * len(storages)
 
 
 def test_shortcuts_stay_bounded(monkeypatch):

@@ -411,6 +411,7 @@ def _block_masks() -> Iterator[Case]:
         base, name="blocks-and-functions", blocks=listed, mask_mod=functions.striped, mask="B1LS",
         score_mod=functions.distant, q_offset=10, gradients=_learning("by_distance"),
     )  # fmt: skip
+    yield replace(base, name="short-blocks", q_len=19, kv_len=41, head_size=32, stretches=False)
     decode = replace(base, heads=4, kv_heads=2, q_len=3, kv_len=101, gradients=(), **_AT_END)
     yield replace(decode, name="blocks-decode", batch=2, blocks=listed._replace(shape="B1"))
     yield replace(decode, name="blocks-decode-per-head", q_len=1)
