@@ -93,7 +93,7 @@ def test_a_drifting_clock_favours_neither_model():
 
 def test_the_first_steps_run_in_new_processes_with_empty_caches(tmp_path, monkeypatch, capsys):
     (stale := tmp_path / "cache" / "key").mkdir(parents=True)
-    (stale / "kernel.ttir").touch()
+    (stale / "kernel.llir").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(stale.parent))
     assert first_step.main(f"--toy --device cpu --json {tmp_path}/first.json".split()) == 0
     rows = json.loads((tmp_path / "first.json").read_text())["rows"]
