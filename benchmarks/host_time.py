@@ -135,14 +135,14 @@ def measure(scenario: Scenario, device: torch.device, rounds: int) -> list[str]:
     # A graph draws the dropout mask itself, and runs the operator without autograd.
     untracked = Call._make(x.detach() if isinstance(x, Tensor) else x for x in with_dropout_seeds(call))
     arguments = schemas.pack_named(untracked, schemas.gradient_bits(wanted))
-    functions = [ours, functools.partial(backend.attend, call), functools.partial(ops.attention, *arguments)]
+    functions = [ours, functools.partial(ops.attention, *arguments)]
     if scenario.torch_options is not None:
         functions.append(
             functools.partial(torch_attention, *scenario.arguments(first), **scenario.torch_options)
         )
-    whole, inner, operator, *native = bursts_us(functions, device, rounds)
+    whole, operator, *native = bursts_us(functions, device, rounds)
     medians = [f"{statistics.median(times):.1f}" for times in (whole, *native)] + [""] * (not native)
-    return [backend.name, *medians, added(whole, inner), added(unseen, seen), added(operator, whole)]
+    return [backend.name, *medians, added(unseen, seen), added(operator, whole)]
 
 
 def main() -> None:
@@ -155,7 +155,7 @@ def main() -> None:
         for trains in (False, True)
         for scenario in scenarios(device, trains)
     ]
-    header = ["call", "grad", "backend", "attnx's\ncall", "torch's\ncall", "of that,\nthe route"]
+    header = ["call", "grad", "backend", "attnx's\ncall", "torch's\ncall"]
     print(
         f"Microseconds of host time for a forward call on {device}: medians (quartiles) of {rounds} bursts.\n"
     )

@@ -44,6 +44,8 @@ def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
         ((126, 2, 481, 256), {"is_causal": True, "trains": False}, "sdpa.cudnn", "flash.fa4"),
         ((4, 16, 1024, 128), {}, "sdpa.cudnn", "sdpa.cudnn"),
         ((2, 16, 1024, 128), {}, "triton.portable", "triton.portable"),
+        ((2, 24, 2560, 32), {"is_causal": True}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((2, 24, 2560, 32), {"is_causal": True, "keys": 4000}, "triton.portable", "triton.portable"),
         ((2, 16, 4096, 64), {}, "sdpa.cudnn", "sdpa.cudnn"),
         ((2, 16, 4096, 64), {"softcap": 9.0}, "triton.hopper", "triton.hopper"),
         ((16, 12, 1024, 64), {"is_causal": True, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
