@@ -5,6 +5,7 @@ load, with that name as its reason, and calls go to the next one.
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -36,6 +37,7 @@ NEEDED = {
         "triton.runtime.interpreter:_patch_lang_tensor",
         "triton.runtime.interpreter:InterpreterBuilder.create_splat",
         "triton.runtime.interpreter:TensorHandle",
+        "triton.runtime.interpreter:interpreter_builder.options.sanitize_overflow",
     ),
 }
 
@@ -174,12 +176,13 @@ def tma_add() -> Callable[..., None]:
 
 @contextlib.contextmanager
 def mended_interpreter() -> Iterator[None]:
-    """Work around three faults of Triton's interpreter, for the launches in the block."""
+    """Work around four faults of Triton's interpreter, for the launches in the block."""
     from triton.runtime import interpreter
 
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
     builder, splat = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_splat
     scopes: dict[bool, Any] = {}
+    options = interpreter.interpreter_builder.options
 
     def with_scalar_indices(tensor: Any, scope: Any) -> None:
         # Triton 3.6 calls int() on one-element arrays, which numpy 2.4 refuses.
@@ -202,8 +205,10 @@ def mended_interpreter() -> Iterator[None]:
 
     interpreter._patch_lang_tensor, interpreter._patch_lang = with_scalar_indices, once_a_launch
     builder.create_splat = keeping_bools
+    # Triton tests each integer sum for overflow, which takes half the run, and then ignores the outcome.
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
     try:
         yield
     finally:
         interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language
-        builder.create_splat = splat
+        builder.create_splat, interpreter.interpreter_builder.options = splat, options

@@ -50,8 +50,8 @@ def cases_by_architecture():
             yield pytest.param(name, ["float16:64:everything", *functions], [], id=name)
             cases = [f"{row}:biased" for row in rows_of(device) if row != "float16:64"] + on_hopper
             for dtype in ("float16", "float32"):  # apart, so that more cores can share the work
-                alike = [x for x in cases if x.startswith(dtype)]
-                yield pytest.param(name, alike, ["--memory-only"], id=f"{name}-{dtype}")
+                if alike := [x for x in cases if x.startswith(dtype)]:
+                    yield pytest.param(name, alike, ["--memory-only"], id=f"{name}-{dtype}")
         else:
             yield pytest.param(name, ["float16:64:plain"], [], id=name)
 
