@@ -2,12 +2,13 @@
 
   python -m benchmarks.resources                  # every row of every tile table, on every architecture
   python -m benchmarks.resources gfx942 --only 'float16:*:plain'
-  python -m benchmarks.resources --memory-only    # stops before LLVM, so it is quicker but sees no registers
+  python -m benchmarks.resources --memory-only    # several times quicker, but sees no registers
 
 The exit code is 1 if a kernel needs more shared memory, or tensor memory, than its card has.
 """
 
 import argparse
+import inspect
 import sys
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -141,25 +142,29 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     return launches + [launch for launch in own if launch.kernel.is_gluon()]
 
 
-class _ReachedLLVMError(Exception):
+class _MemoryKnownError(Exception):
     """Holds the bytes of shared memory and the columns of tensor memory that Triton has allocated."""
 
 
 def memory_of(launch: Launch, device: Device) -> Resources:
-    """Like `resources_of`, but Triton stops once its own passes are through. Registers and spills are -1."""
-    compile_fully = triton.compile
+    """Like `resources_of`, but Triton stops once it has allocated the memory. Registers and spills are -1."""
+    compile_fully, vendor = triton.compile, "amd" if device.kind == "rocm" else "nvidia"
 
-    def stop(module: Any, _context: Any) -> None:
-        raise _ReachedLLVMError(*map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size")))
+    def stop(earlier_passes: Any, *_: Any) -> None:
+        """Stands in for the function that adds the next pass, which is not given the module."""
+        module = inspect.currentframe().f_back.f_locals["mod"]
+        earlier_passes.run(module, "allocate")
+        raise _MemoryKnownError(*map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size")))
 
     def lower(source: Any, target: Any, options: dict[str, Any]) -> Any:
         try:
             return compile_fully(source, target, options)  # which ends only if the kernel is in the cache
-        except _ReachedLLVMError as reached:
-            metadata = SimpleNamespace(shared=reached.args[0], tmem_size=reached.args[1], **options)
+        except _MemoryKnownError as known:
+            metadata = SimpleNamespace(shared=known.args[0], tmem_size=known.args[1], **options)
             return SimpleNamespace(metadata=metadata, asm={"ptx": ""})
 
-    with mock.patch("triton._C.libtriton.llvm.to_module", stop), mock.patch("triton.compile", lower):
+    lowering = f"triton._C.libtriton.{vendor}.passes.ttgpuir.add_to_llvmir"
+    with mock.patch(lowering, stop), mock.patch("triton.compile", lower):
         lowered = compile_kernel(launch, device)
     tiles, fits = launch.tiles._replace(stages=lowered.metadata.num_stages), fits_on_chip(lowered, device)
     return Resources(launch.kernel.__name__, tiles, fits, lowered.metadata.shared, -1, -1)
@@ -171,7 +176,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="DTYPE:SIZE:LOAD", help="patterns")
-    parser.add_argument("--memory-only", action="store_true", help="leave out LLVM and the assembler")
+    parser.add_argument("--memory-only", action="store_true", help="stop once the memory is known")
     chosen, excesses = parser.parse_args(arguments), 0
     measure = memory_of if chosen.memory_only else resources_of
     for device in map(find_device, chosen.architectures):

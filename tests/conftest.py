@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if SLOW.match(item.nodeid.removeprefix("tests/")):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Every garbage collection would otherwise walk all the tests, and all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ def cases_by_architecture():
     """Of the cards that share a table, the one with the least shared memory takes all rows, under load.
 
     One row, with every kind of kernel and option, goes all the way to machine code. The others stop where
-    their memory is known, which takes half the time.
+    their memory is known, which takes a fraction of the time.
     """
     for name in ARCHITECTURES:
         device = find_device(name)
