@@ -142,13 +142,19 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     return launches + [launch for launch in own if launch.kernel.is_gluon()]
 
 
+_PASS_AFTER_ALLOCATION = {
+    "cuda": "nvidia.passes.ttnvgpuir.add_proxy_fence_insertion",
+    "rocm": "amd.passes.ttgpuir.add_to_llvmir",
+}
+
+
 class _MemoryKnownError(Exception):
     """Holds the bytes of shared memory and the columns of tensor memory that Triton has allocated."""
 
 
 def memory_of(launch: Launch, device: Device) -> Resources:
     """Like `resources_of`, but Triton stops once it has allocated the memory. Registers and spills are -1."""
-    compile_fully, vendor = triton.compile, "amd" if device.kind == "rocm" else "nvidia"
+    compile_fully, next_pass = triton.compile, "triton._C.libtriton." + _PASS_AFTER_ALLOCATION[device.kind]
 
     def stop(earlier_passes: Any, *_: Any) -> None:
         """Stands in for the function that adds the next pass, which is not given the module."""
@@ -163,8 +169,7 @@ def memory_of(launch: Launch, device: Device) -> Resources:
             metadata = SimpleNamespace(shared=known.args[0], tmem_size=known.args[1], **options)
             return SimpleNamespace(metadata=metadata, asm={"ptx": ""})
 
-    lowering = f"triton._C.libtriton.{vendor}.passes.ttgpuir.add_to_llvmir"
-    with mock.patch(lowering, stop), mock.patch("triton.compile", lower):
+    with mock.patch(next_pass, stop), mock.patch("triton.compile", lower):
         lowered = compile_kernel(launch, device)
     tiles, fits = launch.tiles._replace(stages=lowered.metadata.num_stages), fits_on_chip(lowered, device)
     return Resources(launch.kernel.__name__, tiles, fits, lowered.metadata.shared, -1, -1)
