@@ -15,7 +15,7 @@ from attnx._core.capabilities import Limit
 from attnx._core.device import probe
 from attnx._core.spec import dtype_name
 from attnx._routing import registry
-from attnx._tools.conformance import check_problem
+from attnx._tools.conformance import check, check_problem
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -71,3 +71,10 @@ def skip_if_refused(problem, backend):
 def assert_right_or_refused(problem, backend):
     skip_if_refused(problem, backend)
     check_problem(problem, backend)
+
+
+def check_with_fresh_plans(case, name, monkeypatch):
+    """For a test that has changed how a Triton backend writes its plans."""
+    backend = registry.backends()[name]
+    monkeypatch.setattr(backend, "passes", type(backend)().passes)
+    check(case, name, DEVICE)

@@ -1,6 +1,5 @@
 """Plans the kernels for the gradients of the tensors that a score function reads."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from attnx._mods.derivatives import derivatives_of
 from attnx.backends.triton.host import mod_source, walks
 from attnx.backends.triton.host.mods import record
 from attnx.backends.triton.host.planner import Planner, ceil_div
-from attnx.backends.triton.host.problem import for_tiles
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.kernels.capture_gradients import (
     Diagonals,
@@ -99,12 +97,14 @@ def _launch(planner: Planner, saved: Saved, loads: LearnedLoads, sums: Any) -> N
     problem, tiles = planner.problem, planner.tiles.bias_gradients
     if tiles.registers:  # a cap that suits a dense bias leaves no room for the running sums
         tiles = tiles._replace(registers=255)
-    variant = replace(for_tiles(planner.variant, tiles), learned_loads=loads.function())
+    function = loads.function()
     if not loads.vary_by_pair:
         order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
         walk = walks.walk(planner, tiles.queries, tiles.keys)
         arguments = (walk.problem, order, walk.spans, saved, sums)
-        planner.plan.launch(capture_gradients_by_row, programs, tiles, arguments, (variant, *tiles[:2]))
+        planner.launch(
+            capture_gradients_by_row, programs, tiles, arguments, *tiles[:2], learned_loads=function
+        )
         return
     size, is_packed = min(tiles[:2]), problem.cu_seqlens_q is not None
     blocks = walks.blocks_of(planner) if walks.has_blocks(planner) else None
@@ -125,7 +125,7 @@ def _launch(planner: Planner, saved: Saved, loads: LearnedLoads, sums: Any) -> N
     )
     square = tiles._replace(queries=size, keys=size, warps=min(tiles.warps, 4))
     by_diagonal = (problem, Diagonals(*division), blocks, saved, sums)
-    planner.plan.launch(capture_gradients_by_diagonal, programs, square, by_diagonal, (variant, size))
+    planner.launch(capture_gradients_by_diagonal, programs, square, by_diagonal, size, learned_loads=function)
 
 
 def _divide_diagonals(

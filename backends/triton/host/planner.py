@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -115,12 +116,22 @@ class Planner:
         return self.plan.decide(_has_many_readers, *sizes)
 
     def launch(
-        self, kernel: Any, programs: Number, tiles: Tiles, arguments: tuple[Any, ...], *constants: Any
+        self,
+        kernel: Any,
+        programs: Number,
+        tiles: Tiles,
+        arguments: tuple[Any, ...],
+        *constants: Any,
+        **changes: Any,
     ) -> None:
-        """Launch a kernel with a program for each strip of each tile, and its Variant before `constants`."""
+        """Launch a kernel with a program for each strip of each tile, and its Variant before `constants`.
+
+        `changes` are the fields in which that Variant differs from the call's.
+        """
         if tiles.strips > 1:
             programs = self.product("strip_programs", programs, tiles.strips)
-        self.plan.launch(kernel, programs, tiles, arguments, (for_tiles(self.variant, tiles), *constants))
+        variant = replace(for_tiles(self.variant, tiles), **changes)
+        self.plan.launch(kernel, programs, tiles, arguments, (variant, *constants))
 
     def operand(self, x: Buffer) -> Operand:
         return operand(self.plan, x)

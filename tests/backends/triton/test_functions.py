@@ -10,10 +10,9 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import find_device
 from attnx._mods.graph import read_graph
 from attnx._mods.tracing import trace
-from attnx._routing import registry
-from attnx._tools.conformance import CASES, check
+from attnx._tools.conformance import CASES
 from tests.conformance.random_functions import CAPTURED, expression
-from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters
+from tests.conformance.support import OWN_KERNELS, case_parameters, check_with_fresh_plans
 
 pytest.importorskip("triton")
 
@@ -122,12 +121,6 @@ def test_no_index_that_leaves_its_table_is_proven():
 
 def named(*names):
     return case_parameters([case for case in CASES if case.name in names])
-
-
-def check_with_fresh_plans(case, name, monkeypatch):
-    backend = registry.backends()[name]
-    monkeypatch.setattr(backend, "passes", type(backend)().passes)
-    check(case, name, DEVICE)
 
 
 @pytest.mark.gpu

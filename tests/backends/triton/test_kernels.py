@@ -11,8 +11,7 @@ import torch
 import attnx
 from attnx._core.call import Call
 from attnx._core.device import find_device
-from attnx._routing import registry
-from attnx._tools.conformance import CASES, check
+from attnx._tools.conformance import CASES
 
 pytest.importorskip("triton")
 
@@ -23,7 +22,7 @@ from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.host.tiles import table_for
 from attnx.backends.triton.runtime import compiler, descriptors, launch
 from benchmarks.resources import ARCHITECTURES, rows_of
-from tests.conformance.support import OWN_KERNELS
+from tests.conformance.support import OWN_KERNELS, check_with_fresh_plans
 
 
 def run_compiler(*arguments):
@@ -198,12 +197,11 @@ def test_a_hook_may_give_back_saved_tensors_with_other_strides(backend, device):
 @pytest.mark.parametrize(
     "name", ["padding-holes-nan", "mask-blocks", "long-float-mask", "long-dropout", "t5"]
 )
-def test_a_small_call_is_right_without_its_extra_launches(name, device, monkeypatch):
+def test_a_small_call_is_right_without_its_extra_launches(name, monkeypatch):
     monkeypatch.setattr(
         "attnx.backends.triton.host.planner._exceeds", lambda *_: False
     )  # on a CPU all are long
-    monkeypatch.setattr(registry.backends()["triton.portable"], "passes", PortableBackend().passes)
-    check(next(case for case in CASES if case.name == name), "triton.portable", device)
+    check_with_fresh_plans(next(case for case in CASES if case.name == name), "triton.portable", monkeypatch)
 
 
 def test_the_disk_cache_tells_apart_every_field_of_a_variant_and_the_kernels_files():
