@@ -3,12 +3,10 @@
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, by_lane, indices, lane_layout
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, QUERIES, by_lane, indices, lane_layout
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.edge_bits import LANES
 from attnx.backends.triton.kernels.geometry import Range, is_edge
-
-_TILE_ROWS = 2 * GROUP_ROWS
 
 
 @gluon.jit
@@ -19,8 +17,8 @@ def load_edge_bits(P: Problem, tiles: Range, place: gl.tensor, first: gl.tensor)
     """
     words = None
     if P.edge_bits is not None:
-        rows = first % _TILE_ROWS + indices(GROUP_ROWS, 0, lane_layout())
-        start = P.edge_bits + place.to(gl.int64) * (_TILE_ROWS * LANES)
+        rows = first % QUERIES + indices(GROUP_ROWS, 0, lane_layout())
+        start = P.edge_bits + place.to(gl.int64) * (QUERIES * LANES)
         words = gl.load(
             start + (rows * LANES + indices(LANES, 1, lane_layout())), mask=is_edge(P, tiles, place)
         )

@@ -22,6 +22,8 @@ from attnx.backends.triton.hopper.jobs import (
 )
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
+    GROUPS,
+    QUERIES,
     acquire,
     allocate_tiles,
     await_slot,
@@ -57,8 +59,6 @@ from attnx.backends.triton.kernels.panels import row_pointers
 from attnx.backends.triton.kernels.scores import INFINITY, Tile, load_head, scores_at, usable_keys
 from attnx.backends.triton.kernels.softmax import Frame, decay_between, exponents, frame_at
 
-GROUPS = gl.constexpr(2)  # a third warpgroup leaves each too few registers, and was slower
-QUERIES = GROUPS * GROUP_ROWS
 # Queries and keys are held in panels this wide, so that a head of 192 costs three and not four.
 PANEL = gl.constexpr(64)
 

@@ -10,9 +10,9 @@ from attnx._core.call import OPERAND_FIELDS
 from attnx.backends.triton.hopper import bias_gradient
 from attnx.backends.triton.hopper.backward import Targets, hopper_gradients
 from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES
-from attnx.backends.triton.hopper.forward import GROUPS, PANEL, hopper_attend
+from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
 from attnx.backends.triton.hopper.jobs import Queue
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, GROUPS
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
