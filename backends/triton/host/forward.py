@@ -92,7 +92,8 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         tiles = tiles._replace(keys=min(tiles.keys, 64))
     if plan.decide(operator.gt, rows, tiles.queries):
         tiles = tiles._replace(queries=min(64, choose_tiles(planner.device, variant).forward.queries))
-    elif (crowded := planner.tiles.crowded_decode) is not None:
+    # With pages to look up, the few warps of a crowded tile would spill.
+    elif (crowded := planner.tiles.crowded_decode) is not None and not variant.page_size:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
         tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
     order, tile_count = planner.schedule(rows, tiles.queries, planner.call.key.shape[1])

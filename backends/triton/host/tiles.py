@@ -21,7 +21,7 @@ class TileSet(NamedTuple):
     bias_gradients: Tiles
     decode: Tiles
     crowded_decode: Tiles | None = None  # for so many programs that each processor should run several
-    ragged_forward: Tiles | None = None  # small, so that programs overlap their waits for a ragged term
+    ragged_forward: Tiles | None = None  # for a term whose unaligned rows are slow to load
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
@@ -41,7 +41,7 @@ Table = dict[tuple[str, int], TileSet]
 _HOPPER: Table = {
     ("plain", 32):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("plain", 64):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
-    ("half", 32):   _row((64, 64, 4, 2, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
+    ("half", 32):   _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3), (64, 64, 4, 2, 168)),
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 96):   _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 128)),
     ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 168)),

@@ -232,21 +232,28 @@ def test_the_kernels_of_a_float32_step_round_a_score_alike(size, rows, keys):
     assert all(x.tiles.strips == 1 for x in multiplying if x.kernel.__name__.endswith("gradient"))
 
 
-def test_few_queries_get_the_same_tiles_from_a_paged_cache():
-    query, pages = (
-        torch.empty(*rows, 128, dtype=torch.float16, device="meta") for rows in ((4, 32, 32), (2048, 32, 16))
-    )
-    lengths, table = (query.new_empty(shape, dtype=torch.int32) for shape in ((4,), (4, 512)))
-    cache = query.new_empty(4, 32, 8192, 128)
+def contiguous_and_paged_tiles(batch, rows):
+    query = torch.empty(batch, 32, rows, 128, dtype=torch.float16, device="meta")
+    lengths, table = (query.new_empty(shape, dtype=torch.int32) for shape in ((batch,), (batch, 512)))
+    cache, pages = query.new_empty(batch, 32, 8192, 128), query.new_empty(2048, 32, 16, 128)
     calls = (
         Call(query, cache, cache, 0.1, cache_seqlens=lengths),
         Call(query, pages, pages, 0.1, cache_seqlens=lengths, block_table=table),
     )
-    contiguous, paged = (
-        PortableBackend().passes.forward_plan(call, False, H100).launches[0] for call in calls
-    )
-    assert paged.tiles == contiguous.tiles
-    assert paged.tiles.queries == 64
+    return [PortableBackend().passes.forward_plan(call, False, H100).launches[0].tiles for call in calls]
+
+
+def test_few_queries_get_the_same_tiles_from_a_paged_cache():
+    contiguous, paged = contiguous_and_paged_tiles(batch=4, rows=32)
+    assert paged == contiguous
+    assert paged.queries == 64
+
+
+def test_a_large_batch_gets_fewer_warps_unless_it_is_paged():
+    alone, _ = contiguous_and_paged_tiles(batch=1, rows=1)
+    contiguous, paged = contiguous_and_paged_tiles(batch=64, rows=1)
+    assert contiguous.warps < alone.warps
+    assert paged == alone
 
 
 def test_short_lengths_fall_into_a_few_classes():
