@@ -61,12 +61,10 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     scores = _add_biases(call, scores, distance)
-    if call.mods is not None and pairs is not None:
-        counts = visible
-        if call.bias is not None or (call.attn_mask is not None and call.attn_mask.is_floating_point()):
-            # A term's -inf, times a learned factor, would make that factor's gradient 0 * inf.
-            counts = evaluation.modified_scores(call.mods, pairs, scores.detach()) != -torch.inf
-            counts = counts if visible is None else counts & visible
+    if call.mods is not None and call.mods.has_score and pairs is not None:
+        # A -inf, from a bias or the function itself, times a learned factor would make its gradient 0 * inf.
+        counts = evaluation.modified_scores(call.mods, pairs, scores.detach()) != -torch.inf
+        counts = counts if visible is None else counts & visible
         scores = evaluation.modified_scores(call.mods, pairs, scores, counts)
     if visible is not None:
         scores = torch.where(visible, scores, -torch.inf)

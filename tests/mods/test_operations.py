@@ -191,6 +191,19 @@ def test_a_learned_factor_on_a_float_mask_with_a_padded_row(lowest, backend):
         torch.testing.assert_close(x, y, atol=8 * torch.finfo(dtype).eps * y.abs().max().item(), rtol=1e-4)
 
 
+@pytest.mark.parametrize("backend", ["math", "chunked", *OWN_KERNELS])
+def test_a_learned_factor_on_a_score_that_the_function_has_hidden(backend):
+    qkv = operands(16, 16, batch=1, heads=1, size=64, dtype=torch.float16, device=DEVICE)
+    factor = torch.tensor([0.7], device=DEVICE, requires_grad=True)
+    found = attnx.scaled_dot_product_attention(
+        *qkv, score_mod=lambda s, b, h, i, j: torch.where(i >= j, s, -math.inf) * factor[h], backend=backend
+    )
+    expected = attnx.scaled_dot_product_attention(
+        *qkv, score_mod=lambda s, b, h, *_: s * factor[h], is_causal=True, backend="math"
+    )
+    assert_same_step(found, expected, [*qkv, factor], atol=2e-2, rtol=2e-2)
+
+
 @pytest.mark.parametrize("backend", ["chunked", *OWN_KERNELS])
 def test_a_mask_that_compares_products_hides_the_same_pairs_in_both_passes(backend):
     qkv = operands(40, 40, batch=1, heads=1, size=64, dtype=torch.float16, device=DEVICE)
