@@ -23,7 +23,7 @@ from attnx.backends.triton.hopper.jobs import (
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     GROUPS,
-    QUERIES,
+    TILE_ROWS,
     acquire,
     allocate_tiles,
     await_slot,
@@ -91,8 +91,8 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: 
     KEYS: gl.constexpr = buffers.key.shape[3]
     work, done, step = gl.program_id(0), 0, 0
     while work < queue.size:
-        number, head, own_tile = locate(P, queue.order, work, QUERIES, False)
-        seq, first = find_sequence(P, number, False), own_tile * QUERIES
+        number, head, own_tile = locate(P, queue.order, work, TILE_ROWS, False)
+        seq, first = find_sequence(P, number, False), own_tile * TILE_ROWS
         entry, kv_head = seq.entry.to(gl.int32), head // P.group
         ready = acquire(buffers.query_ring, done, GROUPS * PANELS * queries.block_type.nbytes)
         for i in gl.static_range(GROUPS * PANELS):
@@ -103,7 +103,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: 
                 ready,
                 buffers.query.index(slot_of(buffers.query_ring, done) * GROUPS * PANELS + i),
             )
-        tiles = key_range(P, queue.spans, seq, head, own_tile, (first, first + QUERIES), KEYS)
+        tiles = key_range(P, queue.spans, seq, head, own_tile, (first, first + TILE_ROWS), KEYS)
         post_job(buffers.mailbox, done, Job(number, head, first, *usable_span(P, V, queue.spans, seq), tiles))
         for tile in range(tiles.first, tiles.end):
             row, slot = seq.k_start + tile_at(P, tile) * KEYS, slot_of(buffers.key_ring, step)

@@ -17,7 +17,7 @@ from attnx.backends.triton.runtime.private import tma_add
 
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
 GROUPS = gl.constexpr(2)  # in the forward; a third leaves each too few registers, and was slower
-QUERIES = GROUPS * GROUP_ROWS  # in a tile of the forward
+TILE_ROWS = GROUPS * GROUP_ROWS  # in a tile of the forward
 
 # Triton 3.7 and later renamed these.
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier

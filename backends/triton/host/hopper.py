@@ -12,7 +12,7 @@ from attnx.backends.triton.hopper.backward import Targets, hopper_gradients
 from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES
 from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
 from attnx.backends.triton.hopper.jobs import Queue
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, GROUPS
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, TILE_ROWS
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
@@ -191,7 +191,7 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
     call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner, trains)
     shape = shape or forward_shape(variant)
     planner.draw_seeds()
-    tiles = Tiles(GROUPS.value * _ROWS, shape.keys, 4, 1, _REGISTERS)
+    tiles = Tiles(TILE_ROWS.value, shape.keys, 4, 1, _REGISTERS)
     problem, variant, queue, programs = _tile_queue(planner, tiles.queries, tiles.keys, False)
     descriptors = (
         _descriptor(planner, call.query, _ROWS, PANEL.value),
