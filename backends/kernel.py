@@ -12,13 +12,14 @@ from torch import Tensor
 from attnx._core import flops
 from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients, empty_like_heads
+from attnx._core.derivative import SAVED, Derivative, Named
 from attnx._core.dropout import with_dropout_seeds, with_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
 from attnx._core.structure import structure_of
 from attnx._torch import private
 from attnx._torch.tensors import in_memory, is_opaque
-from attnx.backends.derivatives import needs_transforms, rerouted_gradients
+from attnx.backends.derivatives import needs_transforms, tracked_gradients
 
 
 class Forward(NamedTuple):
@@ -65,6 +66,24 @@ class KernelBackend(Backend):
                 return (_Attention.apply if is_wrapped else _plain_apply)((self, call, structure), *tensors)
         return _run_forward(self, call, False)[:2]
 
+    def attend_untracked(self, call: Call, trains: bool) -> Named:
+        found = _run_forward(self, call, trains)[:3]
+        return {name: x for name, x in zip(SAVED, found, strict=True) if x is not None}
+
+    def differentiate(self, derivative: Derivative) -> Named:
+        """The ordinary gradients. A backend that declares further derivatives extends this."""
+        call, wanted, cotangents = derivative.call, derivative.wanted, derivative.cotangents
+        d_out = cotangents["out"] if "out" in cotangents else _zeros_like_out(call)
+        arguments = without_row_max(call, self.forward_of(derivative), d_out, cotangents.get("lse"))
+        gradients = _run_backward(self, *arguments, wanted)
+        return {name: gradients.named(name) for name in wanted}
+
+    def forward_of(self, derivative: Derivative) -> Forward:
+        """The results of this backend's training forward, which runs again unless they were saved."""
+        if derivative.saved_by is not self:
+            return _run_forward(self, derivative.call, True)
+        return Forward(*map(derivative.saved.get, SAVED))  # type: ignore[arg-type]
+
     def bind(self, call: Call) -> Callable[..., Tensor]:
         """A function from the call's tensors to its output, which a backend may make quicker than `attend`.
 
@@ -97,6 +116,10 @@ def _run_backward(backend: KernelBackend, call: Call, *arguments: Any) -> Gradie
         return backend.backward(call, *arguments)
 
 
+def _zeros_like_out(call: Call) -> Tensor:
+    return empty_like_heads(call.query, call.value.shape[3]).zero_()
+
+
 def without_row_max(
     call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None
 ) -> tuple[Call, Forward, Tensor, Tensor | None]:
@@ -115,7 +138,7 @@ def find_gradients(
     d_lse: Tensor | None,
     wanted: frozenset[str],
 ) -> Gradients:
-    """The backend's backward or, if autograd asks for more than a kernel can give, the formula's."""
+    """The backend's backward, in a form that can be differentiated or batched if autograd asks for that."""
     d_out, d_lse = in_memory(d_out), None if d_lse is None else in_memory(d_lse)
     if not (needs_transforms(d_out, d_lse) or is_opaque(d_out) or is_opaque(d_lse)):
         return _run_backward(backend, *without_row_max(call, forward, d_out, d_lse), wanted)
@@ -124,9 +147,10 @@ def find_gradients(
     if call.dropout_p and call.dropout_keys is None:
         raise UnsupportedError(
             f"{backend.name} ran this call with its own dropout mask, so its backward can be "
-            "neither differentiated nor batched, and takes no tensor subclass. Pass backend='math'."
+            "neither differentiated nor batched, and takes no tensor subclass. "
+            "Pass backend='triton,chunked,math'."
         )
-    return rerouted_gradients(call, d_out, d_lse, wanted)
+    return tracked_gradients(call, d_out, d_lse, wanted, forward[:3], backend)
 
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -152,7 +176,7 @@ class _Attention(torch.autograd.Function):
         call, (out, lse, stats, *extras) = structure.join(saved[: len(names)], others), saved[len(names) :]
         wanted = frozenset(itertools.compress(names, ctx.needs_input_grad[1:]))
         if d_out is None:
-            d_out = empty_like_heads(call.query, call.value.shape[3]).zero_()
+            d_out = _zeros_like_out(call)
         gradients = find_gradients(
             backend, call, Forward(out, lse, stats, tuple(extras)), d_out, d_lse, wanted
         )

@@ -38,10 +38,13 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def formula(
+    call: Call, product_dtype: torch.dtype, keep: Tensor | None = None, pairs: evaluation.Pairs | None = None
+) -> tuple[Tensor, Tensor]:
     """The output and the lse, with both matrix products in `product_dtype` and the rest in at least fp32.
 
     `keep` is a bool [B, H, L, S] dropout mask to use in place of the one that `call.dropout_keys` fix.
+    `pairs` are what its functions get, if the call is a part of a larger one.
     No branch here or below depends on a size, since torch.jit.trace would keep the example's for good.
     """
     if call.cu_seqlens_q is not None:
@@ -50,7 +53,8 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
         call = _cache_as_dense(call, call.cache_seqlens)
     dtype, distance = accumulator_dtype(product_dtype), _distance(call)
     key, value = (_repeated(x, 1, call.query.shape[1]).to(product_dtype) for x in (call.key, call.value))
-    pairs = None if call.mods is None else _pairs(call, dtype)
+    if call.mods is not None and pairs is None:
+        pairs = _pairs(call, dtype)
     visible = _visible(call, distance, pairs)
     if visible is not None:
         # What no query sees may hold anything, and a zero weight would not cancel a NaN.
@@ -64,8 +68,8 @@ def formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None = None) 
     if call.mods is not None and call.mods.has_score and pairs is not None:
         # A -inf, from a bias or the function itself, times a learned factor would make its gradient 0 * inf.
         counts = evaluation.modified_scores(call.mods, pairs, scores.detach()) != -torch.inf
-        counts = counts if visible is None else counts & visible
-        scores = evaluation.modified_scores(call.mods, pairs, scores, counts)
+        visible = counts if visible is None else counts & visible
+        scores = evaluation.modified_scores(call.mods, pairs, scores, visible)
     if visible is not None:
         scores = torch.where(visible, scores, -torch.inf)
     weights, lse = _softmax(scores, call.sinks)
@@ -106,7 +110,7 @@ def _packed_formula(call: Call, product_dtype: torch.dtype, keep: Tensor | None)
     lse = _with_row_max(call, _softmax(no_scores, call.sinks)[1], no_scores)
     bounds = packing.sequence_bounds(call)
     for sequences, q_len, kv_len in _batches(call, packing.sequence_lengths(bounds)):
-        dense, rows, keys = packing.unpack(call, bounds, sequences, q_len, kv_len, packing.gather)
+        dense, rows, keys, _ = packing.unpack(call, bounds, sequences, q_len, kv_len, packing.gather)
         own_keep = None if keep is None else keep[0, :, rows[:, :, None], keys[:, None, :]].transpose(0, 1)
         own_out, own_lse = formula(dense, product_dtype, own_keep)
         out, lse = packing.scatter(out, rows, own_out), packing.scatter(lse, rows, own_lse)

@@ -22,6 +22,7 @@ class Unpacked(NamedTuple):
     call: Call  # dense, with a batch entry for each sequence
     rows: Tensor  # [sequences, L], the packed token in each place
     keys: Tensor  # [sequences, S]
+    sequences: Tensor  # their numbers
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -100,7 +101,7 @@ def unpack(
         cu_seqlens_k=None,
         mods=None if call.mods is None else call.mods._replace(unpacking=Unpacking(sequences, q_lengths)),
     )
-    return Unpacked(dense, rows, keys)
+    return Unpacked(dense, rows, keys, sequences)
 
 
 def _tokens(starts: Tensor, lengths: Tensor, size: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 
 import attnx
 from attnx._routing import router
-from examples import train_transformer
+from examples import mean_flow, train_transformer
 
 
 @pytest.fixture
@@ -48,3 +48,11 @@ def test_the_script_shows_the_route_and_both_curves(capsys, caplog):
     assert "-> math (forced to math)" in caplog.messages[-1]
     assert "causal, dropout, alibi" in caplog.messages[0]
     assert "the two losses differ by" in capsys.readouterr().out
+
+
+def test_mean_flow_learns_as_on_math(device, routes):
+    losses = mean_flow.train(40, device)
+    assert "math" not in {name for name, _ in routes}
+    with attnx.use_backend("math"):
+        assert losses == pytest.approx(mean_flow.train(40, device), rel=0.01)
+    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])  # most of this loss is the noise's own

@@ -12,6 +12,7 @@ from attnx._api.mods import with_mods
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._core.call import Call
 from attnx._core.device import Device, find_device, probe
+from attnx._core.spec import for_derivative
 from attnx._routing import registry
 from attnx._routing.forcing import forced_by, forced_names
 from attnx._routing.registry import Assumptions
@@ -29,6 +30,7 @@ def explain(
     *arguments: Any,
     device: Device | torch.device | str | None = None,
     assume: Assumptions | None = None,
+    derivative: str | None = None,
     **options: Any,
 ) -> Decision:
     """Say which backend would run a scaled_dot_product_attention call, and why the others would not.
@@ -39,6 +41,8 @@ def explain(
         device: answer for another device, such as "sm_80" or "gfx90a". The default is the tensors' own
             or, for meta tensors, the best one of this machine.
         assume: versions to take as installed, such as {"flash.ck": "2.8.3"}. None marks one as missing.
+        derivative: answer for "vmap" (with torch.func.grad or not), a "tangent", a "second" derivative or a
+            "higher" one.
     """
     bound = inspect.signature(scaled_dot_product_attention).bind(query, key, value, *arguments, **options)
     bound.apply_defaults()
@@ -54,7 +58,7 @@ def explain(
         given["return_lse"] = True
     call = _as_dispatched(with_mods(Call(**given, forced=forced), *functions, enable_gqa), enable_gqa)  # type: ignore[call-arg]
     target = probe(query.device) if device is None and not query.is_meta else find_device(device)
-    spec, assumed = routing_spec(call, target), registry.check_assumptions(assume)
+    spec, assumed = for_derivative(routing_spec(call, target), derivative), registry.check_assumptions(assume)
     if any(x.numel() == 0 for x in (call.query, call.key, call.value)):
         forced_names(forced)
         return Decision(str(spec), "math", "a dimension is empty, so no kernel is needed", ["math"], {})

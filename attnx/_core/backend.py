@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnx._core.call import Call
 from attnx._core.capabilities import Capabilities, Reason
+from attnx._core.derivative import RESULTS, Derivative, Named, by_autograd
 from attnx._core.device import Device
 
 
@@ -32,3 +33,11 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def attend(self, call: Call) -> tuple[Tensor, Tensor | None]:
         """The output [B, H, L, Dv] and, if `call.return_lse`, the lse [B, H, L], both tracked by autograd."""
+
+    def attend_untracked(self, call: Call, trains: bool) -> Named:
+        """The results by name and, if derivatives may follow, all that `differentiate` likes to get back."""
+        return {name: x for name, x in zip(RESULTS, self.attend(call), strict=True) if x is not None}
+
+    def differentiate(self, derivative: Derivative) -> Named:
+        """What is wanted of a derivative whose features the backend declares. Autograd does not see it."""
+        return by_autograd(self.attend, derivative)

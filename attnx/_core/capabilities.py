@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from attnx._core.device import Device
-from attnx._core.options import Feature
+from attnx._core.options import TRANSFORM_FEATURES, Feature
 from attnx._core.spec import CallSpec, dtype_name
 
 ANOTHER_BACKEND = "let attnx choose the backend"
@@ -84,6 +84,10 @@ class Capabilities:
     fused: bool = True  # False: on a GPU, far slower than a fused kernel
     linear_memory: bool = True
     builds_per_shape: bool = False  # True: each new length costs a compilation
+
+    def __post_init__(self) -> None:
+        if Feature.TRANSFORMS in self.features:
+            object.__setattr__(self, "features", TRANSFORM_FEATURES.union(self.features))
 
     def restrictions(self, device: Device, version: Version | None) -> tuple[Limit, ...]:
         """The limits and uncured faults that hold on this device and library version."""

@@ -57,7 +57,25 @@ class Feature(str, enum.Enum):
     PACKED = "packed", "packed sequences"
     KV_CACHE = "kv_cache", "a KV cache"
     PAGED = "paged", "a paged KV cache"
-    TRANSFORMS = "transforms", "a torch.func transform, forward-mode AD or a backward with create_graph"
+    VMAP = "vmap", "torch.func's vmap, grad or vjp"
+    TANGENT = "tangent", "a tangent (torch.func.jvp or forward-mode AD)"
+    SECOND_DERIVATIVE = "second_derivative", "a derivative of a gradient, or the gradient of a tangent"
+    HIGHER_DERIVATIVES = "higher_derivatives", "a third derivative, or the tangent of a tangent"
+    TRANSFORMS = "transforms", "every transform, batched gradients and torch.func.functionalize included"
+
+
+# TRANSFORMS says that torch can transform and differentiate `attend` itself, which gives all of these.
+TRANSFORM_FEATURES = frozenset(
+    {Feature.VMAP, Feature.TANGENT, Feature.SECOND_DERIVATIVE, Feature.HIGHER_DERIVATIVES, Feature.TRANSFORMS}
+)
+
+# What a backend needs for each kind of derivative that `explain` and the conformance cases name.
+DERIVATIVE_FEATURES = {
+    "vmap": frozenset({Feature.VMAP}),
+    "tangent": frozenset({Feature.TANGENT}),
+    "second": frozenset({Feature.TANGENT, Feature.SECOND_DERIVATIVE}),
+    "higher": frozenset({Feature.HIGHER_DERIVATIVES}),
+}
 
 
 class Option(NamedTuple):

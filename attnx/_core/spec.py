@@ -8,11 +8,14 @@ from torch import Tensor
 
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.device import Device
-from attnx._core.options import GRADIENT_FEATURES, OPTIONS, Feature
+from attnx._core.errors import InvalidInputError
+from attnx._core.options import DERIVATIVE_FEATURES, GRADIENT_FEATURES, OPTIONS, Feature
 from attnx._core.scalars import Window
-from attnx._torch.tracing import is_known, is_under_transform
+from attnx._torch import private
+from attnx._torch.tracing import has_tangent, is_known
 
 MOST_DECODE_QUERIES = 16
+_TRANSFORMS = {"Vmap": Feature.VMAP, "Grad": Feature.VMAP, "Jvp": Feature.TANGENT}
 _DIFFERENTIABLE_PLACES = tuple((name, Call._fields.index(name)) for name in DIFFERENTIABLE_FIELDS)
 
 
@@ -118,9 +121,28 @@ def needed_gradients(call: Call) -> frozenset[str]:
 def describe(call: Call, device: Device, gradients: frozenset[str]) -> CallSpec:
     """Describe `call` as run on `device`, with a backward for the fields named in `gradients`."""
     features = _option_features(call) | _shape_features(call) | _alignment_features(call)
-    if is_under_transform(call):
-        features.add(Feature.TRANSFORMS)
-    return describe_with(call, device, frozenset(features | _backward_features(call, gradients)))
+    return describe_with(
+        call, device, transform_features(call) | features | _backward_features(call, gradients)
+    )
+
+
+def transform_features(call: Call) -> frozenset[Feature]:
+    """What the active transforms, or the tangents of the call's tensors, ask of a backend."""
+    if private.is_transforming():
+        return frozenset(_TRANSFORMS.get(name, Feature.TRANSFORMS) for name in private.active_transforms())
+    return frozenset({Feature.TANGENT} if has_tangent(call) else ())
+
+
+def for_derivative(spec: CallSpec, kind: str | None) -> CallSpec:
+    """The description of the same call when a derivative of this kind, if any, is taken of it."""
+    if kind is None:
+        return spec
+    if not (isinstance(kind, str) and (features := DERIVATIVE_FEATURES.get(kind.strip().lower()))):
+        raise InvalidInputError(
+            f"derivative is {kind!r}, but must be None or one of {list(DERIVATIVE_FEATURES)}."
+        )
+    seeds = {Feature.DROPOUT_KEYS} if spec.dropout_p else set()  # all its passes share one mask
+    return spec._replace(features=spec.features | features | seeds)
 
 
 def lengths_of(call: Call) -> tuple[int, int, int]:

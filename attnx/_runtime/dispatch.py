@@ -6,15 +6,17 @@ from torch import Tensor
 from attnx._core.call import Call
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.errors import UnsupportedError
-from attnx._core.spec import has_nothing_to_compute
-from attnx._routing import router
+from attnx._core.options import Feature
+from attnx._core.spec import has_nothing_to_compute, transform_features
+from attnx._routing import registry, router
 from attnx._routing.forcing import AUTOMATIC, forced_names, split_names
 from attnx._runtime import checks, ops
 from attnx._runtime.indices import with_checked_indices
-from attnx._runtime.routes import find_route
+from attnx._runtime.routes import allowed_backends, find_route
 from attnx._torch import checkpoint
 from attnx._torch.tensors import in_memory, is_opaque
 from attnx._torch.tracing import is_tracing, is_under_transform, may_recompute_anything
+from attnx.backends.derivatives import attend_transformed
 from attnx.backends.math import MathBackend
 
 _MATH = MathBackend()
@@ -33,9 +35,20 @@ def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
     if has_nothing_to_compute(call):
         forced_names(call.forced)
         return _MATH.attend(call)
+    if _is_unwrapped(call):
+        return attend_transformed(call)
     route = find_route(call)
     router.announce(route, call)
     return route.backend.attend(call)
+
+
+def _is_unwrapped(call: Call) -> bool:
+    """Whether a transform is at work that is taken off first, so that the backend gets plain tensors."""
+    features = transform_features(call)
+    if not features or Feature.TRANSFORMS in features:
+        return False
+    allowed = [registry.backends()[name] for name in allowed_backends(call)]
+    return not (allowed and all(Feature.TRANSFORMS in x.capabilities.features for x in allowed))
 
 
 def _record(call: Call) -> tuple[Tensor, Tensor | None]:

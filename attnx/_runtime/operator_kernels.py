@@ -14,15 +14,16 @@ from attnx._core.call import (
     Call,
     accumulator_dtype,
     empty_like_heads,
+    gradients_from,
     heads_strides,
 )
+from attnx._core.derivative import Derivative
 from attnx._core.spec import has_nothing_to_compute
 from attnx._routing import forcing, router
 from attnx._runtime import checks, prepared
 from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.routes import find_route
 from attnx._torch import private
-from attnx.backends.derivatives import gradients_by_autograd
 from attnx.backends.kernel import Forward, KernelBackend, without_row_max
 from attnx.backends.math import MathBackend
 
@@ -114,11 +115,16 @@ def _as_promised(
     return results
 
 
+def checked(raw: Call) -> Call:
+    """The call after the checks that tracing left open."""
+    return with_checked_indices(checks.without_idle_causality(checks.check_scalars(raw)))
+
+
 def _route(raw: Call, wanted: frozenset[str]) -> tuple[Call, router.Route | None]:
-    """Finish the checks that tracing left open, and route by the real lengths. An empty call has no route."""
+    """Check the call, and route it by the real lengths. An empty call has no route."""
     if (found := prepared.look_up(raw, wanted)) is not None:
         return found[:2]
-    call = with_checked_indices(checks.without_idle_causality(checks.check_scalars(raw)))
+    call = checked(raw)
     if has_nothing_to_compute(call):
         return call, None
     prepared.prepare(raw, wanted, call, wanted=wanted)
@@ -163,8 +169,11 @@ def run_backward(
         gradients = backend.backward(*without_row_max(call, Forward(*saved[:3]), d_out, d_lse), wanted)  # type: ignore[arg-type]
     else:  # any other backend is run again under autograd
         leaves = {name: call.named(name).detach().requires_grad_() for name in wanted}
-        with private.autograd_in_operator(), torch.no_grad():
-            gradients = gradients_by_autograd(backend, call.with_named(leaves), d_out, d_lse, wanted)
+        cotangents = {"out": d_out} if d_lse is None else {"out": d_out, "lse": d_lse}
+        with private.autograd_in_operator():
+            gradients = gradients_from(
+                backend.differentiate(Derivative(call.with_named(leaves), wanted, (), cotangents))
+            )
         shared = (*raw, *raw.captures.values(), *saved, d_out, d_lse)
     found = [gradients.named(name) for name in in_order(wanted)]
     return _as_promised(found, _gradient_promises(call, wanted), call.query, shared)

@@ -18,8 +18,9 @@ from attnx._core.structure import structure_of
 from attnx._runtime import operator_kernels, schemas
 from attnx._runtime.schemas import gradient_bits, gradient_names
 from attnx._torch import private
-from attnx._torch.tracing import has_tangent, is_exporting
-from attnx.backends.derivatives import needs_transforms, rerouted_gradients
+from attnx._torch.tensors import is_opaque
+from attnx._torch.tracing import has_tangent, is_exporting, is_tracing
+from attnx.backends.derivatives import needs_transforms, tracked_gradients
 
 # torch.library.custom_op would add more to the import, and imports the compiler at its first call.
 _library = torch.library.Library("attnx", "DEF")
@@ -119,7 +120,10 @@ class _Tracked(torch.autograd.Function):
         if d_out is None:
             d_out = torch.zeros_like(out)
         if needs_transforms(d_out, d_lse):
-            gradients = rerouted_gradients(call, d_out, d_lse, wanted)
+            is_plain = not (is_tracing() or any(map(is_opaque, tensors)))
+            gradients = tracked_gradients(
+                operator_kernels.checked(call) if is_plain else call, d_out, d_lse, wanted
+            )
         else:
             found = pair.backward(d_out, d_lse, out, lse, stats, *pair.pack(call, gradient_bits(wanted)))
             gradients = gradients_from(dict(zip(operator_kernels.in_order(wanted), found, strict=True)))

@@ -22,14 +22,14 @@ def candidate_specs(
     device = device or probe(call.query.device)
     if wanted is not None:
         return [describe(call, device, wanted)]
-    has_choice = len(_allowed_backends(call)) != 1
+    has_choice = len(allowed_backends(call)) != 1
     gradients = [*(_foreseen_gradients(call) if has_choice else ()), needed_gradients(call)]
     return [describe(call, device, names) for names in dict.fromkeys(gradients)]
 
 
 def routing_spec(call: Call, device: Device | None = None) -> CallSpec:
     """The description by which an eager call is routed."""
-    allowed = [registry.backends()[name] for name in _allowed_backends(call)]
+    allowed = [registry.backends()[name] for name in allowed_backends(call)]
     *foreseen, actual = candidate_specs(call, None, device)
     fitting = (spec for spec in foreseen if not allowed or any(registry.fits(x, spec) for x in allowed))
     return next(fitting, actual)
@@ -40,7 +40,7 @@ def find_route(call: Call, wanted: frozenset[str] | None = None) -> router.Route
     return router.choose(spec, call.forced)
 
 
-def _allowed_backends(call: Call) -> list[str]:
+def allowed_backends(call: Call) -> list[str]:
     """The backends that the call is forced to; none if it is not forced."""
     return [member for name in forced_names(call.forced) for member in registry.members(name)]
 

@@ -153,6 +153,27 @@ is_batched_gradient: Callable[[Tensor], bool] = _find(
     "_C._functorch.is_legacy_batchedtensor", lambda _: False
 )
 _find("autograd.forward_ad._current_level", None)
+_interpreters = _find("_C._functorch.get_interpreter_stack", None)
+_unwrapped = _find("_C._functorch.get_unwrapped", None)
+_switch_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
+
+
+def active_transforms() -> list[str]:
+    """torch's names of the active transforms, such as "Vmap". "Unknown" if attnx cannot take them off."""
+    if None in (_interpreters, _unwrapped, _switch_forward_ad):
+        return ["Unknown"]
+    return [interpreter.key().name for interpreter in _interpreters() or ()]
+
+
+def requires_grad_within(x: Tensor) -> bool:
+    """Whether `x` requires grad, or a tensor that a transform has wrapped into it."""
+    return x.requires_grad or (
+        is_transformed(x) and (_unwrapped is None or requires_grad_within(_unwrapped(x)))
+    )
+
+
+def forward_ad_on() -> AbstractContextManager[Any]:
+    return contextlib.nullcontext() if _switch_forward_ad is None else _switch_forward_ad(True)
 
 
 def may_have_tangents() -> bool:

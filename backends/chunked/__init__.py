@@ -4,8 +4,9 @@ from torch import Tensor
 
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import Capabilities
+from attnx._core.derivative import Derivative, Named
 from attnx._core.options import Feature
-from attnx.backends.chunked import _packed, _passes
+from attnx.backends.chunked import _derivatives, _packed, _passes
 from attnx.backends.chunked._windows import with_aligned_windows
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.math import FLOAT_DTYPES, without_autocast
@@ -19,6 +20,7 @@ _FEATURES = frozenset({
     Feature.RELATIVE_BIAS, Feature.RELATIVE_BIAS_GRAD, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS,
     Feature.KEY_PADDING, Feature.BOOL_MASK, Feature.PACKED, Feature.KV_CACHE, Feature.PAGED,
     Feature.SCORE_MOD, Feature.SCORE_MOD_GRAD, Feature.MASK_MOD, Feature.BLOCK_MASK, Feature.ROW_MAX,
+    Feature.VMAP, Feature.TANGENT, Feature.SECOND_DERIVATIVE, Feature.HIGHER_DERIVATIVES,
 })
 # fmt: on
 
@@ -43,6 +45,12 @@ class ChunkedBackend(KernelBackend):
         run = _passes.backward if call.cu_seqlens_q is None else _packed.backward
         with without_autocast(call.query.device):
             return run(call, forward, d_out, d_lse, wanted)
+
+    def differentiate(self, derivative: Derivative) -> Named:
+        if not derivative.directions:
+            return super().differentiate(derivative)
+        with without_autocast(derivative.call.query.device):
+            return _derivatives.differentiate(derivative)
 
 
 CHUNKED = ChunkedBackend()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call, Gradients, empty_like_heads
+from attnx._core.derivative import RESULTS
 from attnx.backends import packing
 from attnx.backends.chunked import _fused, _passes, _sequences
 from attnx.backends.chunked._loads import zero_unless
@@ -32,7 +33,7 @@ class _Plan(NamedTuple):
     batches: list[tuple[Tensor, int, int]]  # the sequences' numbers, and the lengths they are filled up to
 
 
-def _plan(call: Call) -> _Plan:
+def plan_sequences(call: Call) -> _Plan:
     bounds = packing.sequence_bounds(call)
     if is_capturing(bounds):
         q_len, kv_len = (max(longest, 1) for longest in packing.longest_lengths(call))
@@ -71,9 +72,9 @@ def _slab(call: Call, sequence: int, row_bounds: list[int], key_bounds: list[int
     return Slab(slice(0, 1), rows, keys, offset, slice(sequence, sequence + 1), first_key=keys.start)
 
 
-def _batches(call: Call, plan: _Plan) -> Iterator[tuple[Tensor, packing.Unpacked]]:
+def batches(call: Call, plan: _Plan) -> Iterator[packing.Unpacked]:
     for sequences, q_len, kv_len in plan.batches:
-        yield sequences, packing.unpack(call, plan.bounds, sequences, q_len, kv_len, _gather)
+        yield packing.unpack(call, plan.bounds, sequences, q_len, kv_len, _gather)
 
 
 def _gather(packed: Tensor, tokens: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ def _gather(packed: Tensor, tokens: Tensor) -> Tensor:
     return found.unflatten(0, tokens.shape).transpose(1, 2)
 
 
-def _without_filler(batch: Tensor, tokens: Tensor) -> Tensor:
+def without_filler(batch: Tensor, tokens: Tensor) -> Tensor:
     """[sequences, H, n, ...] with zeros for filler."""
     is_token = (tokens >= 0)[:, None]
     return zero_unless(is_token if batch.dim() == 3 else is_token[..., None], batch)
@@ -90,56 +91,71 @@ def _without_filler(batch: Tensor, tokens: Tensor) -> Tensor:
 
 def _store(packed: Tensor, tokens: Tensor, batch: Tensor) -> None:
     """Write a batch to its `tokens`, which hold zeros so far. Leaving filler out would wait for a GPU."""
-    rows = _without_filler(batch, tokens).transpose(1, 2).flatten(0, 1)
+    rows = without_filler(batch, tokens).transpose(1, 2).flatten(0, 1)
     packed[0].transpose(0, 1).index_add_(0, tokens.flatten().clamp(min=0), rows)
 
 
-def _is_spare(call: Call, plan: _Plan) -> Tensor:
+def _tokens_of(batch: packing.Unpacked, name: str) -> Tensor | None:
+    return batch.rows if name in ("query", *RESULTS) else batch.keys if name in OPERAND_FIELDS else None
+
+
+def batch_part(batch: packing.Unpacked, name: str, x: Tensor) -> Tensor:
+    """The batch's part of a tensor that is shaped like the packed call's input or result of this name."""
+    if (tokens := _tokens_of(batch, name)) is not None:
+        return without_filler(_gather(x, tokens), tokens)
+    return x[batch.sequences] if name == "alibi_slopes" and x.dim() == 2 else x
+
+
+def add_batch(batch: packing.Unpacked, name: str, total: Tensor, part: Tensor) -> None:
+    """The reverse of `batch_part`: add the batch's part to the packed call's tensor."""
+    if (tokens := _tokens_of(batch, name)) is not None:
+        _store(total, tokens, part)
+    elif name == "alibi_slopes" and total.dim() == 2:
+        total.index_copy_(0, batch.sequences, part)
+    else:
+        total.add_(part)
+
+
+def is_spare(call: Call, plan: _Plan) -> Tensor:
     """Which rows lie past the last offset, and so see nothing but the sinks."""
     return torch.arange(call.query.shape[2], device=plan.bounds.device) >= plan.bounds[0, -1]
 
 
 def forward(call: Call, needs_lse: bool) -> Forward:
-    plan, out = _plan(call), empty_like_heads(call.query, call.value.shape[3]).zero_()
+    plan, out = plan_sequences(call), empty_like_heads(call.query, call.value.shape[3]).zero_()
     lse = _passes.empty_lse(call).zero_() if needs_lse else None
     _passes.write_results(call, plan.in_place, out, lse)
-    for _, (dense, rows, _keys) in _batches(call, plan):
+    for dense, rows, *_ in batches(call, plan):
         own = _passes.forward(dense, needs_lse)
         _store(out, rows, own.out)
         if lse is not None and own.lse is not None:
             _store(lse, rows, own.lse)
     if lse is not None:
         spare_lse = -torch.inf if call.sinks is None else call.sinks[:, None].to(lse.dtype)
-        is_spare = _is_spare(call, plan)
+        spare = is_spare(call, plan)
         if call.return_max:
-            lse[..., 1].masked_fill_(is_spare, -torch.inf)
+            lse[..., 1].masked_fill_(spare, -torch.inf)
         own_lse = lse[..., 0] if call.return_max else lse
-        own_lse.copy_(torch.where(is_spare, spare_lse, own_lse))
+        own_lse.copy_(torch.where(spare, spare_lse, own_lse))
     return Forward(out, lse)
 
 
 def backward(
     call: Call, forward: Forward, d_out: Tensor, d_lse: Tensor | None, wanted: frozenset[str]
 ) -> Gradients:
-    plan, sums = _plan(call), _passes.zero_gradients(call, wanted)
+    plan, sums = plan_sequences(call), _passes.zero_gradients(call, wanted)
     _passes.write_gradients(call, plan.in_place, forward, d_out, d_lse, sums)
-    for sequences, (dense, rows, keys) in _batches(call, plan):
-        dense = dense._replace(query=_without_filler(dense.query, rows))
-        own_d_out = _without_filler(_gather(d_out, rows), rows)
-        own_d_lse = None if d_lse is None else _without_filler(_gather(d_lse, rows), rows)
+    for batch in batches(call, plan):
+        dense = batch.call._replace(query=without_filler(batch.call.query, batch.rows))
+        own_d_out = batch_part(batch, "out", d_out)
+        own_d_lse = None if d_lse is None else batch_part(batch, "lse", d_lse)
         own = _passes.zero_gradients(dense, wanted)
         # Without an lse the passes repeat the softmax, and never read the output.
         _passes.write_gradients(
             dense, _sequences.whole_slabs(dense), Forward(forward.out, None), own_d_out, own_d_lse, own
         )
         for name in wanted:
-            total, part = sums.named(name), own.named(name)
-            if name in OPERAND_FIELDS:
-                _store(total, rows if name == "query" else keys, part)
-            elif name == "alibi_slopes" and total.dim() == 2:
-                total.index_copy_(0, sequences, part)
-            else:
-                total.add_(part)
+            add_batch(batch, name, sums.named(name), own.named(name))
     if sums.sinks is not None and d_lse is not None:
-        sums.sinks.add_(torch.where(_is_spare(call, plan), d_lse, 0).sum((0, 2)))
+        sums.sinks.add_(torch.where(is_spare(call, plan), d_lse, 0).sum((0, 2)))
     return _passes.rounded(call, sums)

@@ -118,7 +118,7 @@ def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, for_backwar
     return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh, unmodified, row_max)
 
 
-def _kept(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
+def kept_in(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
     column_seeds = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
     return kept(keys[tile.row_index], column_seeds[:, :, tile.keys], call.dropout_p)
 
@@ -164,7 +164,7 @@ def _write_rows(
     keys = tile.keys_in_slab
     weights, peak, total, *_, row_max = _softmax(call, tile, _load_query(call, tile, key.dtype), key[:, keys])
     if call.dropout_keys is not None:
-        _by_head(tile, weights).mul_(_kept(call, tile, call.dropout_keys))
+        _by_head(tile, weights).mul_(kept_in(call, tile, call.dropout_keys))
     rows = _by_head(tile, _weighted_sum(weights, value[:, keys])).div_(total)
     out[tile.row_index] = rows.mul_(keep_scale(call.dropout_p)) if call.dropout_p else rows
     if lse is not None:
@@ -256,7 +256,7 @@ def _add_gradients(
     d_rows = _as_matrices(tile, d_out[tile.row_index] * (keep_scale(call.dropout_p) / softmax.total))
     applied = softmax.weights
     if call.dropout_keys is not None:
-        applied = (weights * _kept(call, tile, call.dropout_keys)).view(applied.shape)
+        applied = (weights * kept_in(call, tile, call.dropout_keys)).view(applied.shape)
     if sums.value is not None:
         _add_product(sums.value[:, keys], applied.transpose(1, 2), d_rows)
 

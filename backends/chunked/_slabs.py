@@ -97,7 +97,7 @@ def sequences_per_tile(call: Call, rows: int, keys: int) -> int:
     return _tile_size(call) // max(heads * rows * max(keys, size), kv_heads * keys * size)
 
 
-def slabs(call: Call, wholes: Iterable[Slab]) -> Iterator[Slab]:
+def slabs(call: Call, wholes: Iterable[Slab], most_scores: int = GPU_TILE_SIZE) -> Iterator[Slab]:
     """Slabs of all heads, cut into slabs whose tiles have the right size."""
     kv_heads = call.key.shape[1]
     group = call.query.shape[1] // kv_heads
@@ -105,7 +105,7 @@ def slabs(call: Call, wholes: Iterable[Slab]) -> Iterator[Slab]:
         if length(whole.rows) == 0:
             continue
         whole = whole._replace(keys=_keys_in_reach(call, whole, whole.rows))
-        tile_rows, tile_heads = _tile_shape(call, whole, group)
+        tile_rows, tile_heads = _tile_shape(call, whole, group, min(_tile_size(call), most_scores))
         for batch in _pieces(whole.batch, max(tile_heads // kv_heads, 1)):
             sequences = whole.sequences if call.cu_seqlens_q is not None else batch
             for part in _pieces(slice(0, kv_heads), tile_heads):
@@ -115,9 +115,9 @@ def slabs(call: Call, wholes: Iterable[Slab]) -> Iterator[Slab]:
                 )
 
 
-def _tile_shape(call: Call, slab: Slab, group: int) -> tuple[int, int]:
+def _tile_shape(call: Call, slab: Slab, group: int, size: int) -> tuple[int, int]:
     """How many query rows and key heads a tile takes."""
-    size, (fewest, most) = _tile_size(call), CPU_TILE_ROWS if call.query.is_cpu else GPU_TILE_ROWS
+    fewest, most = CPU_TILE_ROWS if call.query.is_cpu else GPU_TILE_ROWS
     keys, (left, right) = max(length(slab.keys), 1), call.reach
     if left is not None and right is not None and isinstance(slab.offset, int):
         keys = min(keys, left + right + most)

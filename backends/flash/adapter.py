@@ -26,7 +26,7 @@ MAX_HEAD_SIZE = 256
 _MAX_GRID = 65535
 
 COMMON_FEATURES = frozenset({
-    Feature.BACKWARD, Feature.CAUSAL, Feature.TOP_LEFT, Feature.BOTTOM_RIGHT, Feature.GQA,
+    Feature.BACKWARD, Feature.VMAP, Feature.CAUSAL, Feature.TOP_LEFT, Feature.BOTTOM_RIGHT, Feature.GQA,
     Feature.VALUE_HEAD_SIZE, Feature.SINKS, Feature.SINKS_GRAD, Feature.LSE, Feature.PACKED,
 })  # fmt: skip
 

@@ -37,6 +37,7 @@ class CpuBackend(TorchKernel):
         dtypes=FLOAT_DTYPES,
         features={
             Feature.BACKWARD,
+            Feature.VMAP,
             Feature.CAUSAL,
             Feature.TOP_LEFT,
             Feature.GQA,

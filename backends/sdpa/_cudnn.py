@@ -50,6 +50,7 @@ class CudnnBackend(GpuKernel):
         dtypes=HALF_DTYPES,
         features={
             Feature.BACKWARD,
+            Feature.VMAP,
             Feature.CAUSAL,
             Feature.TOP_LEFT,
             Feature.GQA,

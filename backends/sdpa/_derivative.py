@@ -10,10 +10,10 @@ from torch import Tensor
 from attnx._core.call import OPERAND_FIELDS, Call, Forced
 from attnx._torch import private
 from attnx._torch.tensors import in_memory, is_opaque, layout_test
-from attnx.backends.derivatives import needs_transforms, rerouted_gradients
+from attnx.backends.derivatives import needs_transforms, tracked_gradients
 from attnx.backends.operands import VECTOR_BYTES
 
-# What the formula needs of a call, besides what torch's node has saved: `q_offset` and `forced`.
+# What a derivative needs of a call, besides what torch's node has saved: `q_offset` and `forced`.
 Unsaved = tuple[int | Tensor | None, Forced]
 
 _is_grad_enabled = torch.is_grad_enabled
@@ -59,7 +59,7 @@ def _before_backward(
 
 
 def _bypass_operator(d_out: Tensor, unsaved: Unsaved) -> Tensor:
-    """Arrange for the formula's gradients to replace the operator's, and return zeros for it to work on."""
+    """Arrange for tracked gradients to replace the operator's, and return zeros for it to work on."""
     node, task = private.running_node(), private.backward_pass_number()
     saved = {name: private.saved_by(node, name) for name in (*OPERAND_FIELDS, "scale", "is_causal")}
     call = Call(**saved, q_offset=unsaved[0], forced=unsaved[1])
@@ -69,7 +69,7 @@ def _bypass_operator(d_out: Tensor, unsaved: Unsaved) -> Tensor:
         if private.backward_pass_number() != task:  # left over from a backward that raised
             return None
         wanted = frozenset(name for name, x in zip(OPERAND_FIELDS, found, strict=False) if x is not None)
-        return (*rerouted_gradients(call, d_out, None, wanted)[:3], *found[3:])
+        return (*tracked_gradients(call, d_out, None, wanted)[:3], *found[3:])
 
     hook = node.register_hook(replace)
     return torch.zeros_like(private.saved_by(node, "output"))

@@ -46,6 +46,7 @@ class EfficientBackend(GpuKernel):
         dtypes=(*HALF_DTYPES, torch.float32),
         features={
             Feature.BACKWARD,
+            Feature.VMAP,
             Feature.CAUSAL,
             Feature.TOP_LEFT,
             Feature.GQA,

@@ -36,6 +36,7 @@ class TorchFlashBackend(GpuKernel):
         dtypes=HALF_DTYPES,
         features={
             Feature.BACKWARD,
+            Feature.VMAP,
             Feature.CAUSAL,
             Feature.BOTTOM_RIGHT,  # unlike torch's public function, the operator counts from there
             Feature.GQA,

@@ -33,7 +33,7 @@ _UNKNOWN_TO_TRITON = (
 )
 # fmt: off
 _SHARED_FEATURES = frozenset({
-    Feature.BACKWARD, Feature.DETERMINISTIC, Feature.LSE, Feature.LSE_GRAD,
+    Feature.BACKWARD, Feature.DETERMINISTIC, Feature.LSE, Feature.LSE_GRAD, Feature.VMAP,
     Feature.CAUSAL, Feature.WINDOW, Feature.TOP_LEFT, Feature.BOTTOM_RIGHT, Feature.Q_OFFSET,
     Feature.GQA, Feature.VALUE_HEAD_SIZE, Feature.DROPOUT, Feature.DROPOUT_KEYS, Feature.SOFTCAP,
     Feature.ALIBI, Feature.ALIBI_GRAD, Feature.SINKS, Feature.SINKS_GRAD,

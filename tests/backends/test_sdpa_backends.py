@@ -66,7 +66,7 @@ class StandIns(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__.removeprefix("_scaled_dot_product")
-        if "attention" not in name:
+        if "attention" not in name or "for_cpu" in name:
             return func(*args, **kwargs or {})
         schema = func._schema.arguments
         bound = {a.name: a.default_value for a in schema} | (kwargs or {})

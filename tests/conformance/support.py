@@ -15,7 +15,8 @@ from attnx._core.capabilities import Limit
 from attnx._core.device import probe
 from attnx._core.spec import dtype_name
 from attnx._routing import registry
-from attnx._tools.conformance import check, check_problem
+from attnx._tools.conformance import CaseProblem, check, check_problem
+from attnx._tools.conformance.checking import derivatives_on
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -64,7 +65,7 @@ def skip_if_refused(problem, backend):
     """The declaration decides whether a test applies, and a call that it refuses must raise."""
     if backend is not None and (reasons := problem.refusals(backend)):
         with pytest.raises(attnx.UnsupportedError, match=backend):
-            problem.with_leaves().run(backend)
+            (derivatives_on if problem.derivative else CaseProblem.run)(problem.with_leaves(), backend)
         pytest.skip(f"{backend}: {reasons[0].problem}")
 
 

@@ -12,8 +12,8 @@ from attnx._tools.conformance import CASES, build, check
 from tests.conformance.support import BACKENDS, DEVICE, assert_right_or_refused, case_parameters
 
 # No case has these. Dropout cases hold a backend that declares DROPOUT_KEYS to math's mask, and
-# tests/api/test_contract.py runs the transforms.
-COVERED_ELSEWHERE = {Feature.DROPOUT_KEYS, Feature.TRANSFORMS}
+# tests/runtime/test_derivatives.py runs the other two.
+COVERED_ELSEWHERE = {Feature.DROPOUT_KEYS, Feature.HIGHER_DERIVATIVES, Feature.TRANSFORMS}
 MAX_GPU_VARIANTS = 104
 
 

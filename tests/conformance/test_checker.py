@@ -53,6 +53,17 @@ def keeping(share):
 FAULTS = {
     "one-nan": ("plain", "out", altering(lambda x: x.masked_fill(x == x.max(), torch.nan))),
     "wrong-dtype": ("plain", "must be torch.bfloat16", altering(lambda x: x.float())),
+    "tangent-10%-off": ("tangent-gqa", "tangent of out", altering(lambda x: with_gradient_times(x, 1.1))),
+    "per-sample-10%-off": (
+        "vmap-bias-1HLS",
+        "gradient of bias",
+        changing(bias=lambda c: with_gradient_times(c.bias, 1.1)),
+    ),
+    "only-the-curvature": (
+        "second-gqa",
+        "double backward to key",
+        changing(key=lambda c: c.key + (c.key - c.key.detach()) ** 2 / 10),
+    ),
     "scale-5%-off": ("plain", "out", changing(scale=lambda c: c.scale * 1.05)),
     "float32-via-half": ("float32-64", "out", changing(key=lambda c: c.key.half().float())),
     "causal-off-by-one": ("causal", "out", changing(q_offset=lambda c: 1)),

@@ -9,7 +9,9 @@ from attnx._tools.conformance.functions import same_document
 from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters, skip_if_refused
 from tests.conformance.untraced import assert_reference_follows_functions
 
-WITH_FUNCTIONS = [case for case in CASES if case.score_mod or case.mask_mod or case.blocks or case.return_max]
+WITH_FUNCTIONS = [
+    x for x in CASES if (x.score_mod or x.mask_mod or x.blocks or x.return_max) and not x.derivative
+]
 
 
 @pytest.mark.parametrize("case", WITH_FUNCTIONS, ids=lambda case: case.name)

@@ -19,6 +19,7 @@ import attnx
 from attnx._core import device
 from attnx._core.capabilities import Fault
 from attnx._core.device import find_device
+from attnx._core.options import TRANSFORM_FEATURES
 from attnx._routing import registry, router
 from attnx._runtime import prepared
 from attnx.backends.chunked import ChunkedBackend
@@ -54,7 +55,7 @@ def add(name, *, before=None, probe=None, without=(), **capabilities):
     return backend
 
 
-def route(query=X, **options):
+def route(query=X, passes=1, **options):
     """The backend that runs the call. A repeat, which takes the cached path, and explain must agree."""
     seen = []
     router.observers.append(seen.append)
@@ -64,7 +65,7 @@ def route(query=X, **options):
     finally:
         router.observers.remove(seen.append)
     explained = attnx.explain(query, query, query, **options).backend
-    assert [each.backend.name for each in seen] == [explained] * 2
+    assert [each.backend.name for each in seen] == [explained] * 2 * passes
     return explained
 
 
@@ -146,11 +147,12 @@ def test_generators_may_end_their_blocks_in_any_order_and_thread():
 
 
 def test_forward_mode_changes_the_route_of_dual_tensors_alone():
-    add("plain", without=[Feature.TRANSFORMS])
+    add("plain", without=TRANSFORM_FEATURES)
     with forward_ad.dual_level(), ThreadPoolExecutor(1) as pool:
         assert pool.submit(route).result() == route() == "plain"
-        assert route(forward_ad.make_dual(X, X)) == "math"
-        assert route(sinks=forward_ad.make_dual(torch.ones(2), torch.ones(2))) == "math"
+        # The forward and its tangent are each routed.
+        assert route(forward_ad.make_dual(X, X), passes=2) == "math"
+        assert route(sinks=forward_ad.make_dual(torch.ones(2), torch.ones(2)), passes=2) == "math"
 
 
 def second_derivative(is_traced, **options):
@@ -159,18 +161,20 @@ def second_derivative(is_traced, **options):
 
     x = X.clone().requires_grad_()
     out = (make_fx(attend)(x) if is_traced else attend)(x)
+    (first,) = torch.autograd.grad(out.sum(), x, create_graph=True)
     with routes() as seen:
-        torch.autograd.grad(out.sum(), x, create_graph=True)
+        torch.autograd.grad(first.square().sum(), x)
     return seen
 
 
 @pytest.mark.usefixtures("_seeming_gpu")
 @pytest.mark.parametrize("is_traced", [False, True])
-def test_create_graph_obeys_forcing_and_strict_mode(is_traced, monkeypatch):
+def test_a_second_derivative_obeys_forcing_and_strict_mode(is_traced, monkeypatch):
     kernel = ChunkedBackend()
-    kernel.name, kernel.capabilities = "kernel", replace(kernel.capabilities, fused=True)
+    features = kernel.capabilities.features - {Feature.SECOND_DERIVATIVE}
+    kernel.name, kernel.capabilities = "kernel", replace(kernel.capabilities, fused=True, features=features)
     attnx.register_backend(kernel)
-    with pytest.raises(attnx.UnsupportedError, match=r"(?s)forced to kernel.*create_graph"):
+    with pytest.raises(attnx.UnsupportedError, match=r"(?s)forced to kernel.*derivative of a gradient"):
         second_derivative(is_traced, backend="kernel")
     with pytest.warns(attnx.SlowPathWarning, match="quadratic"):
         assert second_derivative(is_traced) == ["math"]
@@ -178,6 +182,32 @@ def test_create_graph_obeys_forcing_and_strict_mode(is_traced, monkeypatch):
     with pytest.raises(attnx.UnsupportedError, match="ATTNX_STRICT"):
         second_derivative(is_traced)
     assert second_derivative(is_traced, backend="kernel,math") == ["math"]
+
+
+def test_a_plug_in_that_takes_transforms_gets_every_derivative():
+    add("own", features={Feature.BACKWARD, Feature.TRANSFORMS})
+    with routes() as seen:
+        torch.func.hessian(lambda x: attnx.scaled_dot_product_attention(x, x, x).square().sum())(X)
+    assert set(seen) == {"own"}
+
+
+@pytest.mark.parametrize(
+    ("derivative", "feature"),
+    [
+        ("vmap", "vmap"),
+        ("tangent", "tangent"),
+        (" Second", "second_derivative"),
+        ("higher", "higher_derivatives"),
+    ],
+)
+def test_explain_answers_for_a_derivative(derivative, feature):
+    add("able")
+    add("unable", before="able", without=[Feature(feature), Feature.TRANSFORMS])
+    decision = attnx.explain(X, X, X, derivative=derivative)
+    assert (attnx.explain(X, X, X).backend, decision.backend) == ("unable", "able")
+    assert Feature(feature).meaning in decision.rejected["unable"][0].problem
+    with pytest.raises(attnx.InvalidInputError, match=r"'third'.*'higher'"):
+        attnx.explain(X, X, X, derivative="third")
 
 
 def test_a_device_that_attnx_does_not_know_has_slow_paths(monkeypatch):

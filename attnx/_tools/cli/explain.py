@@ -15,6 +15,7 @@ import torch
 
 import attnx
 from attnx._core.device import find_device
+from attnx._core.options import DERIVATIVE_FEATURES
 from attnx._tools.cli._flags import add_call_flags, add_machine_flags, described_workload, word
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offset-per-entry", action="store_true", help="q_offset is a tensor [B]")
     add("--return-lse", action="store_true", help="also return the log of the softmax's sum")
     add("--deterministic", action="store_true", help="a bitwise repeatable backward")
+    add("--derivative", type=word, choices=DERIVATIVE_FEATURES, help="ask where that goes, not the call")
     add("--backend", metavar="NAMES", help="force a family, a backend, or several, as in flash,triton")
     add_machine_flags(parser)
     parser.add_argument(
@@ -53,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _options(inputs: "Inputs", arguments: argparse.Namespace) -> dict[str, Any]:
     w, options = inputs.workload, inputs.dense_options()
-    options |= {name: getattr(arguments, name) for name in ("return_lse", "deterministic", "backend")}
+    options |= {
+        name: getattr(arguments, name) for name in ("return_lse", "deterministic", "backend", "derivative")
+    }
     if arguments.mask and w.padding:
         raise attnx.InvalidInputError("--mask and --padding both set attn_mask. Give one of them.")
     if arguments.offset_per_entry and w.q_offset:

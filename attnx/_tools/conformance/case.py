@@ -24,6 +24,8 @@ Layout = Literal[
 ]
 MaskKind = Literal["random", "blocks", "left", "right", "holes", "float"]
 
+DerivativeKind = Literal["vmap", "tangent", "second"]  # see derivatives.py
+
 QKV = ("query", "key", "value")
 
 # Lengths suit Triton's interpreter and its small tiles. A GPU's tiles are up to 128 wide.
@@ -97,6 +99,7 @@ class Case:
     return_max: bool = False
     deterministic: bool = False
     gradients: tuple[str, ...] = QKV
+    derivative: DerivativeKind | None = None  # taken along `gradients`, in place of one backward
     stretches: bool = True
     heads_on_gpu: int | None = None  # for a case that must keep a GPU busy
     seed: int = 0

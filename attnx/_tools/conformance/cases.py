@@ -12,7 +12,7 @@ import torch
 
 from attnx._core.spec import dtype_name
 from attnx._tools.conformance import functions
-from attnx._tools.conformance.case import QKV, Blocks, Case, Layout
+from attnx._tools.conformance.case import QKV, Blocks, Case, DerivativeKind, Layout
 
 FP16, FP32 = torch.float16, torch.float32
 _SMALL: dict[str, Any] = {"batch": 1, "q_len": 31}
@@ -466,4 +466,30 @@ _GROUPS = (
     _functions_in_sequences,
     _row_maxima,
 )
-CASES: tuple[Case, ...] = tuple(case for group in _GROUPS for case in group())
+_FIRST_ORDER = [case for group in _GROUPS for case in group()]
+# Each takes its case's gradients further. Per-sample gradients need only cover the ways to fold a call.
+_FURTHER: dict[DerivativeKind, tuple[str, ...]] = {
+    "vmap": ("gqa", "lse", "bias-1HLS", "t5", "packed", "score-by-key-and-scalar", "short-everything"),
+    **dict.fromkeys(
+        ("tangent", "second"),
+        (
+            *("gqa", "float16-128", "float32-20", "bottom-right-tall", "window-3-5", "padding-holes-nan"),
+            *(
+                "everything",
+                "float-mask-B1LS",
+                "packed-everything",
+                "score-everything",
+                "blocks-and-functions",
+            ),
+        ),
+    ),
+}
+CASES: tuple[Case, ...] = (
+    *_FIRST_ORDER,
+    *(
+        replace(x, name=f"{kind}-{x.name}", derivative=kind)
+        for kind, names in _FURTHER.items()
+        for x in _FIRST_ORDER
+        if x.name in names
+    ),
+)

@@ -1,11 +1,12 @@
 """Holds a backend's results and gradients to the formula in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnx._tools.conformance import derivatives
 from attnx._tools.conformance.case import Case
 from attnx._tools.conformance.dropout import checked_mask
 from attnx._tools.conformance.inputs import build, lay_out
@@ -51,18 +52,99 @@ def check(case: Case, backend: str | None, device: torch.device) -> list[Compari
 def check_problem(problem: CaseProblem, backend: str | None) -> list[Comparison]:
     """`check` for a call whose tensors are given. It reseeds torch's generators."""
     keep = checked_mask(problem, backend, _SEED) if problem.arguments.get("dropout_p") else None
+    comparisons = list(
+        (_compare_derivatives if problem.derivative else _compare_step)(problem, backend, keep)
+    )
+    if failures := [str(comparison) for comparison in comparisons if comparison.wrong]:
+        raise MismatchError("\n".join(failures))
+    return comparisons
+
+
+def _compare_step(problem: CaseProblem, backend: str | None, keep: Tensor | None) -> Iterator[Comparison]:
     leaves = problem.with_leaves()
     torch.manual_seed(_SEED)
     actual = _Pass(leaves, *leaves.results(backend))
     copy = _for_reference(problem)
     exact, plain = (_by_formula(copy.with_leaves(dtype), keep) for dtype in (torch.float64, None))
 
-    comparisons = list(_compare_outputs(actual, exact, plain))
+    yield from _compare_outputs(actual, exact, plain)
     if problem.gradients:
-        comparisons += _compare_gradients(actual, exact, plain)
-    if failures := [str(comparison) for comparison in comparisons if comparison.wrong]:
-        raise MismatchError("\n".join(failures))
-    return comparisons
+        yield from _compare_gradients(actual, exact, plain)
+
+
+def _compare_derivatives(
+    problem: CaseProblem, backend: str | None, keep: Tensor | None
+) -> Iterator[Comparison]:
+    dtype, copy = problem.arguments["query"].dtype, _for_reference(problem)
+
+    found = derivatives_on(problem, backend)
+    exact, plain = (
+        _derivatives(copy.with_leaves(x), lambda changed: _by_formula(changed, keep), dtype)
+        for x in (torch.float64, None)
+    )
+
+    def errors(seed: int) -> dict[str, Tensor]:
+        wide = copy.with_leaves(torch.float64)
+        return _derivatives(wide, lambda x: _rounding_errors(_by_formula(x, keep), dtype, seed), dtype)
+
+    draws = list(map(errors, range(_NOISE_DRAWS)))
+    for name, expected in exact.items():
+        noise = torch.stack([row_peak(draw[name]) for draw in draws]).amax(0)
+        allowed = allowance(expected, plain[name], noise)
+        yield _compare(name, found[name], expected, plain[name], allowed)
+
+
+def _rounding_errors(exact: _Pass, dtype: torch.dtype, seed: int) -> _Pass:
+    """A pass whose derivatives are the errors that `_rounding_noise` describes, to any order."""
+    assert exact.lse is not None
+    generator = torch.Generator().manual_seed(seed)
+
+    def errors(sizes: Tensor) -> Tensor:
+        return _with_random_signs(sizes, generator) * rounding_step(dtype)
+
+    lse = exact.lse.nan_to_num(neginf=0)
+    moved = lse - lse.detach()
+    by_row = (moved.T if exact.problem.is_packed else moved).unsqueeze(-1).expand_as(exact.out)
+    out = errors(exact.out) + errors(by_row * exact.out.detach().square().mean(-1, keepdim=True).sqrt())
+    return exact._replace(out=out, lse=errors(moved + 0.5))
+
+
+def _with_random_signs(x: Tensor, generator: torch.Generator) -> Tensor:
+    return x * (torch.randint(2, x.shape, generator=generator).to(x.device) * 2 - 1)
+
+
+def derivatives_on(problem: CaseProblem, backend: str | None) -> dict[str, Tensor]:
+    """What the backend gives for the problem's `derivative`."""
+
+    def run(changed: CaseProblem) -> _Pass:
+        torch.manual_seed(_SEED)
+        return _Pass(changed, *changed.results(backend))
+
+    return _derivatives(problem, run, problem.arguments["query"].dtype)
+
+
+def _derivatives(
+    problem: CaseProblem, run: Callable[[CaseProblem], _Pass], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The problem's derivatives along random directions, whose values `dtype` can hold."""
+    assert problem.derivative is not None
+    generator = torch.Generator().manual_seed(_SEED)
+
+    def attend(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        _, out, lse, _ = run(problem.changed(**inputs))
+        return (
+            {"out": out, "lse": lse}
+            if lse is not None and problem.arguments.get("return_lse")
+            else {"out": out}
+        )
+
+    inputs = {name: problem.arguments[name].detach() for name in problem.gradients}
+    return derivatives.take(
+        problem.derivative,
+        attend,
+        inputs,
+        lambda like: torch.randn(like.shape, generator=generator).to(dtype).to(like),
+    )
 
 
 def _for_reference(problem: CaseProblem) -> CaseProblem:
@@ -137,8 +219,7 @@ def _rounding_noise(
     """
 
     def errors(sizes: Tensor) -> Tensor:
-        signs = torch.randint(2, sizes.shape, generator=generator).to(sizes.device) * 2 - 1
-        return rounding_step(d_out.dtype) * sizes * signs
+        return rounding_step(d_out.dtype) * _with_random_signs(sizes, generator)
 
     row_sums = d_out.double().norm(dim=-1) * exact.out.detach().square().mean(-1).sqrt()
     row_sums = row_sums.T if exact.problem.is_packed else row_sums

@@ -47,7 +47,7 @@ def build(case: Case, device: torch.device) -> CaseProblem:
         if name in arguments:
             arguments[name] = maker.place(arguments[name], layouts.get(name, case.term_layout))
     gradients = () if case.call == "cached" else case.gradients
-    return CaseProblem(arguments, gradients, maker.own_layout(case.d_out_layout))
+    return CaseProblem(arguments, gradients, maker.own_layout(case.d_out_layout), case.derivative)
 
 
 class _Maker:

@@ -16,12 +16,12 @@ from attnx._api.varlen import varlen_attention
 from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
 from attnx._core.capabilities import Reason
 from attnx._core.device import Device
-from attnx._core.spec import CallSpec
+from attnx._core.spec import CallSpec, for_derivative
 from attnx._routing import registry
 from attnx._runtime.checks import check_scalars
 from attnx._runtime.routes import routing_spec
 from attnx._runtime.shapes import check_sequence_terms, fold
-from attnx._tools.conformance.case import QKV, Layout, captured_names
+from attnx._tools.conformance.case import QKV, DerivativeKind, Layout, captured_names
 
 _FUNCTIONS = ("score_mod", "mask_mod")
 
@@ -37,6 +37,7 @@ class CaseProblem:
     arguments: dict[str, Any]
     gradients: tuple[str, ...] = QKV
     d_out_layout: Layout = "contiguous"
+    derivative: DerivativeKind | None = None
 
     @property
     def device(self) -> torch.device:
@@ -112,7 +113,8 @@ class CaseProblem:
 
     def spec(self, backend: str | None, device: Device | None = None) -> CallSpec:
         with torch.enable_grad():
-            return routing_spec(self.with_leaves().as_call()._replace(forced=backend), device)
+            spec = routing_spec(self.with_leaves().as_call()._replace(forced=backend), device)
+        return for_derivative(spec, self.derivative)
 
     def refusals(self, backend: str) -> list[Reason]:
         """What the backend has against this call. An empty list means that it must get it right."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device
-from attnx._core.options import GRADIENT_FEATURES, Feature
+from attnx._core.options import GRADIENT_FEATURES, TRANSFORM_FEATURES
 from attnx._core.spec import CallSpec
 from attnx._routing import router, tuned
 from attnx._routing.forcing import forced_names
@@ -90,9 +90,9 @@ class Recording:
 
     def _note(self, routed: router.RoutedCall) -> None:
         _, spec, _, call, needed = routed
-        # Only math runs a transform, and a capture allows no copy to the host.
+        # A transform's derivatives are not timed, and a capture allows no copy to the host.
         # Two functions may differ in their best backend, and a kind of call does not tell them apart.
-        if Feature.TRANSFORMS in spec.features or call.mods is not None:
+        if not TRANSFORM_FEATURES.isdisjoint(spec.features) or call.mods is not None:
             return
         if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
             return

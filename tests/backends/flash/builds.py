@@ -12,6 +12,7 @@ from attnx._core import device as devices
 from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._runtime import routes
+from attnx.backends import derivatives
 
 _MODULES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "flash_attn_config")
 
@@ -105,7 +106,7 @@ def installed(files, folder, *, is_rocm=False):
 def running(build, folder):
     device = build.device
     with installed(build.files, folder, is_rocm=device.kind == "rocm"), pytest.MonkeyPatch.context() as patch:
-        for module in (devices, routes):
+        for module in (devices, routes, derivatives):
             patch.setattr(module, "probe", lambda _: device)
         yield
 
