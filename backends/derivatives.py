@@ -35,7 +35,8 @@ def needs_transforms(d_out: Tensor, d_lse: Tensor | None) -> bool:
 def attend_transformed(call: Call) -> tuple[Tensor, Tensor | None]:
     """The output and the lse of a call under vmap, grad, jvp or forward-mode AD."""
     needed = [name for name, x in differentiable_tensors(call).items() if private.requires_grad_within(x)]
-    foreseen = _Foreseen(frozenset(needed if torch.is_grad_enabled() else ()), transform_features(call))
+    features = transform_features(call) if call.cache_seqlens is None else frozenset({Feature.VMAP})
+    foreseen = _Foreseen(frozenset(needed if torch.is_grad_enabled() else ()), features)
     forward = Derivative(with_dropout_seeds(call), frozenset(RESULTS if call.return_lse else ("out",)))
     found = _apply(forward, foreseen)[0]
     # Copies, since torch's results under these transforms are contiguous, and may be edited in place.

@@ -12,6 +12,7 @@ from torch import Tensor
 from attnx._core.backend import Installation
 from attnx._core.call import Call, Gradients
 from attnx._core.capabilities import ANOTHER_BACKEND, Capabilities, Limit, Reason
+from attnx._core.derivative import Derivative, Named
 from attnx._core.device import Device
 from attnx._core.options import Feature
 from attnx._core.spec import CallSpec
@@ -40,8 +41,24 @@ _SHARED_FEATURES = frozenset({
     Feature.RELATIVE_BIAS, Feature.RELATIVE_BIAS_GRAD, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS,
     Feature.KEY_PADDING, Feature.BOOL_MASK, Feature.PACKED, Feature.KV_CACHE,
     Feature.SCORE_MOD, Feature.SCORE_MOD_GRAD, Feature.MASK_MOD, Feature.BLOCK_MASK, Feature.ROW_MAX,
+    Feature.TANGENT, Feature.SECOND_DERIVATIVE,
 })
 # fmt: on
+_DERIVATIVES = (Feature.TANGENT, Feature.SECOND_DERIVATIVE)
+_DERIVATIVE_LIMITS = (
+    *(
+        Limit("differentiates a score_mod only once, and backwards", features={x, Feature.SCORE_MOD})
+        for x in _DERIVATIVES
+    ),
+    *(
+        Limit(
+            "has these derivatives up to head size 128, not {spec.head_size} and {spec.value_size}",
+            features={x},
+            when=lambda spec: max(spec.head_size, spec.value_size) > 128,
+        )
+        for x in _DERIVATIVES
+    ),
+)
 
 
 class PortableBackend(KernelBackend):
@@ -66,6 +83,7 @@ class PortableBackend(KernelBackend):
                 )
                 for cards, versions, remedy in _UNKNOWN_TO_TRITON
             ),
+            *_DERIVATIVE_LIMITS,
             Limit("sm_75 has no bfloat16", "use float16", dtypes=(torch.bfloat16,), devices=("sm_75",)),
             Limit(
                 "sm_75 has room for head sizes up to 128, not {spec.head_size} and {spec.value_size}",
@@ -109,6 +127,13 @@ class PortableBackend(KernelBackend):
     ) -> Gradients:
         return self.passes.backward(call, forward, d_out, d_lse, wanted)
 
+    def differentiate(self, derivative: Derivative) -> Named:
+        if not derivative.directions:
+            return super().differentiate(derivative)
+        from attnx.backends.triton.host import derivatives
+
+        return derivatives.differentiate(derivative, self.forward_of(derivative))
+
     def bind(self, call: Call) -> Callable[..., Tensor]:
         from attnx.backends.triton.host import bound
 
@@ -128,7 +153,8 @@ class ShortBackend(PortableBackend):
     reads_results = False
     capabilities = replace(
         PortableBackend.capabilities,
-        features=PortableBackend.capabilities.features - {Feature.PACKED, Feature.KV_CACHE, Feature.PAGED},
+        features=PortableBackend.capabilities.features
+        - {Feature.PACKED, Feature.KV_CACHE, Feature.PAGED, *_DERIVATIVES},
         limits=(
             *PortableBackend.capabilities.limits,
             Limit(
@@ -157,6 +183,7 @@ class HopperBackend(PortableBackend):
         dtypes=(torch.float16, torch.bfloat16),
         features=_SHARED_FEATURES,
         limits=(
+            *_DERIVATIVE_LIMITS,
             # Gluon's interface is experimental, so a version is admitted once the kernels compile on it.
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),

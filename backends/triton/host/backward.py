@@ -23,6 +23,7 @@ from attnx.backends.triton.kernels.bias_gradients import (
     slope_gradient,
     term_gradient,
 )
+from attnx.backends.triton.kernels.directions import Along
 from attnx.backends.triton.kernels.parts import add_parts
 from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles
 
@@ -56,8 +57,9 @@ class TermSum(NamedTuple):
 class Backward:
     """One backward pass. A subclass may find the gradients of the operands, or of a term, in another way."""
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner, self.plan = planner, planner.plan
+    def __init__(self, planner: Planner, along: Along | None = None) -> None:
+        """With `along`, the pass gives the gradients' tangents."""
+        self.planner, self.plan, self._along = planner, planner.plan, along
 
     def gradients(
         self, forward: Outputs | None, d_out: Buffer, d_lse: Buffer | None, wanted: frozenset[str]
@@ -66,7 +68,7 @@ class Backward:
         planner, call = self.planner, self.planner.call
         rows = call.query.shape[:3]
         records = planner.operand(planner.floats("records", *rows, 4)) if self.needs_records(wanted) else None
-        saved = Saved(planner.operand(d_out), records)
+        saved = Saved(planner.operand(d_out), records, self._along)
         slopes, relative = "alibi_slopes" in wanted, "relative_bias" in wanted
         sums = planner.floats("row_sums", 4, *rows) if slopes or relative or call.sinks is not None else None
         found = self.operand_gradients(RowPass(saved, forward, d_lse, sums, slopes, relative), wanted)

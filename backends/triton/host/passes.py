@@ -24,7 +24,7 @@ from attnx.backends.operands import resized_copy
 from attnx.backends.triton.host.backward import Backward
 from attnx.backends.triton.host.forward import Outputs
 from attnx.backends.triton.host.planner import Planner
-from attnx.backends.triton.host.problem import as_operand, contiguous
+from attnx.backends.triton.host.problem import PlannedCall, as_operand, contiguous
 from attnx.backends.triton.runtime.launch import Launcher, launcher_for
 from attnx.backends.triton.runtime.plan import Buffer, Launch, LaunchPlan
 from attnx.backends.triton.runtime.runner import PlanCache, Run
@@ -55,9 +55,9 @@ class Passes:
     def forward(self, call: Call, trains: bool, launcher: Launcher | None = None) -> Forward:
         """Run the forward. If it draws dropout's seeds, they are its one extra."""
         if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
-            result = self.forward(Call._make(map(_widened, call)), trains, launcher)
+            result = self.forward(Call._make(map(widened, call)), trains, launcher)
             return result._replace(out=result.out.to(call.query.dtype))
-        inputs = _inputs(call, (trains, True))
+        inputs = pass_inputs(call, (trains, True))
         out, lse, stats, seeds = self._bind_forward(call, trains, launcher, inputs)(*inputs[2])
         return Forward(out, lse, stats, () if seeds is None else (seeds,))
 
@@ -66,7 +66,7 @@ class Passes:
 
         It leaves out the lse unless the backward will read it.
         """
-        inputs = _inputs(call, (trains, call.sinks is not None))
+        inputs = pass_inputs(call, (trains, call.sinks is not None))
         return self._bind_forward(call, trains, launcher_for(call.query.device), inputs)
 
     def _bind_forward(self, call: Call, trains: bool, launcher: Launcher, inputs: tuple[Any, ...]) -> Run:
@@ -91,9 +91,9 @@ class Passes:
     ) -> Gradients:
         if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             wide = (
-                Call._make(map(_widened, call)),
-                forward._replace(out=_widened(forward.out)),
-                _widened(d_out),
+                Call._make(map(widened, call)),
+                forward._replace(out=widened(forward.out)),
+                widened(d_out),
             )
             found = self.backward(*wide, d_lse, wanted, launcher)
             return gradients_from({name: found.named(name).to(call.named(name).dtype) for name in wanted})
@@ -125,11 +125,11 @@ class Passes:
             raise AssertionError("a backward with dropout needs the forward's seeds")
         given = (*(forward[:3] if self.reads_results else (None,) * 3), d_out, d_lse)
         saved = {name: x for name, x in zip(_SAVED, given, strict=True) if x is not None}
-        return _inputs(call, (wanted, *saved), tuple(saved.values()), tuple(saved))
+        return pass_inputs(call, (wanted, *saved), tuple(saved.values()), tuple(saved))
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""
-        return self.forward_plans.plan(device, *_inputs(call, (trains, True)))
+        return self.forward_plans.plan(device, *pass_inputs(call, (trains, True)))
 
     def backward_plan(self, call: Call, wanted: frozenset[str], device: Device) -> LaunchPlan:
         """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
@@ -158,7 +158,7 @@ class Passes:
         out, lse, stats = self._plan_forward(planner, trains)
         is_padded = planner.variant.value_size != planner.value_size
         plan.results = (
-            _unpadded(plan, out, planner.value_size) if is_padded else out,
+            unpadded(plan, out, planner.value_size) if is_padded else out,
             lse,
             stats,
             planner.drawn_seeds,
@@ -174,37 +174,51 @@ class Passes:
         *names: str,
     ) -> None:
         planner, others = self._begin(plan, device, structure, precision)
-        saved: Any = dict(zip(names, others, strict=True))
-        out, lse, stats, d_out, d_lse = map(saved.get, _SAVED)
-        lse, stats = contiguous(plan, lse), contiguous(plan, stats)  # a saved-tensor hook may change strides
-        forward = None if out is None else Outputs(as_operand(plan, out, planner.value_size), lse, stats)
-        d_out, d_lse = as_operand(plan, d_out, planner.value_size), contiguous(plan, d_lse)
-        found = self._backward(planner).gradients(forward, d_out, d_lse, wanted)
-        sizes = dict(
-            zip(OPERAND_FIELDS, (planner.head_size, planner.head_size, planner.value_size), strict=True)
+        found = self._backward(planner).gradients(
+            *read_saved(planner, dict(zip(names, others, strict=True))), wanted
         )
-        for name in sorted(wanted):
-            given, read = planner.given.named(name), planner.call.named(name)
-            if name in sizes:
-                found[name] = _unpadded(plan, found[name], sizes[name])
-            elif read is not given:  # a term's rows were filled up to whole vectors
-                narrowing = found[name], 3, 0, given.shape[3]
-                found[name] = plan.apply(f"d_{name}", Tensor.narrow, *narrowing, dtype=given.dtype)
-            elif found[name].dtype != given.dtype:
-                found[name] = plan.apply(f"d_{name}", Tensor.to, found[name], given.dtype, dtype=given.dtype)
+        found = like_inputs(planner, found, wanted)
         every_name = *DIFFERENTIABLE_FIELDS, *planner.call.captures
         plan.results = tuple(found[name] if name in wanted else None for name in every_name)
 
     def _begin(
         self, plan: LaunchPlan, device: Device, structure: Structure, precision: str
     ) -> tuple[Planner, list[Any]]:
-        """The planner for the call among the plan's inputs, and the other tensors."""
-        buffers, count = [x for x in plan.inputs if isinstance(x, Buffer)], len(structure.tensor_names)
-        call = structure.join(buffers[:count], plan.inputs[len(buffers) :])
-        return self._planner(plan, call, device, precision), buffers[count:]
+        call, others = planned_call(plan, structure)
+        return self._planner(plan, call, device, precision), others
 
 
-def _inputs(
+def planned_call(plan: LaunchPlan, structure: Structure) -> tuple[PlannedCall, list[Any]]:
+    """The call among a plan's inputs, and the other tensors."""
+    buffers, count = [x for x in plan.inputs if isinstance(x, Buffer)], len(structure.tensor_names)
+    return structure.join(buffers[:count], plan.inputs[len(buffers) :]), buffers[count:]
+
+
+def read_saved(planner: Planner, saved: dict[str, Any]) -> tuple[Outputs | None, Any, Buffer | None]:
+    """The forward's results, d_out and d_lse as the kernels can read them, or None for what is not given."""
+    plan, (out, lse, stats, d_out, d_lse) = planner.plan, map(saved.get, _SAVED)
+    lse, stats = contiguous(plan, lse), contiguous(plan, stats)  # a saved-tensor hook may change strides
+    out, d_out = (None if x is None else as_operand(plan, x, planner.value_size) for x in (out, d_out))
+    return None if out is None else Outputs(out, lse, stats), d_out, contiguous(plan, d_lse)
+
+
+def like_inputs(planner: Planner, gradients: dict[str, Buffer], wanted: frozenset[str]) -> dict[str, Buffer]:
+    """The wanted gradients, in the shapes and dtypes of the tensors that the caller gave."""
+    plan, found = planner.plan, {name: gradients[name] for name in wanted}
+    sizes = dict(zip(OPERAND_FIELDS, planner.operand_sizes, strict=True))
+    for name in sorted(wanted):
+        given, read = planner.given.named(name), planner.call.named(name)
+        if name in sizes:
+            found[name] = unpadded(plan, found[name], sizes[name])
+        elif read is not given:  # a term's rows were filled up to whole vectors
+            narrowing = found[name], 3, 0, given.shape[3]
+            found[name] = plan.apply(f"d_{name}", Tensor.narrow, *narrowing, dtype=given.dtype)
+        elif found[name].dtype != given.dtype:
+            found[name] = plan.apply(f"d_{name}", Tensor.to, found[name], given.dtype, dtype=given.dtype)
+    return found
+
+
+def pass_inputs(
     call: Call, settings: tuple[Any, ...], saved: tuple[Any, ...] = (), saved_names: tuple[str, ...] = ()
 ) -> tuple[Any, ...]:
     """The names, settings, tensors and numbers of a pass, as a PlanCache takes them."""
@@ -219,7 +233,7 @@ def _names(structure: Structure, saved: tuple[str, ...]) -> tuple[str, ...]:
     return *structure.tensor_names, *saved, *structure.other_names
 
 
-def _unpadded(plan: LaunchPlan, x: Buffer, size: int) -> Buffer:
+def unpadded(plan: LaunchPlan, x: Buffer, size: int) -> Buffer:
     return x if x.shape[3] == size else plan.apply(f"unpadded_{x}", resized_copy, x, size, dtype=x.dtype)
 
 
@@ -228,5 +242,5 @@ def needs_widening(call: Call, launcher: Launcher) -> bool:
     return launcher.device.kind == "cpu" and any(getattr(x, "dtype", None) is torch.bfloat16 for x in call)
 
 
-def _widened(x: Any) -> Any:
+def widened(x: Any) -> Any:
     return x.float() if getattr(x, "dtype", None) is torch.bfloat16 else x

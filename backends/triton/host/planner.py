@@ -156,6 +156,11 @@ class Planner:
         return self.plan.compute(name, operator.mul if len(factors) == 2 else _product, *factors)
 
     @property
+    def operand_sizes(self) -> tuple[int, int, int]:
+        """The unpadded head sizes of query, key and value."""
+        return self.head_size, self.head_size, self.value_size
+
+    @property
     def all_rows(self) -> Number:
         """The number of query rows over the batch and the heads."""
         return self.product("all_rows", *self.call.query.shape[:3])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnx._core.call import OPERAND_FIELDS
 from attnx._core.device import Device
 from attnx._core.dropout import keep_scale, keep_threshold
 from attnx._core.scalars import Window
@@ -218,6 +219,24 @@ def state_problem(
         pages=None if call.block_table is None else call.key.shape[0],
     )
     return problem, _variant(plan, call, problem, (mask_layout, bias_layout), device, precision)
+
+
+def state_direction(plan: LaunchPlan, problem: Problem, direction: dict[str, Buffer]) -> Problem:
+    """The problem with the tangents of its inputs in their place, and None for those that have none."""
+    operands = {
+        name: operand(plan, direction[name]) if name in direction else None for name in OPERAND_FIELDS
+    }
+    table = direction.get("relative_bias")
+    return problem._replace(
+        **operands,  # type: ignore[arg-type]
+        mask=_term(plan, direction.get("attn_mask"), problem.batch)[0],
+        bias=_term(plan, direction.get("bias"), problem.batch)[0],
+        relative_bias=table and plan.apply("extended_tangent", _extended_table, table, dtype=torch.float32),
+        slopes=contiguous(plan, direction.get("alibi_slopes"), torch.float32),
+        sinks=contiguous(plan, direction.get("sinks"), torch.float32),
+        mods=None,
+        blocks=None,
+    )
 
 
 def _variant(

@@ -93,6 +93,19 @@ _INTERPRETER: Table = {
     ("float", 64):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
     ("float", 256): _row(_wide(32, 16, 1, 1, 64, 2), _wide(32, 16, 1, 1, 64, 2), _wide(16, 32, 1, 1, 64, 3), _wide(16, 16, 1, 1, 64), (16, 16, 1, 1)),
 }
+
+# For tangents and second derivatives, which hold twice the rows. The first tiles are the tangent's, and the last unused.
+_HOPPER_DERIVATIVES: Table = {
+    ("half", 64):   _row((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3), (64, 32, 4, 2), (16, 16, 4, 1)),
+    ("half", 128):  _row((128, 32, 8, 3), (128, 32, 8, 2), (32, 64, 4, 2), (64, 32, 4, 1), (16, 16, 4, 1)),
+    ("float", 64):  _row((64, 32, 4, 1, 255), (64, 16, 4, 1, 255), (16, 64, 4, 1, 255), (32, 32, 4, 1, 255), (16, 16, 4, 1)),
+    ("float", 128): _row((32, 32, 4, 1, 255), (32, 16, 4, 1, 255), (16, 32, 4, 1, 255), (16, 16, 4, 1, 255), (16, 16, 4, 1)),
+}
+_DERIVATIVES: Table = {
+    ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)),
+    ("half", 128):  _row((32, 32, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    ("float", 128): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 4, 1)),
+}
 # fmt: on
 
 _TABLES = (
@@ -139,8 +152,17 @@ def for_costly_mod(tiles: TileSet) -> TileSet:
     )
 
 
+def derivative_tiles(device: Device, variant: Variant) -> TileSet:
+    """The tiles of the tangent's kernel, as `forward`, and of the backward's when they have a direction."""
+    table = _HOPPER_DERIVATIVES if table_for(device) is _HOPPER else _DERIVATIVES
+    return _row_for(table if device.is_gpu else {("float", 128): _INTERPRETER["half", 256]}, variant)
+
+
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
-    table = table_for(device)
+    return _row_for(table_for(device), variant)
+
+
+def _row_for(table: Table, variant: Variant) -> TileSet:
     size = max(variant.head_size, variant.value_size)
     if variant.is_half and size > 128:  # there the registers go to the sums of both gradients
         size = max((variant.head_size + variant.value_size) // 2, 129)

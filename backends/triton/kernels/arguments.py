@@ -136,5 +136,8 @@ class Variant:
     has_costly_mod: bool = False  # so long that large tiles would spill, and take minutes to compile
     has_float_mod: bool = False  # a function computes with floats, which every kernel must round alike
     blocks_hold_tiles: bool = False  # no tile lies across two blocks of the block mask
+    has_direction: bool = False  # see directions.py
+    has_bias_tangent: bool = False
+    has_mask_tangent: bool = False
     chunk: int = 0  # these two come from the Tiles
     strips: int = 1

@@ -1,6 +1,7 @@
 """The backward pass, as one kernel over query tiles and one over key tiles.
 
 Each output element has one owner, which sums in a fixed order, so the result is bitwise repeatable.
+Given a direction in `Saved.along`, every kernel of the backward gives the tangent of its result instead.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
+from attnx.backends.triton.kernels.directions import (
+    Along,
+    gradient_tangents,
+    key_side,
+    load_row_tangents,
+    query_side,
+)
 from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.forward import Results
 from attnx.backends.triton.kernels.geometry import (
@@ -35,7 +43,6 @@ from attnx.backends.triton.kernels.panels import (
     tile_program,
     zero_rows,
 )
-from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
     INFINITY,
     Head,
@@ -47,8 +54,9 @@ from attnx.backends.triton.kernels.scores import (
     row_index,
     scores_of,
     tile_shift,
+    usable_keys,
 )
-from attnx.backends.triton.kernels.softmax import RowStats, finite_peak, probabilities, score_gradients
+from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients, sink_weight
 
 # The planes of `row_sums`, each [B, H, L]: every row's share of a gradient that the host then sums.
 SINK, SLOPE, FAR_LEFT, FAR_RIGHT = (tl.constexpr(plane) for plane in range(4))
@@ -59,6 +67,7 @@ class Saved(NamedTuple):
 
     d_out: Any
     records: Any  # an Operand [B, H, L, 4] of RowStats, which the kernel over query tiles writes
+    along: Any = None  # an Along, for a second derivative
 
 
 @triton.jit
@@ -188,14 +197,14 @@ def store_sink_shares(
     plane_stride: tl.tensor,
     valid: tl.tensor,
 ) -> None:
-    weight = tl.exp2((tl.load(P.sinks + head) - finite_peak(lse)) * LOG2_E)
-    tl.store(row_sums + SINK * plane_stride, -weight * delta, mask=valid)
+    tl.store(row_sums + SINK * plane_stride, -sink_weight(P, head, lse) * delta, mask=valid)
 
 
 @triton.jit
 def _visit_keys(
     state: tl.tuple,
     rows_held: tl.tuple,
+    along: Along,
     P: Problem,
     V: tl.constexpr,
     seq: Sequence,
@@ -208,7 +217,7 @@ def _visit_keys(
     RELATIVE: tl.constexpr,
 ) -> tl.tuple:
     d_queries, sums = state
-    queries, d_out, stats = rows_held
+    queries, d_out, stats = rows_held[0], rows_held[1], rows_held[2]
     rows, columns = tl.arange(0, queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
     kv_head = head.number.to(tl.int32) // P.group
     for step in range(count_tiles(tiles, EDGE)):
@@ -220,8 +229,18 @@ def _visit_keys(
         weights = probabilities(P, V, scores, stats)
         d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
         d_scores = before_score_mod(V, d_scores, trail)
+        d_products = product_gradients(P, d_scores, trail)
+        if V.has_direction:
+            valid = usable_keys(P, V, seq, first, tl.arange(0, KEYS)[:, None]) if EDGE else None
+            side = key_side(along.direction, V, seq, kv_head, first, keys, valid)
+            if along.direction.key is not None:
+                d_queries = accumulate(d_queries, d_products, side.tangents, V, False)
+            found = weights, d_scores, trail, d_out, stats, column_seeds
+            d_scores, d_products = gradient_tangents(
+                along.direction, V, seq, tile, rows_held[3], side, rows_held[4], found, EDGE
+            )[1:]
         sums = add_row_sums(sums, d_scores, P, seq, tile, EDGE, SLOPES, RELATIVE)
-        d_queries = accumulate(d_queries, product_gradients(P, d_scores, trail), keys, V, False)
+        d_queries = accumulate(d_queries, d_products, keys, V, False)
     return d_queries, sums
 
 
@@ -264,17 +283,26 @@ def query_gradients(
     log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
     stats = RowStats(peak, log_total, delta, dropout_keys(P, seq, head.number, first_row, rows, False, True))
     store_record(saved, seq, head.number, first_row, rows, stats)
+    held = queries, d_out, stats
+    if V.has_direction:
+        U, row_tangents = (
+            saved.along.direction,
+            load_row_tangents(saved.along, seq, head.number, first_row, rows),
+        )
+        side = query_side(U, V, seq, load_head(U, V, seq, head_number), first_row, queries, True)
+        held = queries, d_out, stats, side, row_tangents
+        sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)
+        delta = (sink_tangent - row_tangents[0]) * delta + row_tangents[1]  # as the sink's gradient takes it
     if P.sinks is not None:
         store_sink_shares(P, head.number, lse, delta, row_sums + index, forward.stats_stride, valid)
 
     if d_query is not None:
-        held = queries, d_out, stats
         tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
         zeros = tl.zeros([QUERIES], tl.float32)
         state = zero_rows(QUERIES, V, False), (zeros, zeros, zeros)
         for edge in tl.static_range(2):
             state = _visit_keys(
-                state, held, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE
+                state, held, saved.along, P, V, seq, head, first_row, tiles, KEYS, edge == 1, SLOPES, RELATIVE
             )
         pointers = row_pointers(d_query, seq.entry, head.number, seq.q_start + first_row, rows)
         store_rows(pointers, valid, scale_rows(state[0], P.scale), V, False)
@@ -283,10 +311,21 @@ def query_gradients(
 
 
 @triton.jit
+def _add_by_key(
+    sums: tl.tuple,
+    tile: tl.tensor,
+    rows: tl.tuple,
+    V: tl.constexpr,
+    OF_VALUES: tl.constexpr,
+    QUERY_MAJOR: tl.constexpr,
+) -> tl.tuple:
+    return accumulate(sums, tl.trans(tile) if QUERY_MAJOR else tile, rows, V, OF_VALUES)
+
+
+@triton.jit
 def _visit_queries(
     state: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tuple,
+    keys_held: tl.tuple,
     P: Problem,
     V: tl.constexpr,
     saved: Saved,
@@ -303,6 +342,7 @@ def _visit_queries(
     Transposed scores are the left operand of both sums as they stand. QUERY_MAJOR ones suit a dense bias.
     """
     d_keys, d_values = state
+    keys, values = keys_held[0], keys_held[1]
     AXIS: tl.constexpr = 1 if QUERY_MAJOR else 0
     DTYPE: tl.constexpr = P.key.pointer.dtype.element_ty
     rows = tl.expand_dims(tl.arange(0, QUERIES), AXIS)
@@ -316,12 +356,22 @@ def _visit_queries(
         product = row_products(queries, keys, V) if QUERY_MAJOR else row_products(keys, queries, V)
         scores, trail = scores_of(product, P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
-        dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(DTYPE)
-        d_values = accumulate(d_values, tl.trans(dropped) if QUERY_MAJOR else dropped, d_out, V, True)
+        if not V.has_direction:
+            dropped = drop(P, V, weights, stats.dropout_seed, column_seeds)
+            d_values = _add_by_key(d_values, dropped.to(DTYPE), d_out, V, True, QUERY_MAJOR)
         d_dropped = row_products(d_out, values, V) if QUERY_MAJOR else row_products(values, d_out, V)
         d_scores = before_score_mod(V, score_gradients(P, weights, d_dropped, stats, column_seeds), trail)
-        d_products = product_gradients(P, d_scores, trail).to(DTYPE)
-        d_keys = accumulate(d_keys, tl.trans(d_products) if QUERY_MAJOR else d_products, queries, V, False)
+        d_products = product_gradients(P, d_scores, trail)
+        if V.has_direction:
+            U, found = saved.along.direction, (weights, d_scores, trail, d_out, stats, column_seeds)
+            side = query_side(U, V, seq, load_head(U, V, seq, head.number), first, queries, EDGE)
+            if U.query is not None:
+                d_keys = _add_by_key(d_keys, d_products.to(DTYPE), side.tangents, V, False, QUERY_MAJOR)
+            row_tangents = load_row_tangents(saved.along, seq, head.number, first, rows)
+            tangents = gradient_tangents(U, V, seq, tile, side, keys_held[2], row_tangents, found, EDGE)
+            dropped, d_products = drop(P, V, tangents[0], stats.dropout_seed, column_seeds), tangents[2]
+            d_values = _add_by_key(d_values, dropped.to(DTYPE), d_out, V, True, QUERY_MAJOR)
+        d_keys = _add_by_key(d_keys, d_products.to(DTYPE), queries, V, False, QUERY_MAJOR)
     return d_keys, d_values
 
 
@@ -371,26 +421,21 @@ def key_gradients(
         first_member, end_member = part * P.group // parts, (part + 1) * P.group // parts
     number, kv_head, tile = locate(P, order, program, KEYS, True)
     seq, first_column = find_sequence(P, number, True), tile * KEYS
-    keys, values = load_keys(P, V, seq, kv_head, first_column, KEYS, True)
+    held = load_keys(P, V, seq, kv_head, first_column, KEYS, True)
+    if V.has_direction:
+        valid = usable_keys(P, V, seq, first_column, tl.arange(0, KEYS)[:, None])
+        held = (
+            held[0],
+            held[1],
+            key_side(saved.along.direction, V, seq, kv_head, first_column, held[0], valid),
+        )
     state = zero_rows(KEYS, V, False), zero_rows(KEYS, V, True)
     for member in range(first_member, end_member):
         head = load_head(P, V, seq, kv_head * P.group + member)
         tiles = query_range(P, spans, seq, head.number, tile, KEYS, QUERIES)
         for edge in tl.static_range(2):
             state = _visit_queries(
-                state,
-                keys,
-                values,
-                P,
-                V,
-                saved,
-                seq,
-                head,
-                first_column,
-                tiles,
-                QUERIES,
-                QUERY_MAJOR,
-                edge == 1,
+                state, held, P, V, saved, seq, head, first_column, tiles, QUERIES, QUERY_MAJOR, edge == 1
             )
     entry = seq.entry + part * (P.batch if P.cu_seqlens_q is None else 1)
     store_key_gradients(P, V, (d_key, d_value), seq, entry, kv_head, first_column, state)

@@ -12,6 +12,12 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, Saved, load_queries, load_stats
+from attnx.backends.triton.kernels.directions import (
+    gradient_tangents,
+    key_side,
+    load_row_tangents,
+    query_side,
+)
 from attnx.backends.triton.kernels.dropout import dropout_keys
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
 from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
@@ -140,6 +146,12 @@ def _tile_gradient(
     column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
     d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
+    if V.has_direction:
+        U, found = saved.along.direction, (weights, d_scores, trail, d_out, stats, column_seeds)
+        by_row = query_side(U, V, seq, load_head(U, V, seq, head.number), tile.first_row, queries, True)
+        by_key = key_side(U, V, seq, kv_head, tile.first_column, keys, valid)
+        row_tangents = load_row_tangents(saved.along, seq, head.number, tile.first_row, tile.rows)
+        d_scores = gradient_tangents(U, V, seq, tile, by_row, by_key, row_tangents, found, True)[1]
     return hide_masked(before_score_mod(V, d_scores, trail), 0.0, P, V, seq, head, tile)
 
 

@@ -108,16 +108,16 @@ def scale_rows(panels: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def row_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    """left @ right.T"""
+def row_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
+    """left @ right.T, plus `total` if there is one"""
     if V.chunk > 0:
-        product = tl.zeros([left[0].shape[0], right[0].shape[0]], tl.float32)
+        product = tl.zeros([left[0].shape[0], right[0].shape[0]], tl.float32) if total is None else total
         for step in range(tl.cdiv(left[2], V.chunk)):
             start = step * V.chunk
             chunks = _load_columns(left, start, V.chunk), _load_columns(right, start, V.chunk)
             product = tl.dot(chunks[0], tl.trans(chunks[1]), product, input_precision=V.precision)
     else:
-        product = tl.dot(left[0], tl.trans(right[0]), input_precision=V.precision)
+        product = tl.dot(left[0], tl.trans(right[0]), total, input_precision=V.precision)
         if len(left) == 2:
             product = tl.dot(left[1], tl.trans(right[1]), product, input_precision=V.precision)
     return product

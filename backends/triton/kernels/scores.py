@@ -140,7 +140,7 @@ def usable_keys(
 
 
 @triton.jit
-def _relative_bias(
+def relative_bias_of(
     P: Problem, V: tl.constexpr, seq: Sequence, head: Head, tile: Tile, EDGE: tl.constexpr
 ) -> tl.tensor:
     shift = tile_shift(seq, tile)
@@ -272,7 +272,7 @@ def _scores(
     if V.natural_units:
         added = bias.to(tl.float32) if V.has_bias else 0.0
         if P.relative_bias is not None:
-            relative = _relative_bias(P, V, seq, head, tile, EDGE)
+            relative = relative_bias_of(P, V, seq, head, tile, EDGE)
             added = added + relative if V.has_bias else relative
         # Fused by hand, so that every kernel rounds a score alike.
         scores = tl.fma(capped, P.scale if P.softcap is None else P.softcap, added)

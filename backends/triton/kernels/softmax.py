@@ -94,6 +94,11 @@ def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStat
 
 
 @triton.jit
+def sink_weight(P: Problem, head: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    return tl.exp2((tl.load(P.sinks + head) - finite_peak(lse)) * LOG2_E)
+
+
+@triton.jit
 def score_gradients(
     P: Problem, weights: tl.tensor, d_dropped: tl.tensor, stats: RowStats, column_seeds: tl.tensor
 ) -> tl.tensor:

@@ -1,0 +1,129 @@
+"""The tangents of the output and the lse along a direction, from the forward's results.
+
+With weights P and the scores' tangents T, the lse's is rowsum(P * T), and the output's is
+(P * T) V + P V' - rowsum(P * T) * out. The weights are known, so one sum holds both products.
+"""
+
+import triton
+import triton.language as tl
+
+from attnx.backends.triton.kernels.arguments import Operand, Problem
+from attnx.backends.triton.kernels.directions import Along, QuerySide, key_side, query_side, score_tangents
+from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.forward import Results
+from attnx.backends.triton.kernels.geometry import (
+    Range,
+    Schedule,
+    Sequence,
+    Spans,
+    count_tiles,
+    find_sequence,
+    key_range,
+    locate,
+    nth_tile,
+)
+from attnx.backends.triton.kernels.panels import (
+    accumulate,
+    load_rows,
+    load_valid_keys,
+    paired_products,
+    row_pointers,
+    row_products,
+    store_rows,
+    zero_rows,
+)
+from attnx.backends.triton.kernels.scores import (
+    INFINITY,
+    Head,
+    Tile,
+    load_head,
+    row_index,
+    scores_of,
+    usable_keys,
+)
+from attnx.backends.triton.kernels.softmax import RowStats, probabilities, sink_weight
+
+
+@triton.jit
+def _visit_keys(
+    state: tl.tuple,
+    side: QuerySide,
+    stats: RowStats,
+    P: Problem,
+    U: Problem,
+    V: tl.constexpr,
+    seq: Sequence,
+    head: Head,
+    first_row: tl.tensor,
+    tiles: Range,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    sums, mean = state
+    rows, columns = tl.arange(0, side.queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
+    kv_head, key_rows = head.number.to(tl.int32) // P.group, tl.arange(0, KEYS)[:, None]
+    for step in range(count_tiles(tiles, EDGE)):
+        first = nth_tile(P, tiles, step, EDGE) * KEYS
+        valid = usable_keys(P, V, seq, first, key_rows) if EDGE else None
+        keys, values = load_valid_keys(P, V, seq, kv_head, first, key_rows, valid)
+        other, tile = key_side(U, V, seq, kv_head, first, keys, valid), Tile(first_row, rows, first, columns)
+        scores, trail = scores_of(row_products(side.queries, keys, V), P, V, seq, head, tile, EDGE)
+        tangents = score_tangents(U, V, seq, tile, side, other, trail, EDGE)[0]
+        weights = probabilities(P, V, scores, stats)
+        moved, column_seeds = (
+            weights * tangents,
+            dropout_keys(P, seq, head.number, first, columns, True, EDGE),
+        )
+        mean += tl.sum(moved, 1)
+        sums = accumulate(sums, drop(P, V, moved, stats.dropout_seed, column_seeds), values, V, True)
+        if U.value is not None:
+            weights = drop(P, V, weights, stats.dropout_seed, column_seeds)
+            sums = accumulate(sums, weights, other.value_tangents, V, True)
+    return sums, mean
+
+
+@triton.jit
+def output_tangents(
+    P: Problem,
+    order: Schedule,
+    spans: Spans,
+    along: Along,
+    forward: Results,
+    result: Operand,
+    d_out: Operand,
+    V: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """The kernel. One program takes a tile of queries. Given `d_out`, it finds delta's tangent too."""
+    number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
+    seq, U = find_sequence(P, number, False), along.direction
+    head, first_row, rows = load_head(P, V, seq, head_number), tile * QUERIES, tl.arange(0, QUERIES)[:, None]
+    valid, index = first_row + rows < seq.q_len, row_index(P, seq, head.number, first_row + rows)
+    start = seq.q_start + first_row
+    queries = load_rows(row_pointers(P.query, seq.entry, head.number, start, rows), valid, V, False)
+    side = query_side(U, V, seq, load_head(U, V, seq, head_number), first_row, queries, True)
+    peak = tl.load(forward.stats + index, mask=valid, other=0)
+    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
+    stats = RowStats(peak, log_total, peak, dropout_keys(P, seq, head.number, first_row, rows, False, True))
+
+    tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
+    state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
+    for edge in tl.static_range(2):
+        state = _visit_keys(state, side, stats, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
+    mean = state[1][:, None]
+    if U.sinks is not None:
+        lse = tl.load(forward.lse + index, mask=valid, other=0)
+        mean += sink_weight(P, head.number, lse) * tl.load(U.sinks + head.number)
+    tl.store(along.lse + index, mean, mask=valid)
+
+    outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
+    found = ()
+    for i in tl.static_range(len(outputs)):
+        kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
+        found += (kept - mean * outputs[i].to(tl.float32),)
+    if result is not None:
+        store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
+    if d_out is not None:
+        d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
+        tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
