@@ -19,13 +19,15 @@ from unittest import mock
 import torch
 import triton
 
-from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.call import OPERAND_FIELDS, Call, differentiable_tensors
+from attnx._core.derivative import Derivative
 from attnx._core.device import Device, find_device
 from attnx._core.mods import Mods
 from attnx._core.text import format_table
 from attnx._mods.tracing import trace
+from attnx.backends.kernel import Forward
 from attnx.backends.triton.backend import PortableBackend, ShortBackend
-from attnx.backends.triton.host import hopper
+from attnx.backends.triton.host import derivatives, hopper
 from attnx.backends.triton.host.ahead_of_time import Resources, resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.short_tiles import most_keys, rounded_up
@@ -71,6 +73,7 @@ LOADS: dict[str, dict[str, Any]] = {
     "packed": {"cu_seqlens_q": _OFFSETS, "cu_seqlens_k": _OFFSETS, "q_offset": None, "is_causal": True},
     "functions": {"mods": _sample_functions(), "deterministic": True},
     "gate": {"mods": _sample_gate()},
+    "derivatives": _TERMS | _OPTIONS,
 }
 
 
@@ -103,10 +106,23 @@ def _short_launches(device: Device, dtype: torch.dtype, size: int, options: dict
     return [launch for launch in launches if launch.kernel.__name__.startswith(("short", "add_parts"))]
 
 
+def _derivative_launches(device: Device, call: Call) -> list[Launch]:
+    """The kernels of a second derivative in which every input has a tangent and wants a gradient."""
+    if call.query.shape[3] > 128:
+        return []
+    inputs, lse = differentiable_tensors(call), torch.empty(call.query.shape[:3], device="meta")
+    derivative = Derivative(call, frozenset((*inputs, "out")), (inputs,), {"out": call.query})
+    return derivatives.plan_for(
+        derivative, Forward(call.query, lse, torch.stack([lse, lse])), device
+    ).launches
+
+
 def launches_of(device: Device, case: str) -> list[Launch]:
     """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
     dtype, options = getattr(torch, name), LOADS[load]
+    if load == "derivatives":
+        return _derivative_launches(device, sample_call(dtype, int(size), **options))
     captures = ["capture0"] if "mods" in options else []
     learned = [name for name in ("bias", "relative_bias") if name in options] + captures
 

@@ -11,7 +11,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 import attnx
+from benchmarks import derivatives as benchmark
 from tests.calls import routes
+from tests.conformance.support import OWN_KERNELS
 
 sdpa = attnx.scaled_dot_product_attention
 
@@ -314,3 +316,29 @@ def test_samples_of_a_cached_call(names, is_paged):
             *given
         )
     )
+
+
+@pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
+@pytest.mark.parametrize("moving", ["query", "key", "value", "bias"])
+def test_the_kernels_take_a_direction_of_one_input(moving, backend, device):
+    shapes = {"query": (19, 64), "key": (24, 64), "value": (24, 64), "bias": (19, 24)}
+    inputs = {name: torch.randn(1, 1, *shape, device=device).half() for name, shape in shapes.items()}
+
+    def derivatives(inputs, backend):
+        def results(others, x):
+            out, lse, _ = sdpa(**others | {moving: x}, return_lse=True, return_max=True, backend=backend)
+            return out + lse[..., None].to(out.dtype)
+
+        def tangent_of(others):
+            return tangent(functools.partial(results, others))(others[moving])
+
+        return tangent_of(inputs), *gradient(tangent_of)(inputs).values()
+
+    exact = derivatives({name: x.double() for name, x in inputs.items()}, "math")
+    for found, expected in zip(derivatives(inputs, backend), exact, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_the_benchmark_checks_what_it_times():
+    rows = benchmark.main(["--toy"])
+    assert [row["error"] < 0.01 for row in rows if row["length"] == 16] == [True] * 4

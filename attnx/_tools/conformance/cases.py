@@ -467,22 +467,17 @@ _GROUPS = (
     _row_maxima,
 )
 _FIRST_ORDER = [case for group in _GROUPS for case in group()]
+# fmt: off
+_ALONG_A_DIRECTION = (
+    "gqa", "float16-128", "float32-20", "float32-96", "bottom-right-tall", "window-3-5", "padding-holes-nan",
+    "everything", "float-mask-B1LS", "packed-everything", "score-everything", "mask-mod-documents",
+)
+# fmt: on
 # Each takes its case's gradients further. Per-sample gradients need only cover the ways to fold a call.
 _FURTHER: dict[DerivativeKind, tuple[str, ...]] = {
     "vmap": ("gqa", "lse", "bias-1HLS", "t5", "packed", "score-by-key-and-scalar", "short-everything"),
-    **dict.fromkeys(
-        ("tangent", "second"),
-        (
-            *("gqa", "float16-128", "float32-20", "bottom-right-tall", "window-3-5", "padding-holes-nan"),
-            *(
-                "everything",
-                "float-mask-B1LS",
-                "packed-everything",
-                "score-everything",
-                "blocks-and-functions",
-            ),
-        ),
-    ),
+    "tangent": _ALONG_A_DIRECTION,
+    "second": _ALONG_A_DIRECTION,
 }
 CASES: tuple[Case, ...] = (
     *_FIRST_ORDER,

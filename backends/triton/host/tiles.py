@@ -28,6 +28,11 @@ def _row(*tiles: tuple[Any, ...]) -> TileSet:
     return TileSet(*(Tiles(*entry) for entry in tiles))
 
 
+def _derivative_row(tangent: tuple[Any, ...], *backward: tuple[Any, ...]) -> TileSet:
+    """The tangent's kernel stands in the forward's place, and takes no chunk. Nothing decodes."""
+    return _row(tangent, *backward, tangent)
+
+
 def _wide(queries: int, keys: int, warps: int, stages: int, chunk: int, strips: int = 1) -> Tiles:
     """Tiles for heads that are too large to hold. A step's kernels need one chunk, to round a score alike."""
     return Tiles(queries, keys, warps, stages, 255, False, chunk, strips)
@@ -94,17 +99,21 @@ _INTERPRETER: Table = {
     ("float", 256): _row(_wide(32, 16, 1, 1, 64, 2), _wide(32, 16, 1, 1, 64, 2), _wide(16, 32, 1, 1, 64, 3), _wide(16, 16, 1, 1, 64), (16, 16, 1, 1)),
 }
 
-# For tangents and second derivatives, which hold twice the rows. The first tiles are the tangent's, and the last unused.
+# For tangents and second derivatives, which hold twice the rows. Hopper's come from timings on an H200.
 _HOPPER_DERIVATIVES: Table = {
-    ("half", 64):   _row((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3), (64, 32, 4, 2), (16, 16, 4, 1)),
-    ("half", 128):  _row((128, 32, 8, 3), (128, 32, 8, 2), (32, 64, 4, 2), (64, 32, 4, 1), (16, 16, 4, 1)),
-    ("float", 64):  _row((64, 32, 4, 1, 255), (64, 16, 4, 1, 255), (16, 64, 4, 1, 255), (32, 32, 4, 1, 255), (16, 16, 4, 1)),
-    ("float", 128): _row((32, 32, 4, 1, 255), (32, 16, 4, 1, 255), (16, 32, 4, 1, 255), (16, 16, 4, 1, 255), (16, 16, 4, 1)),
+    ("half", 64):   _derivative_row((64, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 2, 0, True), (64, 32, 4, 2)),
+    ("half", 128):  _derivative_row((128, 32, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3), (64, 32, 4, 1)),
+    ("float", 64):  _derivative_row((128, 32, 8, 1, 255), (64, 32, 4, 1, 255), (32, 64, 4, 1, 255), (32, 32, 4, 1, 255)),
+    ("float", 128): _derivative_row((64, 16, 4, 1, 255), _wide(128, 64, 8, 3, 32), _wide(32, 64, 4, 3, 32), _wide(64, 32, 4, 2, 32)),
 }
 _DERIVATIVES: Table = {
-    ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 16, 4, 1)),
-    ("half", 128):  _row((32, 32, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-    ("float", 128): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 4, 1)),
+    ("half", 64):   _derivative_row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1)),
+    ("half", 128):  _derivative_row((32, 16, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    ("float", 128): _derivative_row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+}
+_INTERPRETER_DERIVATIVES: Table = {
+    ("float", 64):  _INTERPRETER["float", 64],
+    ("float", 128): _derivative_row((32, 16, 1, 1), _wide(32, 16, 1, 1, 64), _wide(16, 32, 1, 1, 64), _wide(16, 16, 1, 1, 64)),
 }
 # fmt: on
 
@@ -154,8 +163,8 @@ def for_costly_mod(tiles: TileSet) -> TileSet:
 
 def derivative_tiles(device: Device, variant: Variant) -> TileSet:
     """The tiles of the tangent's kernel, as `forward`, and of the backward's when they have a direction."""
-    table = _HOPPER_DERIVATIVES if table_for(device) is _HOPPER else _DERIVATIVES
-    return _row_for(table if device.is_gpu else {("float", 128): _INTERPRETER["half", 256]}, variant)
+    on_gpu = _HOPPER_DERIVATIVES if table_for(device) is _HOPPER else _DERIVATIVES
+    return _row_for(on_gpu if device.is_gpu else _INTERPRETER_DERIVATIVES, variant)
 
 
 def choose_tiles(device: Device, variant: Variant) -> TileSet:

@@ -48,6 +48,10 @@ def cases_by_architecture():
             functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
             yield pytest.param(name, ["float16:64:everything", *functions], [], id=name)
             cases = [f"{row}:biased" for row in rows_of(device) if row != "float16:64"] + on_hopper
+            # Derivatives have two tables, and these are the largest tiles of each for the card's memory.
+            cases += {"sm_90": ["float16:128:derivatives"], "sm_75": ["float32:128:derivatives"]}.get(
+                name, []
+            )
             for dtype in ("float16", "float32"):  # apart, so that more cores can share the work
                 if alike := [x for x in cases if x.startswith(dtype)]:
                     yield pytest.param(name, alike, ["--memory-only"], id=f"{name}-{dtype}")
