@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients, differentiable_tensors, gradients_from
-from attnx._core.derivative import RESULTS, SAVED, Derivative, Named, by_autograd
+from attnx._core.derivative import RESULTS, SAVED, Derivative, Named, by_autograd, by_name
 from attnx._core.device import probe
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.options import Feature
@@ -53,12 +53,8 @@ def tracked_gradients(
     saved_by: Backend | None = None,
 ) -> Gradients:
     """A backward that can be differentiated or batched. `saved` are the forward's out, lse and stats."""
-    cotangents, by_name = _given(RESULTS, (d_out, d_lse)), _given(SAVED, saved)
-    return gradients_from(_differentiate(Derivative(call, wanted, (), cotangents, by_name, saved_by)))
-
-
-def _given(names: Iterable[str], tensors: Iterable[Tensor | None]) -> dict[str, Tensor]:
-    return {name: x for name, x in zip(names, tensors, strict=False) if x is not None}
+    cotangents, results = by_name(RESULTS, (d_out, d_lse)), by_name(SAVED, saved)
+    return gradients_from(_differentiate(Derivative(call, wanted, (), cotangents, results, saved_by)))
 
 
 class _Foreseen:
@@ -99,7 +95,7 @@ def _differentiate(derivative: Derivative) -> Named:
 def _apply(derivative: Derivative, foreseen: _Foreseen) -> tuple[dict[str, Tensor], Backend | None]:
     layout = _Layout(derivative)
     saved_by, *outputs = _Differentiate.apply(layout, foreseen, *layout.tensors_of(derivative))
-    return _given(layout.outputs, outputs), saved_by
+    return by_name(layout.outputs, outputs), saved_by
 
 
 class _Layout:
@@ -171,17 +167,17 @@ class _Differentiate(torch.autograd.Function):
         ctx.save_for_backward(*tensors, *kept)
         ctx.save_for_forward(*tensors, *kept)
         ctx.mark_non_differentiable(
-            *[x for name, x in _given(layout.outputs, results).items() if name not in layout.wanted]
+            *[x for name, x in by_name(layout.outputs, results).items() if name not in layout.wanted]
         )
         ctx.set_materialize_grads(False)
-        ctx.like = {name: (x.shape, x.dtype) for name, x in _given(layout.outputs, results).items()}
+        ctx.like = {name: (x.shape, x.dtype) for name, x in by_name(layout.outputs, results).items()}
 
     @staticmethod
     def backward(ctx: Any, _: None, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         layout, derivative = ctx.layout, _restored(ctx)
         needs = layout.grouped(ctx.needs_input_grad[2:])
         d_results = {
-            name: x for name, x in _given(layout.outputs, d_outputs).items() if name in layout.wanted
+            name: x for name, x in by_name(layout.outputs, d_outputs).items() if name in layout.wanted
         }
         sums: list[dict[str, Tensor]] = [{} for _ in needs]
         for group, term in _backward_terms(derivative, d_results, needs):
@@ -231,7 +227,7 @@ def _restored(ctx: Any) -> Derivative:
     derivative = ctx.layout.joined(tensors[:count])
     if ctx.saved_by is None:
         return derivative
-    return derivative._replace(saved=_given(SAVED, tensors[count:]), saved_by=ctx.saved_by)
+    return derivative._replace(saved=by_name(SAVED, tensors[count:]), saved_by=ctx.saved_by)
 
 
 def _add(sums: dict[str, Tensor], name: str, x: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnx._core import flops
 from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients, empty_like_heads
-from attnx._core.derivative import SAVED, Derivative, Named
+from attnx._core.derivative import SAVED, Derivative, Named, by_name
 from attnx._core.dropout import with_dropout_seeds, with_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
@@ -67,8 +67,7 @@ class KernelBackend(Backend):
         return _run_forward(self, call, False)[:2]
 
     def attend_untracked(self, call: Call, trains: bool) -> Named:
-        found = _run_forward(self, call, trains)[:3]
-        return {name: x for name, x in zip(SAVED, found, strict=True) if x is not None}
+        return by_name(SAVED, _run_forward(self, call, trains)[:3])
 
     def differentiate(self, derivative: Derivative) -> Named:
         """The ordinary gradients. A backend that declares further derivatives extends this."""

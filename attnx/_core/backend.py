@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnx._core.call import Call
 from attnx._core.capabilities import Capabilities, Reason
-from attnx._core.derivative import RESULTS, Derivative, Named, by_autograd
+from attnx._core.derivative import RESULTS, Derivative, Named, by_autograd, by_name
 from attnx._core.device import Device
 
 
@@ -36,7 +36,7 @@ class Backend(abc.ABC):
 
     def attend_untracked(self, call: Call, trains: bool) -> Named:
         """The results by name and, if derivatives may follow, all that `differentiate` likes to get back."""
-        return {name: x for name, x in zip(RESULTS, self.attend(call), strict=True) if x is not None}
+        return by_name(RESULTS, self.attend(call))
 
     def differentiate(self, derivative: Derivative) -> Named:
         """What is wanted of a derivative whose features the backend declares. Autograd does not see it."""

@@ -21,6 +21,11 @@ SAVED = (*RESULTS, "stats")
 _NONE: Named = MappingProxyType({})
 
 
+def by_name(names: Iterable[str], tensors: Iterable[Tensor | None]) -> dict[str, Tensor]:
+    """The tensors under their names, without those that are None or left out at the end."""
+    return {name: x for name, x in zip(names, tensors, strict=False) if x is not None}
+
+
 class Derivative(NamedTuple):
     """The call's results, differentiated along each of the `directions` in turn.
 
@@ -59,6 +64,11 @@ class Derivative(NamedTuple):
             return frozenset({Feature.HIGHER_DERIVATIVES})
         needs = {Feature.TANGENT: self.wanted_results, Feature.SECOND_DERIVATIVE: self.wanted_inputs}
         return frozenset(feature for feature, names in needs.items() if names and self.directions)
+
+    def rounded(self, found: Named) -> dict[str, Tensor]:
+        """What was found in a wider dtype, in the dtypes of the call's output and inputs."""
+        like = {"out": self.call.query} | {name: self.call.named(name) for name in self.wanted_inputs}
+        return {name: x.to(like.get(name, x).dtype) for name, x in found.items()}
 
     def with_each(self, change: Callable[[str, Tensor], Tensor]) -> "Derivative":
         """The same with each direction and cotangent changed. `change` gets its name too."""

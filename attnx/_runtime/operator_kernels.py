@@ -17,7 +17,7 @@ from attnx._core.call import (
     gradients_from,
     heads_strides,
 )
-from attnx._core.derivative import Derivative
+from attnx._core.derivative import RESULTS, Derivative, by_name
 from attnx._core.spec import has_nothing_to_compute
 from attnx._routing import forcing, router
 from attnx._runtime import checks, prepared
@@ -169,7 +169,7 @@ def run_backward(
         gradients = backend.backward(*without_row_max(call, Forward(*saved[:3]), d_out, d_lse), wanted)  # type: ignore[arg-type]
     else:  # any other backend is run again under autograd
         leaves = {name: call.named(name).detach().requires_grad_() for name in wanted}
-        cotangents = {"out": d_out} if d_lse is None else {"out": d_out, "lse": d_lse}
+        cotangents = by_name(RESULTS, (d_out, d_lse))
         with private.autograd_in_operator():
             gradients = gradients_from(
                 backend.differentiate(Derivative(call.with_named(leaves), wanted, (), cotangents))

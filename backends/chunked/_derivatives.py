@@ -35,8 +35,7 @@ def differentiate(derivative: Derivative) -> dict[str, Tensor]:
         _add_slabs(derivative, whole_slabs(call), sums)
     else:
         _add_packed(derivative, sums)
-    dtypes = {"out": call.query.dtype} | {name: call.named(name).dtype for name in derivative.wanted_inputs}
-    return {name: x.to(dtypes.get(name, x.dtype)) for name, x in sums.items()}
+    return derivative.rounded(sums)
 
 
 def _zeros(derivative: Derivative) -> dict[str, Tensor]:

@@ -37,9 +37,7 @@ def differentiate(derivative: Derivative, forward: Forward) -> Named:
         wide = derivative.with_each(lambda _, x: passes.widened(x))._replace(
             call=Call._make(map(passes.widened, call))
         )
-        found = differentiate(wide, forward._replace(out=passes.widened(forward.out)))
-        like = {"out": call.query} | {name: call.named(name) for name in derivative.wanted_inputs}
-        return {name: x.to(like.get(name, x).dtype) for name, x in found.items()}
+        return derivative.rounded(differentiate(wide, forward._replace(out=passes.widened(forward.out))))
     inputs = _inputs(derivative, forward)
     found = dict(
         zip(sorted(derivative.wanted), plans.bind_remembering(launcher, *inputs)(*inputs[2]), strict=True)
