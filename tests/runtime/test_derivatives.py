@@ -318,7 +318,10 @@ def test_samples_of_a_cached_call(names, is_paged):
     )
 
 
-@pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
+LONG_KERNELS = [name for name in OWN_KERNELS if name != "triton.short"]
+
+
+@pytest.mark.parametrize("backend", LONG_KERNELS)
 @pytest.mark.parametrize("moving", ["query", "key", "value", "bias"])
 def test_the_kernels_take_a_direction_of_one_input(moving, backend, device):
     shapes = {"query": (19, 64), "key": (24, 64), "value": (24, 64), "bias": (19, 24)}
@@ -337,6 +340,55 @@ def test_the_kernels_take_a_direction_of_one_input(moving, backend, device):
     exact = derivatives({name: x.double() for name, x in inputs.items()}, "math")
     for found, expected in zip(derivatives(inputs, backend), exact, strict=True):
         assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def assert_right_along(name, direction, inputs, backend, **options):
+    """Holds a tangent in bfloat16, and its gradient, to those in float64."""
+    # The query's gradient sums the keys' tangents, so rounding those to 16 bits already moves it as much.
+    by = "value" if name == "key" else "query"
+
+    def derivatives(inputs, backend):
+        def tangent_of(other):
+            def attend(x):
+                return sdpa(**inputs | {by: other, name: x}, **options, backend=backend)
+
+            return func.jvp(attend, (inputs[name],), (direction.to(inputs[name]),))[1]
+
+        found, pull_back = func.vjp(tangent_of, inputs[by])
+        return found, *pull_back(d_tangent.to(found))
+
+    d_tangent = torch.randn_like(inputs["query"])
+    exact = derivatives({name: x.double() for name, x in inputs.items()}, "math")
+    for found, expected in zip(derivatives(inputs, backend), exact, strict=True):
+        assert (found - expected).norm() < 0.015 * expected.norm()
+
+
+def operands(device):
+    return dict(
+        zip(("query", "key", "value"), torch.randn(3, 1, 1, 24, 64).bfloat16().to(device), strict=True)
+    )
+
+
+@pytest.mark.parametrize("backend", ["chunked", *LONG_KERNELS])
+@pytest.mark.parametrize("cause", ["bias", "bias beside a sink", "key", "alibi_slopes"])
+def test_an_offset_that_a_rows_score_tangents_share_costs_no_accuracy(cause, backend, device):
+    name, inputs, options = cause.split()[0], operands(device), {}
+    if name == "bias":
+        inputs[name] = torch.randn(24, 24, device=device)
+    if name == "alibi_slopes":
+        inputs[name], options = torch.full([1], 1 / 64, device=device), {"q_offset": 4000}
+    if "sink" in cause:
+        inputs["sinks"] = torch.full([1], -3.0, device=device)
+    assert_right_along(name, torch.randn_like(inputs[name]) + 100, inputs, backend, **options)
+
+
+@pytest.mark.parametrize("backend", ["chunked", *LONG_KERNELS])
+@pytest.mark.parametrize("name", ["bias", "attn_mask", "relative_bias"])
+def test_a_terms_tangent_at_a_hidden_pair_affects_nothing(name, backend, device):
+    term = torch.randn((1, 47) if name == "relative_bias" else (24, 24), device=device)
+    is_hidden = torch.ones_like(term, dtype=torch.bool).triu(24 if name == "relative_bias" else 1)
+    direction = torch.randn_like(term).masked_fill(is_hidden, torch.nan)
+    assert_right_along(name, direction, operands(device) | {name: term}, backend, is_causal=True)
 
 
 def test_the_benchmark_checks_what_it_times():

@@ -104,16 +104,18 @@ def score_tangents(
     tile: Tile,
     rows: QuerySide,
     columns: KeySide,
+    weights: tl.tensor,
+    centre: tl.tensor,
     trail: Trail,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    """The tangents of the formula's scores, and those of the products."""
+    """The tangents of the formula's scores less each row's `centre`, and those of the products."""
     products = tl.zeros(trail.capped.shape, tl.float32)
     if U.query is not None:
         products = _products(rows.tangents, columns.keys, V, tile, products)
     if U.key is not None:
         products = _products(rows.queries, columns.tangents, V, tile, products)
-    found, head = product_gradients(U, products * U.scale, trail), rows.head
+    found, head = product_gradients(U, products * U.scale, trail) - centre, rows.head
     if V.has_bias_tangent:
         found += load_term(U.bias, 1, seq, head.number, tile, EDGE).to(tl.float32)
     if V.has_mask_tangent:
@@ -122,6 +124,8 @@ def score_tangents(
         found += relative_bias_of(U, V, seq, head, tile, EDGE)
     if U.slopes is not None:
         found -= tl.abs(distances(seq, tile, tl.float32)) * (head.slope * score_unit(U, V))
+    if V.has_bias_tangent or V.has_mask_tangent or U.relative_bias is not None:
+        found = tl.where(weights == 0, 0.0, found)  # at a hidden pair, a term's tangent may be NaN
     return found, products
 
 
@@ -151,8 +155,7 @@ def gradient_tangents(
     `first_order` is what the ordinary backward has found of the tile.
     """
     weights, d_scores, trail, d_out, stats, column_seeds = first_order
-    centred, products = score_tangents(U, V, seq, tile, rows, columns, trail, EDGE)
-    centred -= row_tangents[0]
+    centred, products = score_tangents(U, V, seq, tile, rows, columns, weights, row_tangents[0], trail, EDGE)
     if U.value is None:
         found = centred * d_scores - weights * row_tangents[1]
     else:

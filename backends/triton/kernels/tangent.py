@@ -2,6 +2,9 @@
 
 With weights P and the scores' tangents T, the lse's is rowsum(P * T), and the output's is
 (P * T) V + P V' - rowsum(P * T) * out. The weights are known, so one sum holds both products.
+
+An offset that a row of T shares cancels in that difference, but its rounding errors stay. So a tile whose
+terms have mostly cancelled is computed again, with each row's mean taken from T before anything is rounded.
 """
 
 import triton
@@ -29,6 +32,7 @@ from attnx.backends.triton.kernels.panels import (
     paired_products,
     row_pointers,
     row_products,
+    scale_rows,
     store_rows,
     zero_rows,
 )
@@ -43,12 +47,15 @@ from attnx.backends.triton.kernels.scores import (
 )
 from attnx.backends.triton.kernels.softmax import RowStats, probabilities, sink_weight
 
+_MOST_CANCELLED = tl.constexpr(4.0)  # how much larger than a difference its terms may be: two bits are lost
+
 
 @triton.jit
 def _visit_keys(
     state: tl.tuple,
     side: QuerySide,
     stats: RowStats,
+    centre: tl.tensor,
     P: Problem,
     U: Problem,
     V: tl.constexpr,
@@ -68,18 +75,23 @@ def _visit_keys(
         keys, values = load_valid_keys(P, V, seq, kv_head, first, key_rows, valid)
         other, tile = key_side(U, V, seq, kv_head, first, keys, valid), Tile(first_row, rows, first, columns)
         scores, trail = scores_of(row_products(side.queries, keys, V), P, V, seq, head, tile, EDGE)
-        tangents = score_tangents(U, V, seq, tile, side, other, trail, EDGE)[0]
         weights = probabilities(P, V, scores, stats)
-        moved, column_seeds = (
-            weights * tangents,
-            dropout_keys(P, seq, head.number, first, columns, True, EDGE),
-        )
+        moved = weights * score_tangents(U, V, seq, tile, side, other, weights, centre, trail, EDGE)[0]
+        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         mean += tl.sum(moved, 1)
         sums = accumulate(sums, drop(P, V, moved, stats.dropout_seed, column_seeds), values, V, True)
         if U.value is not None:
             weights = drop(P, V, weights, stats.dropout_seed, column_seeds)
             sums = accumulate(sums, weights, other.value_tangents, V, True)
     return sums, mean
+
+
+@triton.jit
+def _largest(panels: tl.tuple) -> tl.tensor:
+    found = tl.max(tl.abs(panels[0]))
+    if len(panels) == 2:
+        found = tl.maximum(found, tl.max(tl.abs(panels[1])))
+    return found
 
 
 @triton.jit
@@ -108,22 +120,29 @@ def output_tangents(
     stats = RowStats(peak, log_total, peak, dropout_keys(P, seq, head.number, first_row, rows, False, True))
 
     tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
-    state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
-    for edge in tl.static_range(2):
-        state = _visit_keys(state, side, stats, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
-    mean = state[1][:, None]
-    if U.sinks is not None:
-        lse = tl.load(forward.lse + index, mask=valid, other=0)
-        mean += sink_weight(P, head.number, lse) * tl.load(U.sinks + head.number)
-    tl.store(along.lse + index, mean, mask=valid)
+    centre, attempts = tl.zeros([QUERIES, 1], tl.float32), tl.full([], 2, tl.int32)
+    while attempts > 0:
+        state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
+        for edge in tl.static_range(2):
+            state = _visit_keys(
+                state, side, stats, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1
+            )
+        mean = state[1][:, None]
+        if P.sinks is not None:
+            lse = tl.load(forward.lse + index, mask=valid, other=INFINITY)
+            sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)
+            mean += sink_weight(P, head.number, lse) * (sink_tangent - centre)
+        centre += mean
+        tl.store(along.lse + index, centre, mask=valid)
 
-    outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
-    found = ()
-    for i in tl.static_range(len(outputs)):
-        kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
-        found += (kept - mean * outputs[i].to(tl.float32),)
-    if result is not None:
-        store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
-    if d_out is not None:
-        d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
-        tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
+        outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
+        taken_off, found = scale_rows(outputs, mean), ()
+        for i in tl.static_range(len(outputs)):
+            kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
+            found += (kept - taken_off[i],)
+        if result is not None:
+            store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
+        if d_out is not None:
+            d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
+            tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
+        attempts = tl.where(_largest(taken_off) > _MOST_CANCELLED * _largest(found), attempts - 1, 0)
