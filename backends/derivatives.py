@@ -1,5 +1,6 @@
 """Ties derivatives of any order to autograd and to torch.func, and routes each one like a call."""
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -174,7 +175,7 @@ class _Differentiate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        layout, derivative = ctx.layout, _restored(ctx)
+        layout, derivative = ctx.layout, _restored(ctx, ctx.saved_tensors)
         needs = layout.grouped(ctx.needs_input_grad[2:])
         d_results = {
             name: x for name, x in by_name(layout.outputs, d_outputs).items() if name in layout.wanted
@@ -187,9 +188,14 @@ class _Differentiate(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _layout: None, _foreseen: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        layout, derivative, sums = ctx.layout, _restored(ctx), {}  # type: ignore[var-annotated]
-        for term in _tangent_terms(derivative, layout.grouped(tangents)):
-            for name, x in _differentiate(term).items():
+        layout, saved, sums = ctx.layout, ctx.saved_tensors, {}  # type: ignore[var-annotated]
+        # The jvp that asks has no use for its own tangent's tangent, and passing through it takes 0.5 ms.
+        with private.outside_lone_jvp() as unwrap:
+            derivative = _restored(ctx, list(map(unwrap, saved)))
+            directions = layout.grouped(map(unwrap, tangents))
+            terms = list(map(_differentiate, _tangent_terms(derivative, directions)))
+        for term in terms:
+            for name, x in term.items():
                 with private.forward_ad_on():  # torch has switched it off, for an outer jvp too
                     _add(sums, name, x)
         for name in layout.wanted - sums.keys():
@@ -213,6 +219,10 @@ class _Differentiate(torch.autograd.Function):
         return (saved_by, *outputs), (None, *[None if x is None else 0 for x in outputs])
 
 
+# `apply` inspects this at every call, which is slow unless the answer is at hand.
+_Differentiate.forward.__signature__ = inspect.signature(_Differentiate.forward)  # type: ignore[attr-defined]
+
+
 def _plain(x: Tensor) -> Tensor:
     """A tensor that a backend can read, and put into a graph of its own."""
     x = in_memory(x).detach()
@@ -222,8 +232,8 @@ def _plain(x: Tensor) -> Tensor:
         return x.clone()
 
 
-def _restored(ctx: Any) -> Derivative:
-    tensors, count = ctx.saved_tensors, len(ctx.layout.names)
+def _restored(ctx: Any, tensors: Sequence[Tensor]) -> Derivative:
+    count = len(ctx.layout.names)
     derivative = ctx.layout.joined(tensors[:count])
     if ctx.saved_by is None:
         return derivative

@@ -43,7 +43,8 @@ def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[in
     """All that the order reads of a call's sizes. Calls of one kind and one class have one order."""
     work = bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len))
     tiles = bisect((_TILE // 2, _TILE), kv_len - 1)
-    return work, tiles, q_len <= MOST_DECODE_QUERIES, q_rows * kind.heads <= _FEW_ROWS, kv_len > q_len
+    rows = bisect((MOST_DECODE_QUERIES, _TILE), q_len - 1)
+    return work, tiles, rows, q_rows * kind.heads <= _FEW_ROWS, kv_len > q_len
 
 
 def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
@@ -79,11 +80,20 @@ def _decodes(spec: CallSpec) -> bool:
     return not spec.trains and spec.q_len <= MOST_DECODE_QUERIES
 
 
+def _overfills_the_short_backward(spec: CallSpec) -> bool:
+    """Its loop over queries holds sums for all keys, rounded up to a full tile. Dropout then has no room."""
+    loops = spec.trains and (spec.q_len > _TILE or Feature.GQA in spec.features)
+    is_padded = _TILE // 2 < max(spec.head_size, spec.value_size) < _TILE and spec.kv_len > _TILE // 2
+    return loops and is_padded and Feature.DROPOUT in spec.features
+
+
 def _has_few_keys(spec: CallSpec) -> bool:
     # A small decoding step gains nothing, and its growing cache would compile for each class of lengths.
     if _decodes(spec) and spec.q_rows * spec.heads <= _FEW_ROWS:
         return False
     if _decodes(spec) and spec.heads >= _LARGE_GROUP * spec.kv_heads:
+        return False
+    if _overfills_the_short_backward(spec):
         return False
     return spec.features.isdisjoint((Feature.PACKED, Feature.KV_CACHE)) and spec.kv_len <= _TILE
 
@@ -109,10 +119,10 @@ def _learns_a_large_bias(spec: CallSpec) -> bool:
     return Feature.BIAS_GRAD in spec.features and not _is_tiny(spec)
 
 
-def _trains_with_unseen_keys(spec: CallSpec) -> bool:
-    """torch's kernels get only the keys that are seen. Copying their gradients back slows a short step."""
+def _is_short_with_unseen_keys(spec: CallSpec) -> bool:
+    """torch's kernels get only the keys that are seen. Cutting them and padding their gradients is slow."""
     has_unseen_keys = {Feature.CAUSAL, Feature.TOP_LEFT} <= spec.features and spec.kv_len > spec.q_len
-    return has_unseen_keys and spec.trains and _is_short(spec)
+    return has_unseen_keys and _work(spec) < (_SHORT_CALL if spec.trains else _TINY_STEP)
 
 
 def _suits_own_kernel(spec: CallSpec) -> bool:
@@ -150,7 +160,7 @@ _ORDERS = (
     Order(("sm_90",), _has_large_float32_heads, f"the order for float32, {_H100}", ("sdpa.efficient",)),
     Order(("sm_90",), _is_tiny, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
-    Order(("sm_90",), _trains_with_unseen_keys, f"the least host time, {_H100}", ("triton.portable",)),
+    Order(("sm_90",), _is_short_with_unseen_keys, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
     Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
     Order(("sm_90",), _suits_flash, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),

@@ -156,6 +156,9 @@ _find("autograd.forward_ad._current_level", None)
 _interpreters = _find("_C._functorch.get_interpreter_stack", None)
 _unwrapped = _find("_C._functorch.get_unwrapped", None)
 _switch_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
+_pop_transform, _push_transform = _TRANSFORM_STACK = [
+    _find(f"_C._functorch.{verb}_dynamic_layer_stack", None) for verb in ("pop", "push")
+]
 
 
 def active_transforms() -> list[str]:
@@ -170,6 +173,19 @@ def requires_grad_within(x: Tensor) -> bool:
     return x.requires_grad or (
         is_transformed(x) and (_unwrapped is None or requires_grad_within(_unwrapped(x)))
     )
+
+
+@contextlib.contextmanager
+def outside_lone_jvp() -> Iterator[Callable[[Any], Any]]:
+    """A block in which torch.func.jvp is off, if no other transform is on. Gives what unwraps its tensors."""
+    if None in _TRANSFORM_STACK or active_transforms() != ["Jvp"]:
+        yield lambda x: x
+        return
+    transform = _pop_transform()
+    try:
+        yield lambda x: _unwrapped(x) if x is not None and is_transformed(x) else x
+    finally:
+        _push_transform(transform)
 
 
 def forward_ad_on() -> AbstractContextManager[Any]:

@@ -54,6 +54,9 @@ def first_choice(device, shape, assume=(), keys=None, trains=True, **options):
         ((64, 8, 1, 128), {"keys": 100, "trains": False}, "triton.short", "triton.short"),
         ((8, 10, 4096, 64), {"keys": 77}, "triton.short", "triton.short"),
         ((8, 10, 4096, 64), {"keys": 77, "trains": False}, "sdpa.cudnn", "sdpa.cudnn"),
+        ((8, 10, 4096, 80), {"keys": 77}, "triton.short", "triton.short"),
+        ((8, 10, 4096, 80), {"keys": 77, "dropout_p": 0.1}, "triton.portable", "triton.portable"),
+        ((64, 12, 50, 128), {"keys": 357, "is_causal": True, "trains": False}, *["triton.portable"] * 2),
         ((8, 10, 128, 256), {}, "triton.portable", "triton.portable"),
     ],
 )

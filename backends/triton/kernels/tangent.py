@@ -103,11 +103,20 @@ def output_tangents(
     forward: Results,
     result: Operand,
     d_out: Operand,
+    cancellations: tl.tensor,
+    is_repeat: tl.tensor,
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The kernel. One program takes a tile of queries. Given `d_out`, it finds delta's tangent too."""
+    """The kernel. One program takes a tile of queries. Given `d_out`, it finds delta's tangent too.
+
+    It is launched twice, since a loop around it would spill. The first launch notes in `cancellations` which
+    programs the second must repeat.
+    """
+    has_cancelled = cancellations + tl.program_id(0)
+    if tl.load(has_cancelled, mask=is_repeat != 0, other=1) == 0:
+        return
     number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
     seq, U = find_sequence(P, number, False), along.direction
     head, first_row, rows = load_head(P, V, seq, head_number), tile * QUERIES, tl.arange(0, QUERIES)[:, None]
@@ -120,29 +129,25 @@ def output_tangents(
     stats = RowStats(peak, log_total, peak, dropout_keys(P, seq, head.number, first_row, rows, False, True))
 
     tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
-    centre, attempts = tl.zeros([QUERIES, 1], tl.float32), tl.full([], 2, tl.int32)
-    while attempts > 0:
-        state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
-        for edge in tl.static_range(2):
-            state = _visit_keys(
-                state, side, stats, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1
-            )
-        mean = state[1][:, None]
-        if P.sinks is not None:
-            lse = tl.load(forward.lse + index, mask=valid, other=INFINITY)
-            sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)
-            mean += sink_weight(P, head.number, lse) * (sink_tangent - centre)
-        centre += mean
-        tl.store(along.lse + index, centre, mask=valid)
+    centre = tl.load(along.lse + index, mask=valid & (is_repeat != 0), other=0)
+    state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
+    for edge in tl.static_range(2):
+        state = _visit_keys(state, side, stats, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
+    mean = state[1][:, None]
+    if P.sinks is not None:
+        lse = tl.load(forward.lse + index, mask=valid, other=INFINITY)
+        sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)
+        mean += sink_weight(P, head.number, lse) * (sink_tangent - centre)
+    tl.store(along.lse + index, centre + mean, mask=valid)
 
-        outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
-        taken_off, found = scale_rows(outputs, mean), ()
-        for i in tl.static_range(len(outputs)):
-            kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
-            found += (kept - taken_off[i],)
-        if result is not None:
-            store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
-        if d_out is not None:
-            d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
-            tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
-        attempts = tl.where(_largest(taken_off) > _MOST_CANCELLED * _largest(found), attempts - 1, 0)
+    outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
+    taken_off, found = scale_rows(outputs, mean), ()
+    for i in tl.static_range(len(outputs)):
+        kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
+        found += (kept - taken_off[i],)
+    if result is not None:
+        store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
+    if d_out is not None:
+        d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
+        tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
+    tl.store(has_cancelled, (_largest(taken_off) > _MOST_CANCELLED * _largest(found)).to(tl.int32))
