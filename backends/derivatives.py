@@ -1,5 +1,6 @@
 """Ties derivatives of any order to autograd and to torch.func, and routes each one like a call."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -188,20 +189,9 @@ class _Differentiate(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _layout: None, _foreseen: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        layout, saved, sums = ctx.layout, ctx.saved_tensors, {}  # type: ignore[var-annotated]
         # The jvp that asks has no use for its own tangent's tangent, and passing through it takes 0.5 ms.
-        with private.outside_lone_jvp() as unwrap:
-            derivative = _restored(ctx, list(map(unwrap, saved)))
-            directions = layout.grouped(map(unwrap, tangents))
-            terms = list(map(_differentiate, _tangent_terms(derivative, directions)))
-        for term in terms:
-            for name, x in term.items():
-                with private.forward_ad_on():  # torch has switched it off, for an outer jvp too
-                    _add(sums, name, x)
-        for name in layout.wanted - sums.keys():
-            shape, dtype = ctx.like[name]
-            sums[name] = torch.zeros(shape, dtype=dtype, device=derivative.call.query.device)
-        return None, *map(sums.get, layout.outputs)
+        found = private.outside_lone_jvp(functools.partial(_tangents, ctx), ctx.saved_tensors, tangents)
+        return None, *map(found.get, ctx.layout.outputs)
 
     @staticmethod
     def vmap(info: Any, dims: Any, layout: _Layout, foreseen: _Foreseen, *tensors: Tensor) -> tuple[Any, ...]:
@@ -238,6 +228,18 @@ def _restored(ctx: Any, tensors: Sequence[Tensor]) -> Derivative:
     if ctx.saved_by is None:
         return derivative
     return derivative._replace(saved=by_name(SAVED, tensors[count:]), saved_by=ctx.saved_by)
+
+
+def _tangents(ctx: Any, saved: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    layout, derivative, sums = ctx.layout, _restored(ctx, saved), {}  # type: ignore[var-annotated]
+    for term in _tangent_terms(derivative, layout.grouped(tangents)):
+        for name, x in _differentiate(term).items():
+            with private.forward_ad_on():  # torch has switched it off, for an outer jvp too
+                _add(sums, name, x)
+    for name in layout.wanted - sums.keys():
+        shape, dtype = ctx.like[name]
+        sums[name] = torch.zeros(shape, dtype=dtype, device=derivative.call.query.device)
+    return sums
 
 
 def _add(sums: dict[str, Tensor], name: str, x: Tensor) -> None:

@@ -81,7 +81,7 @@ def _decodes(spec: CallSpec) -> bool:
 
 
 def _overfills_the_short_backward(spec: CallSpec) -> bool:
-    """Its loop over queries holds sums for all keys, rounded up to a full tile. Dropout then has no room."""
+    """Whether the short backward would loop with keys and head size rounded up to 128, and with dropout."""
     loops = spec.trains and (spec.q_len > _TILE or Feature.GQA in spec.features)
     is_padded = _TILE // 2 < max(spec.head_size, spec.value_size) < _TILE and spec.kv_len > _TILE // 2
     return loops and is_padded and Feature.DROPOUT in spec.features

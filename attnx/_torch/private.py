@@ -7,7 +7,7 @@ either a fallback that errs on the safe side, or a stand-in that raises when it 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -156,8 +156,9 @@ _find("autograd.forward_ad._current_level", None)
 _interpreters = _find("_C._functorch.get_interpreter_stack", None)
 _unwrapped = _find("_C._functorch.get_unwrapped", None)
 _switch_forward_ad = _find("autograd.forward_ad._set_fwd_grad_enabled", None)
-_pop_transform, _push_transform = _TRANSFORM_STACK = [
-    _find(f"_C._functorch.{verb}_dynamic_layer_stack", None) for verb in ("pop", "push")
+_pop_transform, _push_transform, _wrap = _TRANSFORM_STACK = [
+    _find(f"_C._functorch.{name}", None)
+    for name in ("pop_dynamic_layer_stack", "push_dynamic_layer_stack", "_wrap_for_grad")
 ]
 
 
@@ -175,17 +176,17 @@ def requires_grad_within(x: Tensor) -> bool:
     )
 
 
-@contextlib.contextmanager
-def outside_lone_jvp() -> Iterator[Callable[[Any], Any]]:
-    """A block in which torch.func.jvp is off, if no other transform is on. Gives what unwraps its tensors."""
+def outside_lone_jvp(function: Callable[..., dict[str, Tensor]], *groups: Iterable[Any]) -> dict[str, Tensor]:
+    """`function(*groups)`, unseen by torch.func.jvp if no other transform is on. A group holds tensors."""
     if None in _TRANSFORM_STACK or active_transforms() != ["Jvp"]:
-        yield lambda x: x
-        return
-    transform = _pop_transform()
+        return function(*groups)
+    level, transform = _interpreters()[0].level(), _pop_transform()
     try:
-        yield lambda x: _unwrapped(x) if x is not None and is_transformed(x) else x
+        plain = [[_unwrapped(x) if x is not None and is_transformed(x) else x for x in xs] for xs in groups]
+        results = function(*plain)
     finally:
         _push_transform(transform)
+    return {name: _wrap(x, level) for name, x in results.items()}
 
 
 def forward_ad_on() -> AbstractContextManager[Any]:

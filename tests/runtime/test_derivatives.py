@@ -109,6 +109,9 @@ USES = {
     ),
     "vmap in inference mode": lambda f, x: in_inference_mode(mapped(f), x),
     "tangent without grad": lambda f, x: torch.no_grad()(tangent(f))(x),
+    "backward through the tangent of an edited gradient": lambda f, x: backward(
+        tangent(lambda y: func.vjp(f, y)[1](x.detach())[0].mul_(y)), x
+    ),
     "jacrev": lambda f, x: func.jacrev(f)(x),
     "jacfwd": lambda f, x: func.jacfwd(f)(x),
     "hessian": lambda f, x: func.hessian(lambda y: f(y).sin().sum())(x),
@@ -343,7 +346,7 @@ def test_the_kernels_take_a_direction_of_one_input(moving, backend, device):
 
 
 def assert_right_along(name, direction, inputs, backend, **options):
-    """Holds a tangent in bfloat16, and its gradient, to those in float64."""
+    """Holds a tangent in float16, and its gradient, to those in float64."""
     # The query's gradient sums the keys' tangents, so rounding those to 16 bits already moves it as much.
     by = "value" if name == "key" else "query"
 
@@ -360,23 +363,26 @@ def assert_right_along(name, direction, inputs, backend, **options):
     d_tangent = torch.randn_like(inputs["query"])
     exact = derivatives({name: x.double() for name, x in inputs.items()}, "math")
     for found, expected in zip(derivatives(inputs, backend), exact, strict=True):
-        assert (found - expected).norm() < 0.015 * expected.norm()
+        assert (found - expected).norm() < 0.002 * expected.norm()
 
 
 def operands(device):
-    return dict(
-        zip(("query", "key", "value"), torch.randn(3, 1, 1, 24, 64).bfloat16().to(device), strict=True)
-    )
+    return dict(zip(("query", "key", "value"), torch.randn(3, 1, 1, 24, 64).half().to(device), strict=True))
 
 
 @pytest.mark.parametrize("backend", ["chunked", *LONG_KERNELS])
-@pytest.mark.parametrize("cause", ["bias", "bias beside a sink", "key", "alibi_slopes"])
+@pytest.mark.parametrize(
+    "cause", ["bias", "bias beside a sink", "bias with no mean value", "key", "alibi_slopes"]
+)
 def test_an_offset_that_a_rows_score_tangents_share_costs_no_accuracy(cause, backend, device):
     name, inputs, options = cause.split()[0], operands(device), {}
     if name == "bias":
         inputs[name] = torch.randn(24, 24, device=device)
     if name == "alibi_slopes":
         inputs[name], options = torch.full([1], 1 / 64, device=device), {"q_offset": 4000}
+    if "no mean" in cause:
+        inputs |= {"query": inputs["query"] / 50, "bias": inputs["bias"] / 50}
+        inputs["value"] -= inputs["value"].mean(2, keepdim=True)
     if "sink" in cause:
         inputs["sinks"] = torch.full([1], -3.0, device=device)
     assert_right_along(name, torch.randn_like(inputs[name]) + 100, inputs, backend, **options)
@@ -389,6 +395,20 @@ def test_a_terms_tangent_at_a_hidden_pair_affects_nothing(name, backend, device)
     is_hidden = torch.ones_like(term, dtype=torch.bool).triu(24 if name == "relative_bias" else 1)
     direction = torch.randn_like(term).masked_fill(is_hidden, torch.nan)
     assert_right_along(name, direction, operands(device) | {name: term}, backend, is_causal=True)
+
+
+@pytest.mark.parametrize("backend", LONG_KERNELS)
+def test_a_row_with_large_score_tangents_does_not_hide_the_offset_of_the_others(backend, device):
+    inputs, bias = operands(device), torch.zeros(24, 24, device=device)
+    direction = torch.randn_like(bias) + 100
+    direction[0] = 100 * torch.randn(24)
+
+    def tangent_in(dtype, backend):
+        attend = functools.partial(sdpa, *(x.to(dtype) for x in inputs.values()), backend=backend)
+        return func.jvp(lambda x: attend(bias=x), (bias,), (direction,))[1][0, 0, 1:]
+
+    expected = tangent_in(torch.float64, "math")
+    assert (tangent_in(torch.half, backend) - expected).norm() < 0.002 * expected.norm()
 
 
 def test_the_benchmark_checks_what_it_times():

@@ -106,9 +106,9 @@ def _plan_tangents(
     problem, spans = walk(planner, tiles.queries, tiles.keys)
     operands = [None if x is None else planner.operand(x) for x in (out, d_out)]
     arguments = (problem, order, spans, along, as_results(planner, forward), *operands)
-    cancellations = plan.allocate("cancellations", (programs,), torch.int32)
+    repeats = plan.allocate("repeats", (programs,), torch.int32)
     for is_repeat in (0, 1):
-        given = (*arguments, cancellations, is_repeat)
+        given = (*arguments, repeats, is_repeat)
         planner.launch(output_tangents, programs, tiles, given, tiles.queries, tiles.keys)
     return along, {"lse": lse} | (
         {} if out is None else {"out": passes.unpadded(plan, out, planner.value_size)}

@@ -3,8 +3,8 @@
 With weights P and the scores' tangents T, the lse's is rowsum(P * T), and the output's is
 (P * T) V + P V' - rowsum(P * T) * out. The weights are known, so one sum holds both products.
 
-An offset that a row of T shares cancels in that difference, but its rounding errors stay. So a tile whose
-terms have mostly cancelled is computed again, with each row's mean taken from T before anything is rounded.
+An offset that a row of T shares cancels in that difference, but its rounding errors stay. So a tile with
+such a row is computed again, with each row's mean taken from T before anything is rounded.
 """
 
 import triton
@@ -32,7 +32,6 @@ from attnx.backends.triton.kernels.panels import (
     paired_products,
     row_pointers,
     row_products,
-    scale_rows,
     store_rows,
     zero_rows,
 )
@@ -47,7 +46,8 @@ from attnx.backends.triton.kernels.scores import (
 )
 from attnx.backends.triton.kernels.softmax import RowStats, probabilities, sink_weight
 
-_MOST_CANCELLED = tl.constexpr(4.0)  # how much larger than a difference its terms may be: two bits are lost
+# The share of a row's mean square that its squared mean may take. The mean is then four standard deviations.
+_MOST_OFFSET = tl.constexpr(16 / 17)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _visit_keys(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    sums, mean = state
+    sums, mean, mean_square = state
     rows, columns = tl.arange(0, side.queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
     kv_head, key_rows = head.number.to(tl.int32) // P.group, tl.arange(0, KEYS)[:, None]
     for step in range(count_tiles(tiles, EDGE)):
@@ -76,22 +76,16 @@ def _visit_keys(
         other, tile = key_side(U, V, seq, kv_head, first, keys, valid), Tile(first_row, rows, first, columns)
         scores, trail = scores_of(row_products(side.queries, keys, V), P, V, seq, head, tile, EDGE)
         weights = probabilities(P, V, scores, stats)
-        moved = weights * score_tangents(U, V, seq, tile, side, other, weights, centre, trail, EDGE)[0]
+        tangents = score_tangents(U, V, seq, tile, side, other, weights, centre, trail, EDGE)[0]
+        moved = weights * tangents
         column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         mean += tl.sum(moved, 1)
+        mean_square += tl.sum(moved * tangents, 1)
         sums = accumulate(sums, drop(P, V, moved, stats.dropout_seed, column_seeds), values, V, True)
         if U.value is not None:
             weights = drop(P, V, weights, stats.dropout_seed, column_seeds)
             sums = accumulate(sums, weights, other.value_tangents, V, True)
-    return sums, mean
-
-
-@triton.jit
-def _largest(panels: tl.tuple) -> tl.tensor:
-    found = tl.max(tl.abs(panels[0]))
-    if len(panels) == 2:
-        found = tl.maximum(found, tl.max(tl.abs(panels[1])))
-    return found
+    return sums, mean, mean_square
 
 
 @triton.jit
@@ -103,7 +97,7 @@ def output_tangents(
     forward: Results,
     result: Operand,
     d_out: Operand,
-    cancellations: tl.tensor,
+    repeats: tl.tensor,
     is_repeat: tl.tensor,
     V: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -111,11 +105,12 @@ def output_tangents(
 ) -> None:
     """The kernel. One program takes a tile of queries. Given `d_out`, it finds delta's tangent too.
 
-    It is launched twice, since a loop around it would spill. The first launch notes in `cancellations` which
+    It is launched twice, since a loop around it would spill. The first launch notes in `repeats` which
     programs the second must repeat.
     """
-    has_cancelled = cancellations + tl.program_id(0)
-    if tl.load(has_cancelled, mask=is_repeat != 0, other=1) == 0:
+    tl.static_assert(V.strips == 1)
+    needs_repeat = repeats + tl.program_id(0)
+    if tl.load(needs_repeat, mask=is_repeat != 0, other=1) == 0:
         return
     number, head_number, tile = locate(P, order, tl.program_id(0), QUERIES, False)
     seq, U = find_sequence(P, number, False), along.direction
@@ -130,24 +125,27 @@ def output_tangents(
 
     tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
     centre = tl.load(along.lse + index, mask=valid & (is_repeat != 0), other=0)
-    state = zero_rows(QUERIES, V, True), tl.zeros([QUERIES], tl.float32)
+    zeros = tl.zeros([QUERIES], tl.float32)
+    state = zero_rows(QUERIES, V, True), zeros, zeros
     for edge in tl.static_range(2):
         state = _visit_keys(state, side, stats, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
-    mean = state[1][:, None]
+    mean, mean_square = state[1][:, None], state[2][:, None]
+    squared_mean = mean * mean
     if P.sinks is not None:
         lse = tl.load(forward.lse + index, mask=valid, other=INFINITY)
-        sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)
-        mean += sink_weight(P, head.number, lse) * (sink_tangent - centre)
+        weight = sink_weight(P, head.number, lse)
+        mean += weight * ((0.0 if U.sinks is None else tl.load(U.sinks + head.number)) - centre)
+        mean_square *= 1 - weight  # the keys' weights add up to no more
+    tl.store(needs_repeat, tl.max((squared_mean > _MOST_OFFSET * mean_square).to(tl.int32)))
     tl.store(along.lse + index, centre + mean, mask=valid)
 
     outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
-    taken_off, found = scale_rows(outputs, mean), ()
+    found = ()
     for i in tl.static_range(len(outputs)):
         kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
-        found += (kept - taken_off[i],)
+        found += (kept - mean * outputs[i].to(tl.float32),)
     if result is not None:
         store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
     if d_out is not None:
         d_rows = load_rows(row_pointers(d_out, seq.entry, head.number, start, rows), valid, V, True)
         tl.store(along.delta + index, paired_products(found, d_rows, V), mask=valid)
-    tl.store(has_cancelled, (_largest(taken_off) > _MOST_CANCELLED * _largest(found)).to(tl.int32))
