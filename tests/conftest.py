@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 # Without a GPU the Triton kernels run in Triton's interpreter, which must be on before Triton is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.triton_caches").install()
 
 # No test, and no process that one starts, reads or writes the user's own tuning file.
 os.environ["ATTNX_TUNING_FILE"] = "off"

@@ -1,6 +1,5 @@
 """What the conformance suite cannot see of the Triton kernels, such as their resources and compilations."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -22,16 +21,21 @@ from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.host.tiles import table_for
 from attnx.backends.triton.runtime import compiler, descriptors, launch
 from benchmarks.resources import ARCHITECTURES, rows_of
+from tests.backends.triton.compiling import compiling_environment, compiling_process, report_resources
 from tests.conformance.support import OWN_KERNELS, check_with_fresh_plans
 
 
 def run_compiler(*arguments):
     """In a process of its own, since Triton either interprets or compiles."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
-    root = Path(__file__).parents[3]
+    root, environment = Path(__file__).parents[3], compiling_environment()
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="session")
+def process():
+    with compiling_process() as started:
+        yield started
 
 
 def cases_by_architecture():
@@ -61,14 +65,14 @@ def cases_by_architecture():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
 @pytest.mark.parametrize(("architecture", "cases", "flags"), list(cases_by_architecture()))
-def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases, flags):
-    done = run_compiler("-m", "benchmarks.resources", architecture, *flags, "--only", *cases)
-    print(done.stdout)  # with -rP, the report of registers and spills
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("key_gradients") >= len(cases)
-    assert all(kernel in done.stdout for kernel in ("short_attend", "short_gradients", "merge_partials"))
+def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases, flags, process):
+    status, report = process.submit(report_resources, architecture, *flags, "--only", *cases).result()
+    print(report)  # with -rP, the registers and spills
+    assert status == 0
+    assert report.count("key_gradients") >= len(cases)
+    assert all(kernel in report for kernel in ("short_attend", "short_gradients", "merge_partials"))
     for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
-        assert (kernel in done.stdout) == (architecture == "sm_90" and "float16" in cases[0])
+        assert (kernel in report) == (architecture == "sm_90" and "float16" in cases[0])
 
 
 @pytest.mark.parametrize("flags", [[], ["--memory-only"]])
