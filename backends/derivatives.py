@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnx._core.backend import Backend
 from attnx._core.call import Call, Gradients, differentiable_tensors, gradients_from
@@ -41,9 +42,17 @@ def attend_transformed(call: Call) -> tuple[Tensor, Tensor | None]:
     foreseen = _Foreseen(frozenset(needed if torch.is_grad_enabled() else ()), features)
     forward = Derivative(with_dropout_seeds(call), frozenset(RESULTS if call.return_lse else ("out",)))
     found = _apply(forward, foreseen)[0]
-    # Copies, since torch's results under these transforms are contiguous, and may be edited in place.
-    copies = {name: found[name].clone(memory_format=torch.contiguous_format) for name in forward.wanted}
-    return copies["out"], copies.get("lse")
+    results = {name: _editable(found[name]) for name in forward.wanted}
+    return results["out"], results.get("lse")
+
+
+def _editable(x: Tensor) -> Tensor:
+    """A result that is contiguous and may be edited in place, as torch's are under these transforms."""
+    if private.active_transforms() in ([], ["Jvp"]):
+        parts = [part for part in forward_ad.unpack_dual(x) if part is not None]
+        if not any(map(private.requires_grad_within, parts)):  # so no backward has kept it
+            return x.contiguous()
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def tracked_gradients(

@@ -170,6 +170,25 @@ def test_the_results_are_contiguous_and_may_be_edited(step):
     )
 
 
+@pytest.mark.parametrize("learns_direction", [False, True])
+@pytest.mark.parametrize("uses_func", [False, True])
+def test_a_tangent_may_be_edited_whether_or_not_a_backward_follows(uses_func, learns_direction):
+    x, direction = normal(1, 2, 5, 3), normal(1, 2, 5, 3).requires_grad_(learns_direction)
+
+    def transformed(backend):
+        def edited(y):
+            return sdpa(y, y, y, backend=backend).mul_(y)
+
+        if uses_func:
+            found = func.jvp(edited, (x,), (direction,))[1]
+        else:
+            with forward_ad.dual_level():
+                found = forward_ad.unpack_dual(edited(forward_ad.make_dual(x, direction))).tangent
+        return torch.autograd.grad(found.square().sum(), direction) if learns_direction else found
+
+    assert_as_on_math(transformed)
+
+
 @pytest.mark.parametrize("step", STEPS)
 def test_offsets_that_leave_no_key_in_reach(step):
     x, options = (
