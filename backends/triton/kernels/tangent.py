@@ -44,7 +44,7 @@ from attnx.backends.triton.kernels.scores import (
     scores_of,
     usable_keys,
 )
-from attnx.backends.triton.kernels.softmax import RowStats, probabilities, sink_weight
+from attnx.backends.triton.kernels.softmax import Frame, exponents, frame_at, sink_weight
 
 # The share of a row's mean square that its squared mean may take. The mean is then four standard deviations.
 _MOST_OFFSET = tl.constexpr(16 / 17)
@@ -54,7 +54,7 @@ _MOST_OFFSET = tl.constexpr(16 / 17)
 def _visit_keys(
     state: tl.tuple,
     side: QuerySide,
-    stats: RowStats,
+    frame: Frame,
     centre: tl.tensor,
     P: Problem,
     U: Problem,
@@ -69,21 +69,25 @@ def _visit_keys(
     sums, mean, mean_square = state
     rows, columns = tl.arange(0, side.queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
     kv_head, key_rows = head.number.to(tl.int32) // P.group, tl.arange(0, KEYS)[:, None]
+    row_seeds = dropout_keys(P, seq, head.number, first_row, rows, False, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         valid = usable_keys(P, V, seq, first, key_rows) if EDGE else None
         keys, values = load_valid_keys(P, V, seq, kv_head, first, key_rows, valid)
         other, tile = key_side(U, V, seq, kv_head, first, keys, valid), Tile(first_row, rows, first, columns)
         scores, trail = scores_of(row_products(side.queries, keys, V), P, V, seq, head, tile, EDGE)
-        weights = probabilities(P, V, scores, stats)
+        exponent = exponents(scores, frame)
+        if not V.is_half:  # a float32 product may round differently than in the forward
+            exponent = tl.where(exponent > frame.excess[:, None], frame.excess[:, None], exponent)
+        weights = tl.exp2(exponent)
         tangents = score_tangents(U, V, seq, tile, side, other, weights, centre, trail, EDGE)[0]
         moved = weights * tangents
         column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
         mean += tl.sum(moved, 1)
         mean_square += tl.sum(moved * tangents, 1)
-        sums = accumulate(sums, drop(P, V, moved, stats.dropout_seed, column_seeds), values, V, True)
+        sums = accumulate(sums, drop(P, V, moved, row_seeds, column_seeds), values, V, True)
         if U.value is not None:
-            weights = drop(P, V, weights, stats.dropout_seed, column_seeds)
+            weights = drop(P, V, weights, row_seeds, column_seeds)
             sums = accumulate(sums, weights, other.value_tangents, V, True)
     return sums, mean, mean_square
 
@@ -119,17 +123,17 @@ def output_tangents(
     start = seq.q_start + first_row
     queries = load_rows(row_pointers(P.query, seq.entry, head.number, start, rows), valid, V, False)
     side = query_side(U, V, seq, load_head(U, V, seq, head_number), first_row, queries, True)
-    peak = tl.load(forward.stats + index, mask=valid, other=0)
-    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
-    stats = RowStats(peak, log_total, peak, dropout_keys(P, seq, head.number, first_row, rows, False, True))
+    frame = frame_at(P, V, tl.reshape(tl.load(forward.stats + index, mask=valid, other=0), [QUERIES]))
 
     tiles = key_range(P, spans, seq, head_number, tile, (first_row, first_row + QUERIES), KEYS)
     centre = tl.load(along.lse + index, mask=valid & (is_repeat != 0), other=0)
     zeros = tl.zeros([QUERIES], tl.float32)
     state = zero_rows(QUERIES, V, True), zeros, zeros
     for edge in tl.static_range(2):
-        state = _visit_keys(state, side, stats, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
-    mean, mean_square = state[1][:, None], state[2][:, None]
+        state = _visit_keys(state, side, frame, centre, P, U, V, seq, head, first_row, tiles, KEYS, edge == 1)
+    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
+    normaliser = tl.exp2(-frame.excess[:, None] - log_total)  # applied last, which spares each score a step
+    mean, mean_square = state[1][:, None] * normaliser, state[2][:, None] * normaliser
     squared_mean = mean * mean
     if P.sinks is not None:
         lse = tl.load(forward.lse + index, mask=valid, other=INFINITY)
@@ -142,7 +146,7 @@ def output_tangents(
     outputs = load_rows(row_pointers(forward.out, seq.entry, head.number, start, rows), valid, V, True)
     found = ()
     for i in tl.static_range(len(outputs)):
-        kept = state[0][i] if P.dropout_keys is None else state[0][i] * P.keep_scale
+        kept = state[0][i] * (normaliser if P.dropout_keys is None else normaliser * P.keep_scale)
         found += (kept - mean * outputs[i].to(tl.float32),)
     if result is not None:
         store_rows(row_pointers(result, seq.entry, head.number, start, rows), valid, found, V, True)
