@@ -32,7 +32,7 @@ def run_compiler(*arguments):
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def process():
     with compiling_process() as started:
         yield started
