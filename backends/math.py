@@ -13,7 +13,7 @@ from attnx._core.dropout import keep_scale, kept, with_dropout_seeds
 from attnx._core.options import Feature
 from attnx._mods import evaluation
 from attnx._torch.tracing import is_tracing, is_under_transform
-from attnx.backends import packing
+from attnx.backends import caches, packing
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Packed sequences run together up to this many scores, so that long ones need the memory of one alone.
@@ -52,7 +52,10 @@ def formula(
     if call.cache_seqlens is not None:
         call = _cache_as_dense(call, call.cache_seqlens)
     dtype, distance = accumulator_dtype(product_dtype), _distance(call)
-    key, value = (_repeated(x, 1, call.query.shape[1]).to(product_dtype) for x in (call.key, call.value))
+    key, value = (
+        _repeated(caches.true_values(x, scale), 1, call.query.shape[1]).to(product_dtype)
+        for x, scale in ((call.key, call.k_scale), (call.value, call.v_scale))
+    )
     if call.mods is not None and pairs is None:
         pairs = _pairs(call, dtype)
     visible = _visible(call, distance, pairs)

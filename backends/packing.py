@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnx._core.call import Call
 from attnx._core.mods import Unpacking
+from attnx.backends.caches import first_keys
 
 # Filling a sequence up to this length costs less than another class of lengths would.
 _SHORTEST_CLASS = 4
@@ -32,18 +33,25 @@ def is_capturing(x: Tensor) -> bool:
 
 def longest_lengths(call: Call) -> tuple[int, int]:
     """Upper bounds on a sequence's queries and keys, known without its offsets."""
+    keys = call.key_capacity
     return (
         torch.sym_min(call.max_seqlen_q, call.query.shape[2]),
-        torch.sym_min(call.max_seqlen_k, call.key.shape[2]),
+        keys if call.cu_seqlens_k is None else torch.sym_min(call.max_seqlen_k, keys),
     )
 
 
 def sequence_bounds(call: Call) -> Tensor:
-    """[2, sequences + 1], the queries' and the keys' offsets: within the tokens, whatever they hold."""
+    """[2, sequences + 1], the queries' and the keys' offsets: within the tokens, whatever they hold.
+
+    A cache's keys count as if its sequences lay end to end.
+    """
     assert call.cu_seqlens_q is not None
-    assert call.cu_seqlens_k is not None
-    sides = ((call.cu_seqlens_q, call.query), (call.cu_seqlens_k, call.key))
-    return torch.stack([offsets.long().clamp(0, x.shape[2]) for offsets, x in sides])
+    if call.cache_seqlens is not None:
+        keys = torch.nn.functional.pad(call.cache_seqlens.clamp(0, call.key_capacity).cumsum(0), (1, 0))
+    else:
+        assert call.cu_seqlens_k is not None
+        keys = call.cu_seqlens_k.long().clamp(0, call.key.shape[2])
+    return torch.stack([call.cu_seqlens_q.long().clamp(0, call.query.shape[2]), keys])
 
 
 def sequence_lengths(bounds: Tensor) -> Tensor:
@@ -89,16 +97,22 @@ def unpack(
     slopes, seeds = call.alibi_slopes, call.dropout_keys
     if seeds is not None:
         seeds = gather(seeds, torch.cat([rows, keys + call.query.shape[2]], dim=1))
+    key, value = (
+        gather(x, keys) if call.cache_seqlens is None else first_keys(call, x, sequences, kv_len)
+        for x in (call.key, call.value)
+    )
     dense = call._replace(
         query=gather(call.query, rows),
-        key=gather(call.key, keys),
-        value=gather(call.value, keys),
+        key=key,
+        value=value,
         attn_mask=in_use[:, None, None, :],
         alibi_slopes=slopes[sequences] if slopes is not None and slopes.dim() == 2 else slopes,
         q_offset=offsets,
         dropout_keys=seeds,
         cu_seqlens_q=None,
         cu_seqlens_k=None,
+        cache_seqlens=None,
+        block_table=None,
         mods=None if call.mods is None else call.mods._replace(unpacking=Unpacking(sequences, q_lengths)),
     )
     return Unpacked(dense, rows, keys, sequences)

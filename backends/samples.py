@@ -81,6 +81,8 @@ class _Folding:
         """Whether each tensor that differs among the samples has this axis, or is read by a function."""
         if self._letter == "B" and self._derivative.call.cu_seqlens_q is not None:
             return False
+        if self._letter == "H" and any(self._axes.get(name) == "K" and x for name, x in self._shapes.items()):
+            return False  # a cache's scale for each key head
         return all(self._letter in self._axes.get(name, self._letter) for name in self._mapped)
 
     def folded(self) -> Derivative:

@@ -2,10 +2,12 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from attnx._api.mods import with_mods
-from attnx._core.call import Call, differentiable_tensors
+from attnx._api.varlen import as_batch, as_rows
+from attnx._core.call import FP8_DTYPES, Call, differentiable_tensors
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
 from attnx._core.spec import needed_gradients
@@ -17,6 +19,9 @@ from attnx._runtime.prepared import attend_prepared, eager_context, prepare
 from attnx._runtime.shapes import check_sequence_terms
 from attnx._torch.private import may_autocast
 from attnx._torch.proxies import fx_leaf, has_proxy, record_call
+from attnx.backends.math import FLOAT_DTYPES
+
+_SCALES = ("k_scale", "v_scale")
 
 
 @overload
@@ -69,6 +74,10 @@ def kvcache_attention(
     mask_mod: MaskMod | None = None,
     deterministic: bool | None = None,
     backend: BackendChoice = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of the last L tokens of each sequence over its cached keys. It only reads the cache.
 
@@ -79,19 +88,31 @@ def kvcache_attention(
     `mask_mod`, b numbers the sequence, and both positions count from its first key.
 
     Args:
-        query: [B, H, L, D].
-        key_cache: [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a `block_table`.
-        value_cache: like `key_cache`, with head size Dv.
+        query: [B, H, L, D], or [tokens, H, D] with `cu_seqlens_q`.
+        key_cache: [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a `block_table`. It has
+            the query's dtype or, under a 16-bit query, float8_e4m3fn or float8_e5m2.
+        value_cache: like `key_cache`, with head size Dv. A view of the keys' first columns is read only once.
         cache_seqlens: integer [B]: the keys in use, the L new tokens included.
         block_table: integer [B, n]: each sequence's pages in order. Those that no query sees may be anything.
+        cu_seqlens_q: integer [B + 1], rising from 0: sequence b has the queries from cu[b] to cu[b + 1].
+        max_seqlen_q: at least the most queries of one sequence. The default is all the tokens.
+        k_scale: what an fp8 key is multiplied by: a number, or a float32 tensor [] or [Hkv].
+        v_scale: the same for values.
 
     Returns:
-        [B, H, L, Dv]; with `return_lse`, also the lse [B, H, L].
+        [B, H, L, Dv]; with `return_lse`, also the lse [B, H, L]. If packed, [tokens, H, Dv] and [H, tokens].
     """
     if not type(query) is type(key_cache) is Tensor and has_proxy(query, key_cache, value_cache):
         return record_call(kvcache_attention, locals())
     if may_autocast(query):
         query, key_cache, value_cache = checks.cast_for_autocast(query, key_cache, value_cache)
+    if cu_seqlens_q is not None:
+        query = _packed_query(query)
+        max_seqlen_q = query.shape[2] if max_seqlen_q is None else max_seqlen_q
+    elif max_seqlen_q is not None:
+        raise InvalidInputError(
+            f"max_seqlen_q is {max_seqlen_q}, but needs cu_seqlens_q. Pass both or neither."
+        )
     raw = Call(
         query,
         key_cache,
@@ -106,36 +127,63 @@ def kvcache_attention(
         softcap=softcap,
         return_lse=return_lse,
         deterministic=False if deterministic is None else deterministic,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=0 if max_seqlen_q is None else max_seqlen_q,
         cache_seqlens=cache_seqlens,
         block_table=block_table,
         forced=forced_by(backend),
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
     raw = with_mods(raw, score_mod, mask_mod)
     context = eager_context(raw)
     if (results := attend_prepared(raw, context)) is None:
-        checks.check_operands(query, key_cache, value_cache)
-        _check_shapes(query, key_cache, value_cache, cache_seqlens, block_table)
-        call = check_sequence_terms(checks.check_scalars(raw))
+        call = check_cached(raw)
         if not needed_gradients(call):
             prepare(raw, context, call)
         results = dispatch(_detached(call))
     out, lse = results
+    if cu_seqlens_q is not None:
+        return as_rows(out, lse, return_lse)
     return (out, lse) if return_lse and lse is not None else out
 
 
 def _detached(call: Call) -> Call:
-    return call.with_named({name: x.detach() for name, x in differentiable_tensors(call).items()})
+    scales = {name: x for name in _SCALES if isinstance(x := getattr(call, name), Tensor)}
+    return call.with_named({name: x.detach() for name, x in (differentiable_tensors(call) | scales).items()})
 
 
-def _check_shapes(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, table: Tensor | None) -> None:
-    is_4d = query.dim() == keys.dim() == values.dim() == 4
-    if not is_4d or keys.shape[:3] != values.shape[:3] or (table is None and keys.shape[0] != query.shape[0]):
+def _packed_query(query: Any) -> Tensor:
+    checks.check_tensor("query", query, query, FLOAT_DTYPES)
+    if query.dim() != 3:
         raise InvalidInputError(
-            f"query and the caches have shapes {[list(x.shape) for x in (query, keys, values)]}, but must be "
-            "[B, H, L, D] and twice [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a block_table."
+            f"query has shape {list(query.shape)}, but with cu_seqlens_q it must be [tokens, H, D]."
+        )
+    return as_batch(query)
+
+
+def check_cached(raw: Call) -> Call:
+    """The checked form of a cached call. A packed query is [1, H, tokens, D] already."""
+    checks.check_operands(raw.query, raw.key, raw.value, FP8_DTYPES)
+    if raw.cu_seqlens_q is not None:
+        checks.check_offsets("cu_seqlens_q", raw.cu_seqlens_q, raw.query)
+    _check_shapes(raw)
+    _check_fp8(raw)
+    return check_sequence_terms(checks.check_scalars(raw))
+
+
+def _check_shapes(raw: Call) -> None:
+    (query, keys, values), batch, table = raw[:3], raw.sequences, raw.block_table
+    is_4d = query.dim() == keys.dim() == values.dim() == 4
+    if not is_4d or keys.shape[:3] != values.shape[:3] or (table is None and keys.shape[0] != batch):
+        given = query if raw.cu_seqlens_q is None else query[0].transpose(0, 1)
+        own = "[B, H, L, D]" if raw.cu_seqlens_q is None else f"[tokens, H, D] for B = {batch} sequences"
+        raise InvalidInputError(
+            f"query and the caches have shapes {[list(x.shape) for x in (given, keys, values)]}, but must be "
+            f"{own} and twice [B, Hkv, capacity, D], or [pages, Hkv, page size, D] with a block_table."
         )
     checks.check_head_groups(query.shape[1], keys.shape[1])
-    batch = query.shape[0]
+    lengths: Any = raw.cache_seqlens
     checks.check_tensor("cache_seqlens", lengths, query, checks.INTEGER_DTYPES)
     if not checks.has_shape(lengths, (batch,)):
         raise InvalidInputError(
@@ -148,3 +196,25 @@ def _check_shapes(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, 
                 f"block_table has shape {list(table.shape)} and the cache {keys.shape[0]} pages. The table "
                 f"must be [B, n] with B = {batch}, and the cache must have a page."
             )
+
+
+def _check_fp8(raw: Call) -> None:
+    dtype, heads = raw.key.dtype, raw.key.shape[1]
+    if dtype in FP8_DTYPES and raw.query.dtype.itemsize != 2:
+        raise InvalidInputError(
+            f"query has dtype {raw.query.dtype}, but over an fp8 cache it must be torch.float16 or "
+            "torch.bfloat16. Cast it with .to()."
+        )
+    for name in _SCALES:
+        if (scale := getattr(raw, name)) is not None and dtype not in FP8_DTYPES:
+            raise InvalidInputError(
+                f"{name} is given, but the cache has dtype {dtype}. Only a cache in torch.float8_e4m3fn or "
+                "torch.float8_e5m2 has scales. Leave it out."
+            )
+        if isinstance(scale, Tensor):
+            checks.check_tensor(name, scale, raw.query, (torch.float32,))
+            if not checks.has_shape(scale, (), (heads,)):
+                raise InvalidInputError(
+                    f"{name} has shape {list(scale.shape)}, but must be [] or [Hkv] = {[heads]}: one for "
+                    "the whole cache, or one for each key head."
+                )

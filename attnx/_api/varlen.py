@@ -17,7 +17,6 @@ from attnx._runtime.prepared import attend_prepared, eager_context, prepare
 from attnx._runtime.shapes import check_sequence_terms
 from attnx._torch.private import may_autocast
 from attnx._torch.proxies import fx_leaf, has_proxy, record_call
-from attnx._torch.tracing import is_known
 
 
 @overload
@@ -83,7 +82,7 @@ def varlen_attention(
     if may_autocast(query):
         query, key, value = checks.cast_for_autocast(query, key, value)
     try:
-        operands = _as_batch(query), _as_batch(key), _as_batch(value)
+        operands = as_batch(query), as_batch(key), as_batch(value)
     except (AttributeError, IndexError, RuntimeError, TypeError):
         _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)  # says what is wrong with them
         raise
@@ -115,13 +114,18 @@ def varlen_attention(
         call = check_sequence_terms(checks.check_scalars(raw))
         prepare(raw, context, call)
         results = dispatch(call)
-    out, lse = results
+    return as_rows(*results, return_lse)
+
+
+def as_rows(out: Tensor, lse: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+    """The results of a packed call in the public layout."""
     # Not out[0], whose backward would copy the gradient.
     rows = out.squeeze(0).transpose(0, 1)
     return (rows, lse.squeeze(0)) if return_lse and lse is not None else rows
 
 
-def _as_batch(rows: Tensor) -> Tensor:
+def as_batch(rows: Tensor) -> Tensor:
+    """[tokens, H, D] as [1, H, tokens, D]."""
     return rows.transpose(0, 1).unsqueeze(0)
 
 
@@ -135,12 +139,8 @@ def _check_shapes(
             "[query tokens, H, D], [key tokens, Hkv, D] and [key tokens, Hkv, Dv]."
         )
     checks.check_head_groups(query.shape[1], key.shape[1])
-    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        checks.check_tensor(name, offsets, query, checks.INTEGER_DTYPES)
-        if offsets.dim() != 1 or is_known(offsets.shape[0] < 2):
-            raise InvalidInputError(
-                f"{name} has shape {list(offsets.shape)}, but must be [sequences + 1], as in [0, 3, 8]."
-            )
+    checks.check_offsets("cu_seqlens_q", cu_seqlens_q, query)
+    checks.check_offsets("cu_seqlens_k", cu_seqlens_k, query)
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise InvalidInputError(
             f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets and cu_seqlens_k {cu_seqlens_k.shape[0]}, but "

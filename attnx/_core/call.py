@@ -13,6 +13,8 @@ from attnx._core.scalars import Window
 # The backends that the user allows, joined by commas. None leaves the choice to attnx.
 Forced = str | None
 
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 
 class Call(NamedTuple):
     """Checked arguments of one call. No dimension is empty. Any strides may occur, 0 included.
@@ -23,7 +25,8 @@ class Call(NamedTuple):
     - packed (`cu_seqlens_q` is set): query, key and value have a batch of 1, whose rows are all the
       sequences in turn. Rows past the last offset see no key.
     - cached (`cache_seqlens` is set): key and value are caches, [B, Hkv, capacity, D] or, with a
-      `block_table`, [pages, Hkv, page_size, D]. Nothing needs a gradient.
+      `block_table`, [pages, Hkv, page_size, D]. Nothing needs a gradient. The query may be packed, without
+      `cu_seqlens_k`. The caches may have one of FP8_DTYPES, and are then multiplied by their scales.
 
     `attn_mask` and `bias` occur in dense calls alone. Each has four dimensions, of full size or 1,
     except that its first may be any divisor of B: entry b then reads b // (B / that size).
@@ -56,6 +59,8 @@ class Call(NamedTuple):
     mods: Mods | None = None  # the score function, the mask function and the block mask
     # Only with return_lse. The lse is then [B, H, L, 2], with each row's largest visible score beside it.
     return_max: bool = False
+    k_scale: float | Tensor | None = None  # a tensor is float32 [] or [Hkv]
+    v_scale: float | Tensor | None = None
 
     def uses(self, name: str) -> bool:
         """Whether the field of this name is set to anything but its default."""
@@ -87,6 +92,10 @@ class Call(NamedTuple):
     def key_capacity(self) -> int:
         """How many keys one batch entry has room for."""
         return self.key.shape[-2] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    def scale_of(self, name: str) -> Any:
+        """The scale of "key" or of "value"."""
+        return self.k_scale if name == "key" else self.v_scale
 
     @property
     def reach(self) -> Window:

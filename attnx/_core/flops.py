@@ -13,7 +13,7 @@ def _pairs(call: Call) -> int:
     Where a packed call's offsets cannot be read, each sequence counts as the longest.
     """
     batch, heads, rows, _ = call.query.shape
-    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:  # a cache counts as full
         return batch * heads * rows * call.key_capacity
     if is_tracing() or call.cu_seqlens_q.is_meta:
         return call.sequences * heads * call.max_seqlen_q * call.max_seqlen_k

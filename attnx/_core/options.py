@@ -57,6 +57,8 @@ class Feature(str, enum.Enum):
     PACKED = "packed", "packed sequences"
     KV_CACHE = "kv_cache", "a KV cache"
     PAGED = "paged", "a paged KV cache"
+    PACKED_QUERIES = "packed_queries", "packed queries over a KV cache"
+    FP8_CACHE = "fp8_cache", "a KV cache in fp8"
     VMAP = "vmap", "torch.func's vmap, grad or vjp"
     TANGENT = "tangent", "a tangent (torch.func.jvp or forward-mode AD)"
     SECOND_DERIVATIVE = "second_derivative", "a derivative of a gradient, or the gradient of a tangent"
@@ -82,7 +84,8 @@ class Option(NamedTuple):
     """One field of `Call`, whose default means that the option is not in use.
 
     `axes` names a tensor's last dimensions: B the batch, H the heads, L the queries, S the keys, T both in
-    turn, D the head size, R an odd number of distances, N the offsets of packed sequences and P pages.
+    turn, D the head size, R an odd number of distances, N the offsets of packed sequences, P pages and
+    K the key heads.
     """
 
     name: str
@@ -144,6 +147,8 @@ _TABLE = (
     Option("forced", None),
     Option("mods", None, reads_positions=True),
     Option("return_max", Feature.ROW_MAX, check=scalars.check_flag),
+    Option("k_scale", Feature.FP8_CACHE, "K", check=scalars.check_cache_scale),
+    Option("v_scale", Feature.FP8_CACHE, "K", check=scalars.check_cache_scale),
 )
 
 OPTIONS = {option.name: option for option in _TABLE}
@@ -162,4 +167,6 @@ IMPLIED_FEATURES: dict[Feature, frozenset[Feature]] = {
     Feature.DETERMINISTIC: frozenset({Feature.BACKWARD}),
     Feature.DROPOUT_KEYS: frozenset({Feature.DROPOUT}),
     Feature.PAGED: frozenset({Feature.KV_CACHE}),
+    Feature.PACKED_QUERIES: frozenset({Feature.PACKED, Feature.KV_CACHE}),
+    Feature.FP8_CACHE: frozenset({Feature.KV_CACHE}),
 }

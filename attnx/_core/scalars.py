@@ -52,6 +52,15 @@ def check_scale(name: str, scale: Any) -> float | None:
     return checked
 
 
+def check_cache_scale(name: str, scale: Any) -> float | Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    checked = check_number(name, scale)
+    if not -math.inf < checked < math.inf:
+        raise InvalidInputError(f"{name} is {scale}, but must be finite. Pass None for 1.")
+    return checked
+
+
 def check_dropout(name: str, dropout_p: Any) -> float:
     checked = float(check_number(name, dropout_p))
     if not 0 <= checked <= 1:

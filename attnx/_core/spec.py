@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from attnx._core.call import DIFFERENTIABLE_FIELDS, Call
+from attnx._core.call import DIFFERENTIABLE_FIELDS, FP8_DTYPES, Call
 from attnx._core.device import Device
 from attnx._core.errors import InvalidInputError
 from attnx._core.options import DERIVATIVE_FEATURES, GRADIENT_FEATURES, OPTIONS, Feature
@@ -149,7 +149,11 @@ def lengths_of(call: Call) -> tuple[int, int, int]:
     """The `q_rows`, `q_len` and `kv_len` of a call's description."""
     batch, _, rows, _ = call.query.shape
     if call.cu_seqlens_q is not None:
-        return batch * rows, call.max_seqlen_q, call.max_seqlen_k
+        return (
+            batch * rows,
+            call.max_seqlen_q,
+            call.key_capacity if call.cu_seqlens_k is None else call.max_seqlen_k,
+        )
     return batch * rows, rows, call.key.shape[2] if call.block_table is None else call.key_capacity
 
 
@@ -159,7 +163,9 @@ def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> C
     (batch, heads, q_len, head_size), (entries, kv_heads, kv_len, _) = query.shape, call.key.shape
     q_rows, kv_rows, page_size = batch * q_len, entries * kv_len, None
     if call.cu_seqlens_q is not None:
-        batch, q_len, kv_len = call.sequences, call.max_seqlen_q, call.max_seqlen_k
+        batch, q_len = call.sequences, call.max_seqlen_q
+    if call.cu_seqlens_k is not None:
+        kv_len = call.max_seqlen_k
     elif call.block_table is not None:
         page_size, kv_len = kv_len, call.key_capacity
     fields = (
@@ -192,6 +198,8 @@ def _shape_features(call: Call) -> set[Feature]:
     present = {
         Feature.GQA: call.key.shape[1] != call.query.shape[1],
         Feature.VALUE_HEAD_SIZE: call.value.shape[3] != call.query.shape[3],
+        Feature.PACKED_QUERIES: call.cu_seqlens_q is not None and call.cache_seqlens is not None,
+        Feature.FP8_CACHE: call.key.dtype in FP8_DTYPES,
         Feature.KEY_PADDING: call.has_key_padding,
         Feature.BOOL_MASK: mask is not None and mask.dtype == torch.bool and not call.has_key_padding,
         Feature.BIAS: mask is not None and mask.is_floating_point(),

@@ -91,11 +91,11 @@ def _dtype_remedy(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> s
     return "If it is added to the scores, with 0 for a visible key, pass `mask == 0`."
 
 
-def check_operands(query: Any, key: Any, value: Any) -> None:
+def check_operands(query: Any, key: Any, value: Any, other_key_dtypes: Sequence[torch.dtype] = ()) -> None:
     """Check that the dtypes, devices and head sizes of query, key and value agree."""
     check_tensor("query", query, query, FLOAT_DTYPES)
-    check_tensor("key", key, query, (query.dtype,))
-    check_tensor("value", value, query, (query.dtype,))
+    check_tensor("key", key, query, (query.dtype, *other_key_dtypes))
+    check_tensor("value", value, query, (key.dtype,))
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < 2:
             raise InvalidInputError(
@@ -113,6 +113,14 @@ def check_head_groups(heads: int, kv_heads: int) -> None:
         raise InvalidInputError(
             f"query has {heads} heads, which is no multiple of the {kv_heads} heads of key or value. "
             "Check which dimension holds the heads."
+        )
+
+
+def check_offsets(name: str, offsets: Any, query: Tensor) -> None:
+    check_tensor(name, offsets, query, INTEGER_DTYPES)
+    if offsets.dim() != 1 or is_known(offsets.shape[0] < 2):
+        raise InvalidInputError(
+            f"{name} has shape {list(offsets.shape)}, but must be [sequences + 1], as in [0, 3, 8]."
         )
 
 

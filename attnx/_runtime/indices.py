@@ -15,12 +15,12 @@ _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "block_table")
 
 def with_checked_indices(call: Call) -> Call:
     """The call with contiguous int32 offsets, lengths and page numbers, checked if the host may look."""
-    if call.cache_seqlens is not None:
-        if may_read(call.cache_seqlens):
-            _check_cache(call, call.cache_seqlens)
-    elif call.cu_seqlens_q is not None and call.cu_seqlens_k is not None and may_read(call.cu_seqlens_q):
+    if call.cu_seqlens_q is not None and may_read(call.cu_seqlens_q):
         _check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, call.query.shape[2])
-        _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
+        if call.cu_seqlens_k is not None:
+            _check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, call.key.shape[2])
+    if call.cache_seqlens is not None and may_read(call.cache_seqlens):
+        _check_cache(call, call.cache_seqlens)
     for name in _INDICES:
         indices = getattr(call, name)
         if indices is not None and (indices.dtype != torch.int32 or not indices.is_contiguous()):
@@ -74,8 +74,12 @@ def _check_cache(call: Call, lengths: Tensor) -> None:
             return
         starts = torch.arange(0, capacity, page_size, device=table.device)
         in_use = starts < lengths[:, None]
+        rows: int | Tensor = call.query.shape[2]
+        if call.cu_seqlens_q is not None:
+            rows = call.cu_seqlens_q.diff()[:, None]
+            in_use &= rows > 0
         if (left := call.reach[0]) is not None:  # servers free the pages behind the window
-            in_use &= starts + page_size > lengths[:, None] - call.query.shape[2] - left
+            in_use &= starts + page_size > lengths[:, None] - rows - left
         wrong = table[in_use & ((table < 0) | (table >= pages))]
         if len(wrong):
             raise InvalidInputError(

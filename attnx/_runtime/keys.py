@@ -136,5 +136,5 @@ class KindFinder:
                 offset >= keys - 1,
                 -MAX_OFFSET <= offset <= MAX_OFFSET,
             )
-        kind += self, rows == keys
+        kind += self, rows == keys, offsets == 2 and raw.cache_seqlens is not None  # no length broadcasts
         return tuple(kind)

@@ -20,6 +20,7 @@ _FEATURES = frozenset({
     Feature.RELATIVE_BIAS, Feature.RELATIVE_BIAS_GRAD, Feature.BIAS, Feature.BIAS_GRAD, Feature.GROUPED_BIAS,
     Feature.KEY_PADDING, Feature.BOOL_MASK, Feature.PACKED, Feature.KV_CACHE, Feature.PAGED,
     Feature.SCORE_MOD, Feature.SCORE_MOD_GRAD, Feature.MASK_MOD, Feature.BLOCK_MASK, Feature.ROW_MAX,
+    Feature.PACKED_QUERIES, Feature.FP8_CACHE,
     Feature.VMAP, Feature.TANGENT, Feature.SECOND_DERIVATIVE, Feature.HIGHER_DERIVATIVES,
 })
 # fmt: on

@@ -16,7 +16,7 @@ _FEWEST_ROWS = 16
 # Slabs have dealt with the layout by the time that the kernel runs.
 _is_plain = sets_only(
     *("is_causal", "q_offset", "return_lse", "deterministic", "cache_seqlens", "block_table"),
-    *("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
+    *("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "k_scale", "v_scale"),
 )
 
 

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 
 from attnx._core.call import Call, accumulator_dtype
+from attnx.backends.caches import true_values
 from attnx.backends.chunked._slabs import Slab, SlabTile, keys_in_use, shifted, term_part
 from attnx.backends.operands import keeping_shared, without_broadcast
 
 _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def load_keys(call: Call, slab: Slab, keys: Tensor, is_seen: Tensor | None = None) -> Tensor:
-    """The slab's keys or values as [entries * key heads, keys, size], in the accumulator dtype.
+def load_keys(call: Call, slab: Slab, name: str, is_seen: Tensor | None = None) -> Tensor:
+    """The slab's "key" or "value" as [entries * key heads, keys, size], in the accumulator dtype.
 
     With `is_seen`, from `seen_keys`, the others are zeros.
     """
+    keys, entries = getattr(call, name), slab.batch if call.cache_seqlens is None else slab.sequences
     if call.block_table is None:
-        part = keys[slab.batch, slab.kv_heads, slab.keys]
+        part = keys[entries, slab.kv_heads, slab.keys]
     else:
-        part = _from_pages(slab, keys, call.block_table)
+        part = _from_pages(slab, keys, call.block_table[entries])
+    part = true_values(part, call.scale_of(name), slab.kv_heads)
     if is_seen is not None:
         is_key = without_broadcast(is_seen).transpose(2, 3)
         part = keeping_shared(part, lambda x: zero_unless(is_key, x))
@@ -31,7 +34,7 @@ def load_keys(call: Call, slab: Slab, keys: Tensor, is_seen: Tensor | None = Non
 def _from_pages(slab: Slab, cache: Tensor, table: Tensor) -> Tensor:
     count, heads, page_size, _ = cache.shape
     first, stop = slab.keys.start // page_size, -(-slab.keys.stop // page_size)
-    pages = table[slab.batch, first:stop].long().clamp(0, count - 1)
+    pages = table[:, first:stop].long().clamp(0, count - 1)
     if stop - first > 1 and cache.stride(0) == heads * cache.stride(1):
         # Taking each head's pages in turn spares a second copy.
         own_heads = torch.arange(slab.kv_heads.start, slab.kv_heads.stop, device=pages.device)

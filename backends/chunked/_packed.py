@@ -37,7 +37,7 @@ def plan_sequences(call: Call) -> _Plan:
     bounds = packing.sequence_bounds(call)
     if is_capturing(bounds):
         q_len, kv_len = (max(longest, 1) for longest in packing.longest_lengths(call))
-        size = (call.query.shape[2] + call.key.shape[2]) // (q_len + kv_len)  # no more tokens than the call's
+        size = (call.query.shape[2] + call.key_capacity) // (q_len + kv_len)  # no more tokens than the call's
         numbers = torch.arange(call.sequences, device=bounds.device)
         return _Plan(bounds, [], [(part, q_len, kv_len) for part in numbers.split(size)])
 
@@ -68,6 +68,8 @@ def _fewest_per_tile(call: Call, q_len: int, kv_len: int) -> int:
 def _slab(call: Call, sequence: int, row_bounds: list[int], key_bounds: list[int]) -> Slab:
     assert not isinstance(call.q_offset, Tensor)
     rows, keys = (slice(x[sequence], max(x[sequence : sequence + 2])) for x in (row_bounds, key_bounds))
+    if call.cache_seqlens is not None:
+        keys = slice(0, keys.stop - keys.start)
     offset = keys.stop - rows.stop if call.q_offset is None else keys.start - rows.start + call.q_offset
     return Slab(slice(0, 1), rows, keys, offset, slice(sequence, sequence + 1), first_key=keys.start)
 

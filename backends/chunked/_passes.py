@@ -138,14 +138,14 @@ def forward(call: Call, needs_lse: bool) -> Forward:
 def write_results(call: Call, wholes: Iterable[Slab], out: Tensor, lse: Tensor | None) -> None:
     """Write the rows of some slabs of all heads to the call's `out` and `lse`."""
     for slab in slabs(call, wholes):
-        key = load_keys(call, slab, call.key)  # an unseen key's scores are overwritten, whatever they are
+        key = load_keys(call, slab, "key")  # an unseen key's scores are overwritten, whatever they are
         if _slabs.reads_freely(key):
             # Clearing unseen values takes as long as decoding does, and matters only if one is not finite.
-            _write_slab(call, slab, key, load_keys(call, slab, call.value), out, lse)
+            _write_slab(call, slab, key, load_keys(call, slab, "value"), out, lse)
             may_have_unseen = call.has_key_padding or isinstance(slab.offset, Tensor)
             if not (may_have_unseen and math.isnan(out[slab.row_index].sum())):
                 continue
-        _write_slab(call, slab, key, load_keys(call, slab, call.value, seen_keys(call, slab)), out, lse)
+        _write_slab(call, slab, key, load_keys(call, slab, "value", seen_keys(call, slab)), out, lse)
 
 
 def _write_slab(call: Call, slab: Slab, key: Tensor, value: Tensor, out: Tensor, lse: Tensor | None) -> None:
@@ -215,7 +215,7 @@ def write_gradients(
     """Write the share of some slabs of all heads to the call's `gradients`, which start as zeros."""
     for slab in slabs(call, wholes):
         is_seen = seen_keys(call, slab)
-        key, value = load_keys(call, slab, call.key, is_seen), load_keys(call, slab, call.value, is_seen)
+        key, value = load_keys(call, slab, "key", is_seen), load_keys(call, slab, "value", is_seen)
         parts: tuple[Tensor | None, ...]
         if d_lse is None and forward.lse is not None and _fused.takes_backward(call, slab, forward.lse):
             parts = _fused.backward(call, slab, key, value, forward.out, forward.lse, d_out)

@@ -15,7 +15,9 @@ def with_aligned_windows(call: Call) -> Call:
 
     Without a function only distances enter the scores, and they stay as they are.
     """
-    if call.cache_seqlens is None or call.mods is not None or (left := call.reach[0]) is None:
+    if call.cache_seqlens is None or call.cu_seqlens_q is not None:
+        return call
+    if call.mods is not None or (left := call.reach[0]) is None:
         return call
     (batch, _, rows, _), capacity = call.query.shape, call.key_capacity
     keys = left + rows

@@ -44,6 +44,7 @@ _SHARED_FEATURES = frozenset({
     Feature.TANGENT, Feature.SECOND_DERIVATIVE,
 })
 # fmt: on
+_CACHE_FEATURES = frozenset({Feature.PAGED, Feature.PACKED_QUERIES, Feature.FP8_CACHE})
 _DERIVATIVES = (Feature.TANGENT, Feature.SECOND_DERIVATIVE)
 _DERIVATIVE_LIMITS = (
     *(
@@ -70,8 +71,8 @@ class PortableBackend(KernelBackend):
     capabilities = Capabilities(
         devices=("sm_75", "sm_8?", "sm_9?", "sm_1??", "CDNA[2-5]", "RDNA[34]*", "cpu"),
         dtypes=(torch.float16, torch.bfloat16, torch.float32),
-        features=_SHARED_FEATURES | {Feature.PAGED},
-        max_head_size=256,
+        features=_SHARED_FEATURES | _CACHE_FEATURES,
+        max_head_size=576,
         limits=(
             Limit("needs Triton 3.6 or later", _UPGRADE, versions="<3.6"),
             *(
@@ -84,6 +85,14 @@ class PortableBackend(KernelBackend):
                 for cards, versions, remedy in _UNKNOWN_TO_TRITON
             ),
             *_DERIVATIVE_LIMITS,
+            Limit(
+                "takes values up to size 512, not {spec.value_size}", when=lambda spec: spec.value_size > 512
+            ),
+            Limit(
+                "has a backward up to head size 512, not {spec.head_size}",
+                features={Feature.BACKWARD},
+                when=lambda spec: spec.head_size > 512,
+            ),
             Limit("sm_75 has no bfloat16", "use float16", dtypes=(torch.bfloat16,), devices=("sm_75",)),
             Limit(
                 "sm_75 has room for head sizes up to 128, not {spec.head_size} and {spec.value_size}",
@@ -154,7 +163,8 @@ class ShortBackend(PortableBackend):
     capabilities = replace(
         PortableBackend.capabilities,
         features=PortableBackend.capabilities.features
-        - {Feature.PACKED, Feature.KV_CACHE, Feature.PAGED, *_DERIVATIVES},
+        - {Feature.PACKED, Feature.KV_CACHE, *_CACHE_FEATURES, *_DERIVATIVES},
+        max_head_size=256,
         limits=(
             *PortableBackend.capabilities.limits,
             Limit(
@@ -182,6 +192,7 @@ class HopperBackend(PortableBackend):
         devices=("sm_90",),
         dtypes=(torch.float16, torch.bfloat16),
         features=_SHARED_FEATURES,
+        max_head_size=256,
         limits=(
             *_DERIVATIVE_LIMITS,
             # Gluon's interface is experimental, so a version is admitted once the kernels compile on it.

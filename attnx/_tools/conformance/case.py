@@ -66,10 +66,13 @@ class Case:
     kv_len: int | None = None
     head_size: int = 64
     value_size: int | None = None
-    q_lengths: tuple[int, ...] = ()  # of a packed call's sequences
+    q_lengths: tuple[int, ...] = ()  # of a packed call's sequences, or of a cached call's packed queries
     kv_lengths: tuple[int, ...] = ()  # of a packed or cached call's; a packed call's default to q_lengths
     spare: int = 0  # rows past the last offset, or a cache's room past its longest sequence
     page_size: int | None = None
+    cache_dtype: torch.dtype | None = None  # an fp8 one
+    cache_scales: Literal["number", "scalar", "K"] | None = None
+    values_in_keys: bool = False  # the value cache is a view of the key cache
     layout: Layout = "swapped"
     kv_layout: Layout | None = None
     term_layout: Layout = "contiguous"
@@ -130,6 +133,9 @@ class Case:
         flags = {
             self.call: True,
             "paged": self.page_size is not None,
+            "packed_queries": self.call == "cached" and bool(self.q_lengths),
+            f"{self.cache_dtype}_{self.cache_scales}": self.cache_dtype is not None,
+            "shared": self.values_in_keys,
             "offsets": isinstance(self.q_offset, tuple),
             "softcap": self.softcap is not None,
             "dropout": self.dropout_p > 0,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from attnx._core.call import FP8_DTYPES
 from attnx._core.spec import dtype_name
 from attnx._tools.conformance import functions
 from attnx._tools.conformance.case import QKV, Blocks, Case, DerivativeKind, Layout
@@ -307,6 +308,49 @@ def _cached() -> Iterator[Case]:
     yield replace(prefill, name="paged-prefill", page_size=16)
 
 
+def _serving() -> Iterator[Case]:
+    mixed = Case(
+        "", "cached", heads=4, kv_heads=2, q_lengths=(1, 0, 21, 1), kv_lengths=(70, 9, 33, 1), spare=2,
+        is_causal=True,
+    )  # fmt: skip
+    yield replace(mixed, name="mixed", return_lse=True)
+    yield replace(mixed, name="mixed-decoding", q_lengths=(1, 1), kv_lengths=(150, 3), return_lse=True)
+    paged = replace(mixed, page_size=16, kv_heads=1, q_lengths=(43, 1), kv_lengths=(50, 61))
+    yield replace(paged, name="mixed-paged")
+    yield replace(paged, name="mixed-wild-pages", window=(13, 0), out_of_reach="nan", wild_pages=True)
+    yield replace(
+        mixed, name="mixed-everything", heads=2, kv_heads=1, is_causal=False, alibi="BH", sinks=True,
+        softcap=5.0, return_lse=True, score_mod=functions.every_way, mask_mod=functions.striped,
+    )  # fmt: skip
+    e4m3, e5m2 = FP8_DTYPES
+    fp8 = Case("", "cached", heads=4, kv_heads=2, q_len=1, kv_lengths=(150, 0, 33), spare=5, is_causal=True)
+    yield replace(fp8, name="fp8-e4m3", cache_dtype=e4m3, cache_scales="K", head_size=128, return_lse=True)
+    fp8 = replace(fp8, dtype=torch.float16, kv_lengths=(40, 19))
+    yield replace(
+        fp8, name="fp8-e5m2-paged", cache_dtype=e5m2, cache_scales="number", page_size=16, softcap=5.0
+    )
+    yield replace(fp8, name="fp8-prefill-40", cache_dtype=e4m3, head_size=40, q_len=17)
+    yield replace(paged, name="fp8-mixed", dtype=torch.float16, cache_dtype=e4m3, cache_scales="scalar")
+    mla = replace(fp8, kv_heads=1, head_size=576, value_size=512, values_in_keys=True, scale=0.07)
+    yield replace(mla, name="mla", kv_lengths=(90, 19))
+    yield replace(mla, name="mla-paged", page_size=16, q_len=2, heads=16)
+    yield replace(mla, name="mla-fp8-prefill", cache_dtype=e4m3, heads=1, q_len=17, kv_lengths=(30,))
+    yield replace(mla, name="mla-96-40", head_size=96, value_size=40)
+
+
+def _large_heads() -> Iterator[Case]:
+    base = Case("", batch=1, kv_heads=1, q_len=19, head_size=512, is_causal=True)
+    yield replace(base, name="large-512")
+    yield replace(base, name="large-320-float32", dtype=torch.float32, heads=1, head_size=320, value_size=72)
+    yield replace(base, name="large-576-inference", heads=1, head_size=576, value_size=512, gradients=())
+    yield _learning_all(
+        replace(
+            base, name="large-everything", dtype=torch.float16, heads=1, head_size=448, bias="1HLS",
+            sinks=True, dropout_p=0.2, softcap=5.0, relative_reach=4, alibi="H",
+        )
+    )  # fmt: skip
+
+
 def _out_of_reach() -> Iterator[Case]:
     """Cases with NaN or inf in the keys and values that no query can reach, which must have no effect."""
     dense = Case("", batch=1, heads=1, q_len=13, kv_len=43, is_causal=True, out_of_reach="nan")
@@ -459,6 +503,8 @@ _GROUPS = (
     _long_terms,
     _packed,
     _cached,
+    _serving,
+    _large_heads,
     _out_of_reach,
     _score_functions,
     _mask_functions,

@@ -46,6 +46,8 @@ def build(case: Case, device: torch.device) -> CaseProblem:
     for name in DIFFERENTIABLE_FIELDS:
         if name in arguments:
             arguments[name] = maker.place(arguments[name], layouts.get(name, case.term_layout))
+    if case.values_in_keys:
+        arguments["value"] = arguments["key"][..., : case.value_size]
     gradients = () if case.call == "cached" else case.gradients
     return CaseProblem(arguments, gradients, maker.own_layout(case.d_out_layout), case.derivative)
 
@@ -192,17 +194,23 @@ class _Maker:
         case, (batch,) = self.case, self.batch
         page_size = case.page_size or 1
         capacity = -(-(max(case.kv_lengths) + case.spare) // page_size) * page_size
-        arguments = self.operands((batch, case.heads, case.q_len), (batch, self.kv_heads, capacity))
+        rows = (
+            (sum(case.q_lengths) + case.spare, case.heads)
+            if case.q_lengths
+            else (batch, case.heads, case.q_len)
+        )
+        arguments = self.operands(rows, (batch, self.kv_heads, capacity))
         is_unused = torch.arange(capacity) >= torch.tensor(case.kv_lengths)[:, None]
         for name in ("key", "value"):
             arguments[name].masked_fill_(is_unused[:, None, :, None], torch.nan)
-        offsets = [length - case.q_len for length in case.kv_lengths]
-        for entry, offset in enumerate(offsets):
-            self.spoil_out_of_reach((arguments["key"][entry], arguments["value"][entry]), case.q_len, offset)
+        q_lengths = case.q_lengths or (case.q_len,) * batch
+        places = [(queries, keys - queries) for queries, keys in zip(q_lengths, case.kv_lengths, strict=True)]
+        for entry, place in enumerate(places):
+            self.spoil_out_of_reach((arguments["key"][entry], arguments["value"][entry]), *place)
         if case.page_size:
             is_free = is_unused[:, ::page_size]
             if case.wild_pages:
-                is_behind = torch.stack([self.reach(case.q_len, offset, capacity)[0] for offset in offsets])
+                is_behind = torch.stack([self.reach(*place, capacity)[0] for place in places])
                 is_free = is_free | is_behind[:, page_size - 1 :: page_size]
             table = torch.randperm(batch * capacity // page_size, generator=self.generator)
             for name in ("key", "value"):
@@ -211,4 +219,18 @@ class _Maker:
             garbage = torch.tensor(_GARBAGE_PAGES)[table % len(_GARBAGE_PAGES)]
             table = torch.where(is_free.flatten(), garbage, table)
             arguments["block_table"] = self.integers(table.view(batch, -1))
+        if case.q_lengths:
+            arguments["cu_seqlens_q"] = self.integers([0, *itertools.accumulate(case.q_lengths)])
+            arguments["max_seqlen_q"] = max(case.q_lengths)
+        if case.cache_dtype is not None:
+            arguments |= self.quantised(arguments["key"], "key") | self.quantised(arguments["value"], "value")
         return {**arguments, "cache_seqlens": self.integers(case.kv_lengths)}
+
+    def quantised(self, cache: Tensor, name: str) -> dict[str, Any]:
+        """The cache of this name in fp8, and its scale."""
+        kind, dtype = self.case.cache_scales, self.case.cache_dtype
+        if kind is None:
+            return {name: cache.to(dtype)}
+        scale = 0.02 + self.uniform((self.kv_heads,) if kind == "K" else ())
+        stored = (cache / scale[..., None, None]).to(dtype)
+        return {name: stored, f"{name[0]}_scale": float(scale) if kind == "number" else scale.to(self.device)}

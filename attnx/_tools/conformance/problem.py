@@ -87,7 +87,7 @@ class CaseProblem:
         """The output, the lse and the rows' maxima, with None for what the call does not ask for."""
         options = self.public_arguments()
         operands = [options.pop(name) for name in QKV]
-        function: Callable[..., Any] = varlen_attention if self.is_packed else kvcache_attention
+        function: Callable[..., Any] = kvcache_attention if "cache_seqlens" in options else varlen_attention
         if self.is_dense:
             function, options["enable_gqa"] = scaled_dot_product_attention, True
         result = function(*operands, **options, backend=backend or "auto")
@@ -109,7 +109,7 @@ class CaseProblem:
 
     def folded(self, rows: Tensor) -> Tensor:
         """An operand or an output, from the public layout into [B, H, length, size]."""
-        return rows.transpose(0, 1)[None] if self.is_packed else rows.flatten(0, -4)
+        return rows.transpose(0, 1)[None] if rows.dim() == 3 and self.is_packed else rows.flatten(0, -4)
 
     def spec(self, backend: str | None, device: Device | None = None) -> CallSpec:
         with torch.enable_grad():

@@ -16,6 +16,8 @@ from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
 
 _MAX_PARTS = 64
 _MIN_PART_TILES = 4
+_MOST_DECODE_ROWS = 64
+_WIDEST_IN_TALL_TILES = 256  # the sums of larger heads would spill
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
@@ -50,7 +52,9 @@ def as_results(planner: Planner, outputs: Outputs) -> Results:
 def is_decoding(planner: Planner, trains: bool) -> bool:
     """Whether so few queries meet so many keys that the programs should share out the keys."""
     call = planner.call
-    if call.dropout_keys is not None or call.cu_seqlens_q is not None:
+    if call.cu_seqlens_q is not None:
+        return call.cache_seqlens is not None  # some of whose sequences may decode
+    if call.dropout_keys is not None:
         return False
     if trains and planner.tiles.forward.chunk:  # the backward would round the scores differently
         return False
@@ -87,11 +91,17 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
 def _plan_decoding(planner: Planner, results: Results) -> None:
     """Each program takes a group's heads and a share of the keys, and a second kernel merges the shares."""
     plan, problem, variant, tiles = planner.plan, planner.problem, planner.variant, planner.tiles.decode
-    rows = planner.product("group_rows", problem.q_rows, problem.group)
+    rows = typical_rows = planner.product("group_rows", problem.q_rows, problem.group)
+    if is_packed := problem.cu_seqlens_q is not None:
+        typical_rows = plan.compute("mean_rows", ceil_div, rows, problem.batch)
     if variant.head_rest or variant.value_rest:  # two panels of more keys would spill
         tiles = tiles._replace(keys=min(tiles.keys, 64))
-    if plan.decide(operator.gt, rows, tiles.queries):
-        tiles = tiles._replace(queries=min(64, choose_tiles(planner.device, variant).forward.queries))
+    forward = choose_tiles(planner.device, variant).forward
+    if prefills := is_packed and plan.decide(operator.gt, typical_rows, _MOST_DECODE_ROWS):
+        tiles = forward
+    elif plan.decide(operator.gt, typical_rows, tiles.queries):
+        if max(variant.head_size, variant.value_size) <= _WIDEST_IN_TALL_TILES:
+            tiles = tiles._replace(queries=min(_MOST_DECODE_ROWS, forward.queries))
     # With pages to look up, the few warps of a crowded tile would spill.
     elif (crowded := planner.tiles.crowded_decode) is not None and not variant.page_size:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
@@ -102,7 +112,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         _split_keys,
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
         *(
-            has_ragged_keys(problem),
+            has_ragged_keys(problem) and not prefills,
             planner.device.is_gpu,
             variant.value_size,
             planner.processors,

@@ -24,7 +24,7 @@ from attnx.backends.operands import resized_copy
 from attnx.backends.triton.host.backward import Backward
 from attnx.backends.triton.host.forward import Outputs
 from attnx.backends.triton.host.planner import Planner
-from attnx.backends.triton.host.problem import PlannedCall, as_operand, contiguous
+from attnx.backends.triton.host.problem import PlannedCall, as_operand, contiguous, with_values_in_keys
 from attnx.backends.triton.runtime.launch import Launcher, launcher_for
 from attnx.backends.triton.runtime.plan import Buffer, Launch, LaunchPlan
 from attnx.backends.triton.runtime.runner import PlanCache, Run
@@ -57,7 +57,7 @@ class Passes:
         if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             result = self.forward(Call._make(map(widened, call)), trains, launcher)
             return result._replace(out=result.out.to(call.query.dtype))
-        inputs = pass_inputs(call, (trains, True))
+        inputs = pass_inputs(call, (trains, True, _has_values_in_keys(call)))
         out, lse, stats, seeds = self._bind_forward(call, trains, launcher, inputs)(*inputs[2])
         return Forward(out, lse, stats, () if seeds is None else (seeds,))
 
@@ -66,7 +66,7 @@ class Passes:
 
         It leaves out the lse unless the backward will read it.
         """
-        inputs = pass_inputs(call, (trains, call.sinks is not None))
+        inputs = pass_inputs(call, (trains, call.sinks is not None, False))
         return self._bind_forward(call, trains, launcher_for(call.query.device), inputs)
 
     def _bind_forward(self, call: Call, trains: bool, launcher: Launcher, inputs: tuple[Any, ...]) -> Run:
@@ -129,7 +129,7 @@ class Passes:
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""
-        return self.forward_plans.plan(device, *pass_inputs(call, (trains, True)))
+        return self.forward_plans.plan(device, *pass_inputs(call, (trains, True, _has_values_in_keys(call))))
 
     def backward_plan(self, call: Call, wanted: frozenset[str], device: Device) -> LaunchPlan:
         """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
@@ -152,9 +152,12 @@ class Passes:
         precision: str,
         trains: bool,
         needs_lse: bool,
+        values_in_keys: bool,
     ) -> None:
         planner, _ = self._begin(plan, device, structure, precision)
         planner.needs_lse = needs_lse
+        if values_in_keys:
+            planner.variant = with_values_in_keys(planner.variant)
         out, lse, stats = self._plan_forward(planner, trains)
         is_padded = planner.variant.value_size != planner.value_size
         plan.results = (
@@ -186,6 +189,14 @@ class Passes:
     ) -> tuple[Planner, list[Any]]:
         call, others = planned_call(plan, structure)
         return self._planner(plan, call, device, precision), others
+
+
+def _has_values_in_keys(call: Call) -> bool:
+    """Whether a value cache is a view of the key cache's first columns, as in MLA."""
+    key, value = call.key, call.value
+    if call.cache_seqlens is None or value.data_ptr() != key.data_ptr():
+        return False
+    return value.stride() == key.stride() and value.shape[3] <= key.shape[3]
 
 
 def planned_call(plan: LaunchPlan, structure: Structure) -> tuple[PlannedCall, list[Any]]:

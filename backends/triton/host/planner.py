@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attnx._core.call import heads_strides
+from attnx._core.call import FP8_DTYPES, heads_strides
 from attnx._core.device import Device
 from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host.alignment import with_aligned_rows
@@ -61,10 +61,11 @@ class Planner:
             width = plan.compute("seeds", operator.add, rows, given.key.shape[2])
             self.drawn_seeds = plan.allocate("dropout_keys", (batch, heads, width), torch.int32)
             self._draw = Draw(*plan.ask(" ".join(Draw._fields), reserve_draw, self.drawn_seeds))
+        has_fp8 = given.key.dtype in FP8_DTYPES
         self.call = given._replace(
-            query=as_operand(plan, given.query, self.head_size),
-            key=as_operand(plan, given.key, self.head_size),
-            value=as_operand(plan, given.value, self.value_size),
+            query=as_operand(plan, given.query, self.head_size, has_fp8),
+            key=as_operand(plan, given.key, self.head_size, has_fp8),
+            value=as_operand(plan, given.value, self.value_size, has_fp8),
             attn_mask=self.as_term(given.attn_mask),
             bias=self.as_term(given.bias),
             dropout_keys=given.dropout_keys or self.drawn_seeds,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnx._core.call import OPERAND_FIELDS
+from attnx._core.call import FP8_DTYPES, OPERAND_FIELDS
 from attnx._core.device import Device
 from attnx._core.dropout import keep_scale, keep_threshold
 from attnx._core.scalars import Window
@@ -22,6 +22,7 @@ from attnx.backends.triton.kernels.arguments import (
     TABLE_MARGIN,
     TERM_VECTOR,
     AlignedTerm,
+    CacheScale,
     Operand,
     Problem,
     Term,
@@ -33,12 +34,13 @@ from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number, Tiles
 PlannedCall = Any
 
 _HEAD_MULTIPLE = 8
+_FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _SMALLEST_UNIT = 2**-40  # a smaller scale is applied at once, since the scores' unit must be above 0
 
 
-def as_operand(plan: LaunchPlan, x: Buffer, size: int) -> Buffer:
+def as_operand(plan: LaunchPlan, x: Buffer, size: int, beside_fp8: bool = False) -> Buffer:
     """`x`, whose rows are `size` long, or a copy if the kernels could not load those in whole vectors."""
-    width = size + -size % _HEAD_MULTIPLE
+    width = size + -size % (VECTOR_BYTES if beside_fp8 else _HEAD_MULTIPLE)
     shape = (*x.shape[:3], width)
     if width == size and plan.decide(
         _has_whole_vectors, *plan.strides_of(x), x.misalignment, x.dtype.itemsize
@@ -64,7 +66,7 @@ def _padded_copy(x: Tensor, width: int) -> Tensor:
 
 
 def operand(plan: LaunchPlan, x: Buffer) -> Operand:
-    return Operand(x, *plan.strides_of(x)[:3])
+    return Operand(x._replace(dtype=torch.uint8) if x.dtype in FP8_DTYPES else x, *plan.strides_of(x)[:3])
 
 
 def contiguous(plan: LaunchPlan, x: Buffer | None, dtype: torch.dtype | None = None) -> Buffer | None:
@@ -166,6 +168,14 @@ def _as_float(plan: LaunchPlan, number: Number) -> Number:
     )
 
 
+def _cache_scale(plan: LaunchPlan, call: PlannedCall, name: str) -> CacheScale | None:
+    if call.key.dtype not in FP8_DTYPES:
+        return None
+    if isinstance(scale := call.scale_of(name), Buffer):
+        return CacheScale(1.0, scale, plan.strides_of(scale)[0] if scale.shape else 0)
+    return CacheScale(1.0 if scale is None else scale, None, 0)
+
+
 def state_problem(
     plan: LaunchPlan, call: PlannedCall, device: Device, precision: str
 ) -> tuple[Problem, Variant]:
@@ -217,6 +227,8 @@ def state_problem(
         cache_seqlens=call.cache_seqlens,
         block_table=call.block_table,
         pages=None if call.block_table is None else call.key.shape[0],
+        k_scale=_cache_scale(plan, call, "key"),
+        v_scale=_cache_scale(plan, call, "value"),
     )
     return problem, _variant(plan, call, problem, (mask_layout, bias_layout), device, precision)
 
@@ -274,7 +286,15 @@ def _variant(
         has_unseen_keys=has_unseen_keys,
         may_hold_garbage=has_unseen_keys or has_ragged_keys(problem),
         returns_max=plan.decide(operator.truth, call.return_max),
+        fp8_format=_FP8_FORMATS.get(call.key.dtype, ""),
+        converts_e4m3=call.key.dtype is torch.float8_e4m3fn and device.sm >= 89,
     )
+
+
+def with_values_in_keys(variant: Variant) -> Variant:
+    """The variant that takes a tile's values from its keys. Their surplus columns are summed, and dropped."""
+    rest = variant.head_rest if variant.value_size > variant.head_panel else 0
+    return replace(variant, values_in_keys=True, value_panel=variant.head_panel, value_rest=rest)
 
 
 def has_ragged_keys(problem: Problem) -> bool:
@@ -309,7 +329,7 @@ def for_tiles(variant: Variant, tiles: Tiles) -> Variant:
     narrowed = replace(
         variant, head_panel=head[0], head_rest=head[1], value_panel=value[0], value_rest=value[1]
     )
-    return replace(narrowed, chunk=tiles.chunk, strips=tiles.strips)
+    return replace(narrowed, chunk=tiles.chunk, strips=tiles.strips, values_in_keys=False)
 
 
 def _panels(size: int) -> tuple[int, int]:

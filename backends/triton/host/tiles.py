@@ -59,6 +59,8 @@ _HOPPER: Table = {
     ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
     ("float", 192): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 3), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
     ("float", 256): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 4), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
+    ("half", 576):  _row(_wide(128, 128, 8, 3, 64, 2), _wide(128, 64, 8, 3, 64, 2), _wide(64, 128, 8, 3, 64, 4), _wide(64, 64, 4, 3, 64), (16, 32, 4, 3)),
+    ("float", 576): _row(_wide(128, 64, 8, 3, 32, 4), _wide(128, 64, 8, 3, 32, 4), _wide(64, 64, 4, 3, 32, 8), _wide(64, 64, 4, 3, 32), _wide(16, 32, 4, 2, 32, 2)),
 }
 _BLACKWELL: Table = {
     ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
@@ -66,6 +68,8 @@ _BLACKWELL: Table = {
     ("half", 256):  _row((128, 32, 8, 2), (128, 32, 8, 2), (16, 32, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
     ("float", 64):  _row((32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("half", 576):  _row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)),
+    ("float", 576): _row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)),
 }
 # Within 99 KiB, for Ampere, Ada and the Blackwell of sm_120, which all multiply in registers.
 _AMPERE: Table = {
@@ -74,6 +78,8 @@ _AMPERE: Table = {
     ("half", 256):  _row((64, 16, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 64):  _row((128, 32, 8, 2), (64, 32, 4, 2), (16, 64, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("half", 576):  _row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)),
+    ("float", 576): _row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)),
 }
 # Triton does not use Turing's tensor cores, and its plain products unroll into registers.
 _TURING: Table = {
@@ -86,17 +92,21 @@ _CDNA: Table = {
     ("half", 256):  _row((64, 32, 4, 1), (64, 32, 4, 1), (16, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("float", 64):  _row((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("float", 256): _row((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    ("half", 576):  _row(_wide(64, 32, 4, 1, 64, 2), _wide(64, 32, 4, 1, 64, 4), _wide(32, 64, 4, 1, 64, 8), _wide(32, 32, 4, 1, 64), (16, 16, 4, 1)),
+    ("float", 576): _row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)),
 }
 _RDNA: Table = {
     ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("half", 128):  _row((64, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("float", 576): _row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)),
 }
 # Small, so that short test sequences have hidden, interior and edge tiles.
 _INTERPRETER: Table = {
     ("half", 256):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
     ("float", 64):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
     ("float", 256): _row(_wide(32, 16, 1, 1, 64, 2), _wide(32, 16, 1, 1, 64, 2), _wide(16, 32, 1, 1, 64, 3), _wide(16, 16, 1, 1, 64), (16, 16, 1, 1)),
+    ("float", 576): _row(_wide(32, 16, 1, 1, 256, 2), _wide(32, 16, 1, 1, 256, 2), _wide(16, 32, 1, 1, 256, 2), _wide(16, 16, 1, 1, 256), (16, 16, 1, 1)),
 }
 
 # For tangents and second derivatives, which hold twice the rows. Hopper's come from timings on an H200.
@@ -173,7 +183,7 @@ def choose_tiles(device: Device, variant: Variant) -> TileSet:
 
 def _row_for(table: Table, variant: Variant) -> TileSet:
     size = max(variant.head_size, variant.value_size)
-    if variant.is_half and size > 128:  # there the registers go to the sums of both gradients
+    if variant.is_half and 128 < size <= 256:  # there the registers go to the sums of both gradients
         size = max((variant.head_size + variant.value_size) // 2, 129)
     is_plain = not (variant.natural_units or variant.mask_layout or variant.mask_mod)
     is_ragged = variant.mask_layout == "rows" or (variant.has_bias and variant.bias_vector == 1)

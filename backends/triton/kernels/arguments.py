@@ -39,6 +39,14 @@ class AlignedTerm(Term):
     """A Term whose rows start on 16 bytes and hold whole vectors."""
 
 
+class CacheScale(NamedTuple):
+    """What an fp8 cache's keys or values are multiplied by: a number, or else one in memory for each head."""
+
+    number: Scalar
+    pointer: Pointer
+    head_stride: Scalar
+
+
 class Blocks(NamedTuple):
     """A byte for each block of the scores, which says whether it is HIDDEN, PARTIAL or FULL."""
 
@@ -94,6 +102,8 @@ class Problem(NamedTuple):
     pages: Scalar
     mods: Any = None  # a record of the tensors and numbers that the score and mask functions read
     blocks: Any = None  # the Blocks of a block mask
+    k_scale: Any = None  # these two are CacheScales if the cache is in fp8, and then points at bytes
+    v_scale: Any = None
     # These three belong to one launch.
     lists: Any = None  # TileLists. The numbers in a Range are then places in those.
     edge_bits: Pointer = None  # for each place of an edge tile in the lists, what that tile shows
@@ -129,6 +139,9 @@ class Variant:
     has_unseen_keys: bool  # causality or the window may hide a key from every query of its sequence
     may_hold_garbage: bool  # in rows of keys and values that are hidden from every query, in any way
     returns_max: bool = False
+    fp8_format: str = ""  # of the cache: "e4m3" or "e5m2"
+    converts_e4m3: bool = False  # the card has an instruction for that
+    values_in_keys: bool = False  # they are the keys' first columns, and so are the value panels
     score_mod: Any = None  # these two are Generated functions
     mask_mod: Any = None
     learned_loads: Any = None  # likewise, for a kernel that finds the gradients of captured tensors

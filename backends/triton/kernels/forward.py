@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.fp8 import in_float16, scale_of
 from attnx.backends.triton.kernels.geometry import (
     Range,
     Schedule,
@@ -109,6 +110,7 @@ def store_results(
 def _visit_keys(
     state: tl.tuple,
     queries: tl.tuple,
+    factor: tl.tensor,
     P: Problem,
     V: tl.constexpr,
     seq: Sequence,
@@ -128,7 +130,10 @@ def _visit_keys(
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
         terms = load_terms(P, V, seq, head, tile, EDGE)
-        scores = scores_with(terms, row_products(queries, keys, V), P, V, seq, head, tile, EDGE)[0]
+        product = (
+            row_products(queries, keys, V) * factor if V.fp8_format != "" else row_products(queries, keys, V)
+        )
+        scores = scores_with(terms, product, P, V, seq, head, tile, EDGE)[0]
         new_frame = frame_at(P, V, tl.maximum(frame.peak, tl.max(scores, 1)))
         weights, decay = tl.exp2(exponents(scores, new_frame)), decay_between(frame, new_frame)
         frame, total = new_frame, total * decay + tl.sum(weights, 1)
@@ -160,7 +165,7 @@ def attend(
     program = tile_program(V)
     if partials is not None:
         program, part = program // partials.parts, program % partials.parts
-    number, head_number, tile = locate(P, order, program, QUERIES, False)
+    number, head_number, tile = locate(P, order, program, QUERIES, False, P.group if MIXES_HEADS else 1)
     seq = find_sequence(P, number, False)
     rows = tl.arange(0, QUERIES)[:, None]
     if MIXES_HEADS:
@@ -178,14 +183,22 @@ def attend(
     queries = load_rows(
         row_pointers(P.query, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, False
     )
+    factor = 1.0
+    if V.fp8_format != "":
+        if V.is_half and V.chunk == 0:
+            queries, factor = in_float16(queries)
+        factor *= scale_of(P.k_scale, kv_head)
     if draw is not None:
         draw_tile_seeds(P, draw, seq, head_number, first_row, QUERIES, 128)
     zeros = tl.zeros([QUERIES], tl.float32)
     state = zero_rows(QUERIES, V, True), frame_at(P, V, zeros - INFINITY), zeros
     for edge in tl.static_range(2):
-        state = _visit_keys(state, queries, P, V, seq, head, kv_head, first_row, rows, tiles, KEYS, edge == 1)
+        state = _visit_keys(
+            state, queries, factor, P, V, seq, head, kv_head, first_row, rows, tiles, KEYS, edge == 1
+        )
     surplus = tl.exp2(-state[1].excess)
-    result = scale_rows(state[0], surplus[:, None]), state[1].peak, state[2] * surplus
+    unit = surplus * scale_of(P.v_scale, kv_head) if V.fp8_format != "" else surplus
+    result = scale_rows(state[0], unit[:, None]), state[1].peak, state[2] * surplus
 
     if partials is None or partials.parts == 1:
         store_results(P, V, results, seq, head.number, first_row + rows, result)
@@ -208,7 +221,8 @@ def merge_partials(
     """The kernel that merges partial results. One program takes one row, which has at most PARTS."""
     index = tl.program_id(0)
     row, head = index % P.q_rows, index // P.q_rows % P.heads
-    seq = find_sequence(P, index // (P.q_rows * P.heads), False)
+    entry = index // (P.q_rows * P.heads)
+    seq = Sequence(entry, entry.to(tl.int64), 0, P.q_rows, 0, 0, 0)  # packed rows count from the first token
     index, parts = index.to(tl.int64), tl.arange(0, PARTS)[:, None]
     valid, pointers = parts < partials.parts, _partial_sums(partials.sums, index, parts)
     peaks = tl.load(pointers + V.value_size, mask=valid, other=-INFINITY)

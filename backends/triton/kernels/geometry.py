@@ -82,18 +82,19 @@ def find_sequence(P: Problem, number: tl.tensor, BY_KEYS: tl.constexpr) -> Seque
     zero = number * 0
     entry = number.to(tl.int64)
     q_start, q_len, k_start, k_len = zero, P.q_rows, zero, P.k_rows
+    if P.cache_seqlens is not None:
+        k_len = clamp(tl.load(P.cache_seqlens + number, mask=number < P.batch, other=0), 0, P.k_rows)
     if P.cu_seqlens_q is not None:
         entry = entry * 0
         q_start, q_len = _packed_rows(P.cu_seqlens_q, number, P.batch, P.q_rows)
-        k_start, k_len = _packed_rows(P.cu_seqlens_k, number, P.batch, P.k_rows)
+        if P.cu_seqlens_k is not None:
+            k_start, k_len = _packed_rows(P.cu_seqlens_k, number, P.batch, P.k_rows)
         # The rows past the last offset have nothing on the other side, and so get their zeros.
         if BY_KEYS:
             q_len = tl.where(number < P.batch, q_len, 0)
         else:
             k_len = tl.where(number < P.batch, k_len, 0)
         number = tl.minimum(number, P.batch - 1)
-    if P.cache_seqlens is not None:
-        k_len = clamp(tl.load(P.cache_seqlens + number), 0, P.k_rows)
     if P.q_offsets is not None:
         offset = clamp(tl.load(P.q_offsets + number), -_MAX_OFFSET, _MAX_OFFSET).to(tl.int32)
     elif P.q_offset is not None:
@@ -104,21 +105,35 @@ def find_sequence(P: Problem, number: tl.tensor, BY_KEYS: tl.constexpr) -> Seque
 
 
 @triton.jit
+def key_entry(P: Problem, seq: Sequence) -> tl.tensor:
+    """The sequence's entry in the keys, the values or the block table. A cache has one for each."""
+    return seq.entry if P.cache_seqlens is None else seq.number.to(tl.int64)
+
+
+@triton.jit
 def _first_packed_tile(
-    offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
+    offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """The number of a packed sequence's first tile.
 
     The numbering leaves every sequence room for its tiles, and wastes at most one program on each.
     """
-    return clamp(tl.load(offsets + number), 0, rows) // BLOCK + number
+    return clamp(tl.load(offsets + number), 0, rows) * slots // BLOCK + number
 
 
 @triton.jit
 def locate(
-    P: Problem, order: Schedule, program: tl.tensor, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr
+    P: Problem,
+    order: Schedule,
+    program: tl.tensor,
+    BLOCK: tl.constexpr,
+    BY_KEYS: tl.constexpr,
+    slots: tl.tensor = 1,
 ) -> tl.tuple:
-    """The numbers of a program's sequence, head and tile. A packed sequence may end before the tile."""
+    """The numbers of a program's sequence, head and tile. A packed sequence may end before the tile.
+
+    Each token takes `slots` rows of a tile.
+    """
     entries = P.batch if P.cu_seqlens_q is None else 1
     first_slice = tl.minimum(program // (order.section * order.tiles) * order.section, order.last_section)
     within = program - first_slice * order.tiles
@@ -135,10 +150,10 @@ def locate(
         last = P.batch
         while number < last:
             middle = (number + last + 1) // 2
-            is_reached = _first_packed_tile(offsets, middle, rows, BLOCK) <= tile
+            is_reached = _first_packed_tile(offsets, middle, rows, slots, BLOCK) <= tile
             number = tl.where(is_reached, middle, number)
             last = tl.where(is_reached, last, middle - 1)
-        tile = tl.maximum(tile - _first_packed_tile(offsets, number, rows, BLOCK), 0)
+        tile = tl.maximum(tile - _first_packed_tile(offsets, number, rows, slots, BLOCK), 0)
     return number, head, tile
 
 

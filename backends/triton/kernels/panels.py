@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
-from attnx.backends.triton.kernels.geometry import Sequence, clamp
+from attnx.backends.triton.kernels.fp8 import from_fp8
+from attnx.backends.triton.kernels.geometry import Sequence, clamp, key_entry
 from attnx.backends.triton.kernels.scores import usable_keys
 
 
@@ -36,6 +37,11 @@ def _strip_start(V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _decoded(loaded: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return from_fp8(loaded, V) if loaded.dtype == tl.uint8 else loaded
+
+
+@triton.jit
 def _load_panel(
     pointers: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
@@ -52,10 +58,10 @@ def _load_panel(
 
 
 @triton.jit
-def _load_columns(stored: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _load_columns(stored: tl.tuple, start: tl.tensor, WIDTH: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     pointers, valid, size = stored
     columns = start + tl.arange(0, WIDTH)[None, :]
-    return tl.load(pointers + columns, mask=valid & (columns < size), other=0)
+    return _decoded(tl.load(pointers + columns, mask=valid & (columns < size), other=0), V)
 
 
 @triton.jit
@@ -74,9 +80,9 @@ def load_rows(pointers: tl.tensor, valid: tl.tensor, V: tl.constexpr, OF_VALUES:
             tl.full([], SIZE, tl.int32),
         )
     else:
-        rows = (_load_panel(pointers, valid, 0, WIDTH, SIZE),)
+        rows = (_decoded(_load_panel(pointers, valid, 0, WIDTH, SIZE), V),)
         if REST > 0:
-            rows = (rows[0], _load_panel(pointers, valid, WIDTH, REST, SIZE))
+            rows = (rows[0], _decoded(_load_panel(pointers, valid, WIDTH, REST, SIZE), V))
     return rows
 
 
@@ -114,8 +120,10 @@ def row_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr, total: tl.ten
         product = tl.zeros([left[0].shape[0], right[0].shape[0]], tl.float32) if total is None else total
         for step in range(tl.cdiv(left[2], V.chunk)):
             start = step * V.chunk
-            chunks = _load_columns(left, start, V.chunk), _load_columns(right, start, V.chunk)
-            product = tl.dot(chunks[0], tl.trans(chunks[1]), product, input_precision=V.precision)
+            chunks = _load_columns(left, start, V.chunk, V), _load_columns(right, start, V.chunk, V)
+            product = tl.dot(
+                chunks[0], tl.trans(chunks[1].to(chunks[0].dtype)), product, input_precision=V.precision
+            )
     else:
         product = tl.dot(left[0], tl.trans(right[0]), total, input_precision=V.precision)
         if len(left) == 2:
@@ -130,7 +138,7 @@ def paired_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tens
     if V.chunk > 0:
         for step in range(tl.cdiv(left[2], V.chunk)):
             start = step * V.chunk
-            chunks = _load_columns(left, start, V.chunk), _load_columns(right, start, V.chunk)
+            chunks = _load_columns(left, start, V.chunk, V), _load_columns(right, start, V.chunk, V)
             total += tl.sum(chunks[0].to(tl.float32) * chunks[1].to(tl.float32), 1)[:, None]
     else:
         for i in tl.static_range(len(left)):
@@ -145,9 +153,9 @@ def accumulate(
     """sums + weights @ rows, in this program's strip"""
     if V.chunk > 0:
         start = _strip_start(V, OF_VALUES)
-        panels = (_load_columns(rows, start, sums[0].shape[1]),)
+        panels = (_load_columns(rows, start, sums[0].shape[1], V),)
         if len(sums) == 2:
-            panels = (panels[0], _load_columns(rows, start + sums[0].shape[1], sums[1].shape[1]))
+            panels = (panels[0], _load_columns(rows, start + sums[0].shape[1], sums[1].shape[1], V))
     else:
         panels = rows
     weights = weights.to(panels[0].dtype)
@@ -185,10 +193,14 @@ def load_valid_keys(
     valid: tl.tensor,
 ) -> tl.tuple:
     if P.block_table is None:
-        entry, start = seq.entry, seq.k_start + first
+        entry, start = key_entry(P, seq), seq.k_start + first
     else:
-        slots = P.block_table + seq.entry * (P.k_rows // V.page_size) + (first + rows) // V.page_size
+        slots = P.block_table + key_entry(P, seq) * (P.k_rows // V.page_size) + (first + rows) // V.page_size
         pages = tl.load(slots) if valid is None else tl.load(slots, mask=valid, other=0)
         entry, start, rows = clamp(pages, 0, P.pages - 1).to(tl.int64), (first + rows) % V.page_size, 0
     keys = load_rows(row_pointers(P.key, entry, head, start, rows), valid, V, False)
-    return keys, load_rows(row_pointers(P.value, entry, head, start, rows), valid, V, True)
+    if V.values_in_keys:
+        values = keys if V.value_rest > 0 else (keys[0],)
+    else:
+        values = load_rows(row_pointers(P.value, entry, head, start, rows), valid, V, True)
+    return keys, values
