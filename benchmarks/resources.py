@@ -65,6 +65,7 @@ def _sample_gate() -> Mods:
 # A dense float32 bias beside a mask takes the most shared memory.
 _TERMS = {"bias": (1, 4, 1024, 1024), "attn_mask": (2, 1, 1024, 1024)}
 _OPTIONS = {"relative_bias": (4, 257), "alibi_slopes": (4,), "sinks": (4,), "softcap": 9.0, "dropout_p": 0.1}
+_WIDEST_VALUES = 512
 _OFFSETS = torch.empty(3, dtype=torch.int32, device="meta")
 LOADS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -74,6 +75,7 @@ LOADS: dict[str, dict[str, Any]] = {
     "functions": {"mods": _sample_functions(), "deterministic": True},
     "gate": {"mods": _sample_gate()},
     "derivatives": _TERMS | _OPTIONS,
+    "serving": {},
 }
 
 
@@ -117,25 +119,46 @@ def _derivative_launches(device: Device, call: Call) -> list[Launch]:
     ).launches
 
 
+def _serving_launches(device: Device, dtype: torch.dtype, size: int) -> list[Launch]:
+    """Packed prefill and decoding on a paged fp8 cache, and decoding where the keys hold the values."""
+    if dtype.itemsize != 2:
+        return []
+    pages = torch.empty(64, 1, 16, size, dtype=dtype, device="meta")
+    stored, scale = pages.to(torch.float8_e4m3fn), torch.empty(1, device="meta")
+    paged = {"q_offset": None, "cache_seqlens": _OFFSETS[:2], "block_table": _OFFSETS.new_empty(2, 64)}
+    calls = [sample_call(dtype, size, 1, **paged)._replace(key=pages, value=pages[..., :_WIDEST_VALUES])]
+    for tokens in (2, 1024):
+        call = sample_call(dtype, size, tokens, **paged, cu_seqlens_q=_OFFSETS, k_scale=scale, v_scale=0.5)
+        values = stored[..., :_WIDEST_VALUES].clone()
+        calls.append(call._replace(query=call.query[:1], key=stored, value=values))
+    passes = PortableBackend().passes
+    return [launch for call in calls for launch in passes.forward_plan(call, False, device).launches]
+
+
 def launches_of(device: Device, case: str) -> list[Launch]:
     """Every launch of a case such as "float16:128:plain"."""
     name, size, load = case.split(":")
     dtype, options = getattr(torch, name), LOADS[load]
     if load == "derivatives":
         return _derivative_launches(device, sample_call(dtype, int(size), **options))
+    if load == "serving":
+        return _serving_launches(device, dtype, int(size))
     captures = ["capture0"] if "mods" in options else []
     learned = [name for name in ("bias", "relative_bias") if name in options] + captures
 
     def backward(passes: Passes, call: Call, learned: list[str]) -> list[Launch]:
         return passes.backward_plan(call, frozenset((*OPERAND_FIELDS, *learned)), device).launches
 
-    portable, call = PortableBackend().passes, sample_call(dtype, int(size), **options)
+    portable, call = PortableBackend().passes, sample_call(dtype, min(int(size), _WIDEST_VALUES), **options)
     launches = portable.forward_plan(call._replace(dropout_keys=None), True, device).launches
     launches += backward(portable, call, learned)
     decoding = sample_call(dtype, int(size), queries=1, keys=4096)
+    decoding = decoding._replace(value=decoding.value[..., :_WIDEST_VALUES])
     launches += portable.forward_plan(
         decoding, False, replace(device, processors=64)
     ).launches  # with a merge
+    if int(size) > 256:  # which no other kernel takes
+        return launches
     if int(size) != rounded_up(int(size)) and (name == "float32" or int(size) != 192):
         # These are slow to compile, and with the same tiles the next row's need more memory.
         larger = {(x.kernel, x.tiles) for x in launches_of(device, f"{name}:{rounded_up(int(size))}:{load}")}

@@ -126,7 +126,8 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     arguments = (walking, order, spans, results, partials, None)
     planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, True)
     if is_split:
-        plan.launch(merge_partials, count, _MERGE_TILES, (problem, results, partials), (variant, _MAX_PARTS))
+        merging = _MERGE_TILES._replace(warps=16 if variant.value_panel > _WIDEST_IN_TALL_TILES else 4)
+        plan.launch(merge_partials, count, merging, (problem, results, partials), (variant, _MAX_PARTS))
 
 
 def _split_keys(
