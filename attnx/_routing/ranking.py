@@ -138,6 +138,10 @@ def _has_large_float32_heads(spec: CallSpec) -> bool:
     return size > 128 or (spec.trains and _is_tiny(spec))  # our backward needs many programs to lead
 
 
+def _has_huge_heads(spec: CallSpec) -> bool:
+    return max(spec.head_size, spec.value_size) > 2 * _TILE and not _decodes(spec)
+
+
 def _beats_cudnn(spec: CallSpec) -> bool:
     """Whether our kernels lead by the 3% that make them worth compiling."""
     size = max(spec.head_size, spec.value_size)
@@ -154,6 +158,7 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
 # fmt: off
 _ORDERS = (
+    Order(("cuda", "rocm"), _has_huge_heads, "ours are untimed at this head size", ("sdpa.efficient",)),
     Order(("sm_90",), _infers_on_a_full_tile, f"the order for short sequences, {_H100}", ("sdpa.cudnn",)),
     Order(("sm_90",), _has_few_keys, f"the order for short sequences, {_H100}", ("triton.short",)),
     Order(("sm_90",), _learns_a_large_bias, f"the order for a learned bias, {_H100}", ("triton",)),

@@ -14,7 +14,7 @@ from tests.conformance.support import BACKENDS, DEVICE, assert_right_or_refused,
 # No case has these. Dropout cases hold a backend that declares DROPOUT_KEYS to math's mask, and
 # tests/runtime/test_derivatives.py runs the other two.
 COVERED_ELSEWHERE = {Feature.DROPOUT_KEYS, Feature.HIGHER_DERIVATIVES, Feature.TRANSFORMS}
-MAX_GPU_VARIANTS = 116
+MAX_GPU_VARIANTS = 119
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -341,6 +341,28 @@ def _serving() -> Iterator[Case]:
 def _large_heads() -> Iterator[Case]:
     base = Case("", batch=1, kv_heads=1, q_len=19, head_size=512, is_causal=True)
     yield replace(base, name="large-512")
+    narrow = replace(base, head_size=264, value_size=24, heads=1)
+    yield replace(
+        narrow, name="large-bands", q_len=45, kv_len=70, window=(20, 0), out_of_reach="nan", **_AT_END
+    )
+    yield replace(
+        narrow,
+        name="large-padding",
+        batch=3,
+        is_causal=False,
+        mask="B11S",
+        mask_kind="left",
+        nan_padding=True,
+    )
+    yield replace(
+        narrow,
+        name="large-packed",
+        call="packed",
+        heads=2,
+        q_lengths=(21, 0, 3),
+        kv_lengths=(35, 3, 11),
+        spare=50,
+    )
     yield replace(base, name="large-320-float32", dtype=torch.float32, heads=1, head_size=320, value_size=72)
     yield replace(base, name="large-576-inference", heads=1, head_size=576, value_size=512, gradients=())
     yield _learning_all(

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnx._core.call import OPERAND_FIELDS
 from attnx._core.options import TERMS
 from attnx.backends.triton.host.capture_gradients import plan_capture_gradients
 from attnx.backends.triton.host.forward import Outputs, as_results
 from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.host.stored_scores import plan_stored_scores, stores_scores
 from attnx.backends.triton.host.walks import walk
 from attnx.backends.triton.kernels import backward as kernels
 from attnx.backends.triton.kernels.backward import Saved
@@ -90,6 +92,12 @@ class Backward:
         return True
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
+        if stores_scores(self.planner):
+            found = {name: self.allocate_gradient(name) for name in OPERAND_FIELDS}
+            self.over_queries(work._replace(slopes=False, relative=False), None)
+            sums_wanted = work.slopes, work.relative
+            plan_stored_scores(self.planner, work.saved, list(found.values()), work.row_sums, sums_wanted)
+            return found
         found = {}
         if "query" in wanted or work.slopes or work.relative:
             found["query"] = self.allocate_gradient("query")

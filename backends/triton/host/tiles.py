@@ -22,6 +22,8 @@ class TileSet(NamedTuple):
     decode: Tiles
     crowded_decode: Tiles | None = None  # for so many programs that each processor should run several
     ragged_forward: Tiles | None = None  # for a term whose unaligned rows are slow to load
+    # For kernels/stored_scores.py: square tiles for the scores, and for the sums that side by one step.
+    stored: tuple[Tiles, Tiles] | None = None
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
@@ -31,6 +33,12 @@ def _row(*tiles: tuple[Any, ...]) -> TileSet:
 def _derivative_row(tangent: tuple[Any, ...], *backward: tuple[Any, ...]) -> TileSet:
     """The tangent's kernel stands in the forward's place, and takes no chunk. Nothing decodes."""
     return _row(tangent, *backward, tangent)
+
+
+def _storing(row: TileSet, side: int, step: int, strips: int) -> TileSet:
+    """The row with a backward that stores its scores, with the warps, stages and chunk of its forward."""
+    scoring = row.forward._replace(queries=side, keys=side, strips=1)
+    return row._replace(stored=(scoring, scoring._replace(keys=step, strips=strips)))
 
 
 def _wide(queries: int, keys: int, warps: int, stages: int, chunk: int, strips: int = 1) -> Tiles:
@@ -59,8 +67,8 @@ _HOPPER: Table = {
     ("float", 128): _row((128, 64, 8, 1, 255), (128, 32, 8, 1, 255), (32, 32, 4, 2, 255), (64, 32, 4, 1, 255), (16, 32, 4, 2)),
     ("float", 192): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 3), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
     ("float", 256): _row(_wide(128, 64, 8, 3, 32, 2), _wide(128, 64, 8, 3, 32, 2), _wide(64, 64, 4, 3, 32, 4), _wide(64, 64, 4, 3, 32), (16, 16, 4, 1, 255)),
-    ("half", 576):  _row(_wide(128, 128, 8, 3, 64, 2), _wide(128, 64, 8, 3, 64, 2), _wide(64, 128, 8, 3, 64, 4), _wide(64, 64, 4, 3, 64), (16, 32, 4, 3)),
-    ("float", 576): _row(_wide(128, 64, 8, 3, 32, 4), _wide(128, 64, 8, 3, 32, 4), _wide(64, 64, 4, 3, 32, 8), _wide(64, 64, 4, 3, 32), _wide(16, 32, 4, 2, 32, 2)),
+    ("half", 576):  _storing(_row(_wide(128, 128, 8, 3, 64, 2), _wide(128, 64, 8, 3, 64, 2), _wide(64, 128, 8, 3, 64, 4), _wide(64, 64, 4, 3, 64), (16, 32, 4, 3)), 128, 64, 2),
+    ("float", 576): _storing(_row(_wide(128, 64, 8, 3, 32, 4), _wide(128, 64, 8, 3, 32, 4), _wide(64, 64, 4, 3, 32, 8), _wide(64, 64, 4, 3, 32), _wide(16, 32, 4, 2, 32, 2)), 128, 32, 4),
 }
 _BLACKWELL: Table = {
     ("half", 64):   _row((128, 64, 4, 2), (128, 32, 8, 2), (32, 128, 8, 2), (64, 64, 4, 2), (16, 64, 4, 3)),
@@ -68,8 +76,8 @@ _BLACKWELL: Table = {
     ("half", 256):  _row((128, 32, 8, 2), (128, 32, 8, 2), (16, 32, 4, 2), (32, 32, 4, 2), (16, 32, 4, 2)),
     ("float", 64):  _row((32, 32, 4, 2), (32, 16, 4, 2), (16, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
-    ("half", 576):  _row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)),
-    ("float", 576): _row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)),
+    ("half", 576):  _storing(_row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)), 64, 32, 4),
+    ("float", 576): _storing(_row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)), 32, 32, 4),
 }
 # Within 99 KiB, for Ampere, Ada and the Blackwell of sm_120, which all multiply in registers.
 _AMPERE: Table = {
@@ -78,8 +86,8 @@ _AMPERE: Table = {
     ("half", 256):  _row((64, 16, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 64):  _row((128, 32, 8, 2), (64, 32, 4, 2), (16, 64, 4, 2), (16, 16, 4, 2), (16, 32, 4, 2)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
-    ("half", 576):  _row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)),
-    ("float", 576): _row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)),
+    ("half", 576):  _storing(_row(_wide(64, 32, 4, 2, 64, 2), _wide(64, 32, 4, 2, 64, 4), _wide(32, 64, 4, 2, 64, 8), _wide(32, 32, 4, 2, 64), (16, 16, 4, 1)), 64, 32, 4),
+    ("float", 576): _storing(_row(_wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 4), _wide(32, 32, 4, 2, 32, 8), _wide(32, 32, 4, 2, 32), _wide(16, 32, 4, 2, 32, 4)), 32, 32, 4),
 }
 # Triton does not use Turing's tensor cores, and its plain products unroll into registers.
 _TURING: Table = {
@@ -92,21 +100,21 @@ _CDNA: Table = {
     ("half", 256):  _row((64, 32, 4, 1), (64, 32, 4, 1), (16, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("float", 64):  _row((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("float", 256): _row((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-    ("half", 576):  _row(_wide(64, 32, 4, 1, 64, 2), _wide(64, 32, 4, 1, 64, 4), _wide(32, 64, 4, 1, 64, 8), _wide(32, 32, 4, 1, 64), (16, 16, 4, 1)),
-    ("float", 576): _row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)),
+    ("half", 576):  _storing(_row(_wide(64, 32, 4, 1, 64, 2), _wide(64, 32, 4, 1, 64, 4), _wide(32, 64, 4, 1, 64, 8), _wide(32, 32, 4, 1, 64), (16, 16, 4, 1)), 64, 32, 4),
+    ("float", 576): _storing(_row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)), 32, 32, 4),
 }
 _RDNA: Table = {
     ("half", 64):   _row((64, 32, 4, 1), (64, 16, 4, 1), (16, 32, 4, 1), (32, 32, 4, 1), (16, 32, 4, 1)),
     ("half", 128):  _row((64, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
     ("float", 256): _row((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
-    ("float", 576): _row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)),
+    ("float", 576): _storing(_row(_wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 4), _wide(32, 32, 4, 1, 32, 8), _wide(32, 32, 4, 1, 32), _wide(16, 32, 4, 1, 32, 4)), 32, 32, 4),
 }
 # Small, so that short test sequences have hidden, interior and edge tiles.
 _INTERPRETER: Table = {
     ("half", 256):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
     ("float", 64):  _row((32, 16, 1, 1), (32, 16, 1, 1), (16, 32, 1, 1), (16, 16, 1, 1), (16, 16, 1, 1)),
     ("float", 256): _row(_wide(32, 16, 1, 1, 64, 2), _wide(32, 16, 1, 1, 64, 2), _wide(16, 32, 1, 1, 64, 3), _wide(16, 16, 1, 1, 64), (16, 16, 1, 1)),
-    ("float", 576): _row(_wide(32, 16, 1, 1, 256, 2), _wide(32, 16, 1, 1, 256, 2), _wide(16, 32, 1, 1, 256, 2), _wide(16, 16, 1, 1, 256), (16, 16, 1, 1)),
+    ("float", 576): _storing(_row(_wide(32, 16, 1, 1, 256, 2), _wide(32, 16, 1, 1, 256, 2), _wide(16, 32, 1, 1, 256, 2), _wide(16, 16, 1, 1, 256), (16, 16, 1, 1)), 16, 16, 2),
 }
 
 # For tangents and second derivatives, which hold twice the rows. Hopper's come from timings on an H200.
@@ -162,13 +170,17 @@ def for_costly_mod(tiles: TileSet) -> TileSet:
         sizes: dict[str, Any] = {side: min(getattr(own, side), 32)}
         return own._replace(registers=255 if own.registers else 0, **sizes)
 
-    return TileSet(
+    found = TileSet(
         cut(tiles.forward, "keys"),
         cut(tiles.query_gradients, "keys"),
         cut(tiles.key_gradients, "queries"),
         cut(tiles.bias_gradients, "keys"),
         cut(tiles.decode, "keys"),
     )
+    if tiles.stored is None:
+        return found
+    scoring, summing = tiles.stored
+    return _storing(found, min(scoring.queries, 64), summing.keys, summing.strips)
 
 
 def derivative_tiles(device: Device, variant: Variant) -> TileSet:

@@ -111,7 +111,7 @@ def key_entry(P: Problem, seq: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def _first_packed_tile(
+def first_packed_tile(
     offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """The number of a packed sequence's first tile.
@@ -119,6 +119,23 @@ def _first_packed_tile(
     The numbering leaves every sequence room for its tiles, and wastes at most one program on each.
     """
     return clamp(tl.load(offsets + number), 0, rows) * slots // BLOCK + number
+
+
+@triton.jit
+def find_packed_tile(
+    P: Problem, tile: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr, BY_KEYS: tl.constexpr
+) -> tl.tuple:
+    """The sequence that a tile of a packed call belongs to, and the tile's number within it."""
+    offsets = P.cu_seqlens_k if BY_KEYS else P.cu_seqlens_q
+    rows = P.k_rows if BY_KEYS else P.q_rows
+    number, last = tile * 0, P.batch
+    while number < last:
+        middle = (number + last + 1) // 2
+        is_reached = first_packed_tile(offsets, middle, rows, slots, BLOCK) <= tile
+        number = tl.where(is_reached, middle, number)
+        last = tl.where(is_reached, last, middle - 1)
+    tile = tl.maximum(tile - first_packed_tile(offsets, number, rows, slots, BLOCK), 0)
+    return number, tile
 
 
 @triton.jit
@@ -145,15 +162,7 @@ def locate(
     number = tl.where(order.batch_is_inner != 0, index % entries, index // order.heads)
     head = tl.where(order.batch_is_inner != 0, index // entries, index % order.heads)
     if P.cu_seqlens_q is not None:
-        offsets = P.cu_seqlens_k if BY_KEYS else P.cu_seqlens_q
-        rows = P.k_rows if BY_KEYS else P.q_rows
-        last = P.batch
-        while number < last:
-            middle = (number + last + 1) // 2
-            is_reached = _first_packed_tile(offsets, middle, rows, slots, BLOCK) <= tile
-            number = tl.where(is_reached, middle, number)
-            last = tl.where(is_reached, last, middle - 1)
-        tile = tl.maximum(tile - _first_packed_tile(offsets, number, rows, slots, BLOCK), 0)
+        number, tile = find_packed_tile(P, tile, slots, BLOCK, BY_KEYS)
     return number, head, tile
 
 

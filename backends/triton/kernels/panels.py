@@ -147,17 +147,23 @@ def paired_products(left: tl.tuple, right: tl.tuple, V: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def load_strip(rows: tl.tuple, V: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tuple:
+    """This program's columns of rows that stay in memory."""
+    WIDTH: tl.constexpr = V.value_panel if OF_VALUES else V.head_panel
+    REST: tl.constexpr = V.value_rest if OF_VALUES else V.head_rest
+    start = _strip_start(V, OF_VALUES)
+    panels = (_load_columns(rows, start, WIDTH, V),)
+    if REST > 0:
+        panels = (panels[0], _load_columns(rows, start + WIDTH, REST, V))
+    return panels
+
+
+@triton.jit
 def accumulate(
     sums: tl.tuple, weights: tl.tensor, rows: tl.tuple, V: tl.constexpr, OF_VALUES: tl.constexpr
 ) -> tl.tuple:
     """sums + weights @ rows, in this program's strip"""
-    if V.chunk > 0:
-        start = _strip_start(V, OF_VALUES)
-        panels = (_load_columns(rows, start, sums[0].shape[1], V),)
-        if len(sums) == 2:
-            panels = (panels[0], _load_columns(rows, start + sums[0].shape[1], sums[1].shape[1], V))
-    else:
-        panels = rows
+    panels = load_strip(rows, V, OF_VALUES) if V.chunk > 0 else rows
     weights = weights.to(panels[0].dtype)
     result = (tl.dot(weights, panels[0], sums[0], input_precision=V.precision),)
     if len(panels) == 2:

@@ -5,8 +5,9 @@ through `decide`, which becomes a condition of the plan. So a plan is right for 
 conditions, and it can be written, printed and compiled without a GPU.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -125,6 +126,18 @@ class Launch(NamedTuple):
         return "\n    ".join(lines + [f"{name} = {x!r}" for name, x in values if x is not None])
 
 
+class Loop(NamedTuple):
+    """Launches that run `times` times in turn, at least once."""
+
+    number: Slot  # of the turn, which a launch may take as an argument, but not within a record
+    times: Number
+    launches: tuple[Launch, ...]
+
+    def __str__(self) -> str:
+        body = "\n".join(map(str, self.launches)).replace("\n", "\n    ")
+        return f"for {self.number} in range({self.times}):\n    {body}"
+
+
 def is_record(x: object) -> bool:
     return isinstance(x, tuple) and hasattr(x, "_fields")
 
@@ -149,7 +162,7 @@ class LaunchPlan:
         """Begin a plan for inputs like these. `names` are those of the tensors, then of the numbers."""
         self.slots: list[Slot] = []
         self.numbers: list[Step] = []
-        self.steps: list[Step | Allocation | Launch] = []
+        self.steps: list[Step | Allocation | Launch | Loop] = []
         self.results: tuple[Buffer | None, ...] = ()
         self._known: dict[tuple[Any, ...], Any] = {}
 
@@ -169,7 +182,8 @@ class LaunchPlan:
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
+        steps = (x for step in self.steps for x in (step.launches if isinstance(step, Loop) else (step,)))
+        return [step for step in steps if isinstance(step, Launch)]
 
     def compute(self, names: str, function: Callable[..., Any], *numbers: Number) -> Any:
         """The slot for a pure function of numbers. Given several names, it is a tuple of as many."""
@@ -232,6 +246,15 @@ class LaunchPlan:
         constants: tuple[Any, ...],
     ) -> None:
         self.steps.append(Launch(kernel, programs, tiles, arguments, constants))
+
+    @contextlib.contextmanager
+    def repeated(self, name: str, times: Number) -> Iterator[Slot]:
+        """A block of launches, and no other steps, that make a Loop. It gives the turn's number."""
+        number, start = self._slot(name, 0), len(self.steps)
+        yield number
+        launches = tuple(step for step in self.steps[start:] if isinstance(step, Launch))
+        assert len(launches) == len(self.steps) - start
+        self.steps[start:] = [Loop(number, times, launches)]
 
     def __str__(self) -> str:
         inputs = [f"{x}: {dtype_name(x.dtype)}" if isinstance(x, Buffer) else x for x in self.inputs]

@@ -17,6 +17,7 @@ from attnx.backends.triton.runtime.plan import (
     Descriptor,
     Launch,
     LaunchPlan,
+    Loop,
     Slot,
     Step,
     is_record,
@@ -60,7 +61,10 @@ class _Writer:
         exec(compile("\n".join(lines), "<attnx launch plan>", "exec"), self._globals)
         return self._globals["bind"]
 
-    def _step(self, step: Step | Allocation | Launch) -> str:
+    def _step(self, step: Step | Allocation | Launch | Loop) -> str:
+        if isinstance(step, Loop):
+            body = "; ".join(map(self._step, step.launches))
+            return f"for {self._value(step.number)} in range({self._value(step.times)}): {body}"
         if isinstance(step, Launch):
             arguments = self._list((step.programs, *step.arguments), for_kernel=True)
             return f"{self._global(self._launcher.load(step))}({arguments})"

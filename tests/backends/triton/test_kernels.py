@@ -49,9 +49,10 @@ def cases_by_architecture():
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
             on_hopper = ["float16:64:packed", "float16:128:packed", "float16:64:gate"] * (name == "sm_90")
+            serving = ["float16:128:serving"] * (name in ("sm_86", "sm_90", "gfx90a"))
             functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
             yield pytest.param(name, ["float16:64:everything", *functions], [], id=name)
-            cases = [f"{row}:biased" for row in rows_of(device) if row != "float16:64"] + on_hopper
+            cases = [f"{row}:biased" for row in rows_of(device) if row != "float16:64"] + on_hopper + serving
             # Derivatives have two tables, and these are the largest tiles of each for the card's memory.
             cases += {"sm_90": ["float16:128:derivatives"], "sm_75": ["float32:128:derivatives"]}.get(
                 name, []
@@ -69,7 +70,9 @@ def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases, flags
     status, report = process.submit(report_resources, architecture, *flags, "--only", *cases).result()
     print(report)  # with -rP, the registers and spills
     assert status == 0
-    assert report.count("key_gradients") >= len(cases)
+    assert report.count("key_gradients") + report.count("sum_stored") >= sum(
+        "serving" not in x for x in cases
+    )
     assert all(kernel in report for kernel in ("short_attend", "short_gradients", "merge_partials"))
     for kernel in ("hopper_attend", "hopper_gradients", "hopper_term_gradient"):
         assert (kernel in report) == (architecture == "sm_90" and "float16" in cases[0])
