@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnx._api.mods import with_mods
 from attnx._api.varlen import as_batch, as_rows
-from attnx._core.call import FP8_DTYPES, Call, differentiable_tensors
+from attnx._core.call import FP8_DTYPES, Call, Forced, differentiable_tensors
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
 from attnx._core.spec import needed_gradients
@@ -106,6 +106,47 @@ def kvcache_attention(
         return record_call(kvcache_attention, locals())
     if may_autocast(query):
         query, key_cache, value_cache = checks.cast_for_autocast(query, key_cache, value_cache)
+    raw = cached_call(
+        query, key_cache, value_cache, cache_seqlens, block_table, is_causal, scale, relative_bias,
+        alibi_slopes, window, softcap, sinks, return_lse, score_mod, mask_mod, deterministic, cu_seqlens_q,
+        max_seqlen_q, k_scale, v_scale, forced_by(backend),
+    )  # fmt: skip
+    context = eager_context(raw)
+    if (results := attend_prepared(raw, context)) is None:
+        call = check_cached(raw)
+        if not needed_gradients(call):
+            prepare(raw, context, call)
+        results = dispatch(detached(call))
+    out, lse = results
+    if cu_seqlens_q is not None:
+        return as_rows(out, lse, return_lse)
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def cached_call(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    relative_bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | None,
+    deterministic: bool | None,
+    cu_seqlens_q: Tensor | None,
+    max_seqlen_q: int | None,
+    k_scale: float | Tensor | None,
+    v_scale: float | Tensor | None,
+    forced: Forced,
+) -> Call:
+    """The unchecked call for `kvcache_attention`, which passes its arguments by position for speed."""
     if cu_seqlens_q is not None:
         query = _packed_query(query)
         max_seqlen_q = query.shape[2] if max_seqlen_q is None else max_seqlen_q
@@ -131,24 +172,15 @@ def kvcache_attention(
         max_seqlen_q=0 if max_seqlen_q is None else max_seqlen_q,
         cache_seqlens=cache_seqlens,
         block_table=block_table,
-        forced=forced_by(backend),
+        forced=forced,
         k_scale=k_scale,
         v_scale=v_scale,
     )
-    raw = with_mods(raw, score_mod, mask_mod)
-    context = eager_context(raw)
-    if (results := attend_prepared(raw, context)) is None:
-        call = check_cached(raw)
-        if not needed_gradients(call):
-            prepare(raw, context, call)
-        results = dispatch(_detached(call))
-    out, lse = results
-    if cu_seqlens_q is not None:
-        return as_rows(out, lse, return_lse)
-    return (out, lse) if return_lse and lse is not None else out
+    return raw if score_mod is None and mask_mod is None else with_mods(raw, score_mod, mask_mod)
 
 
-def _detached(call: Call) -> Call:
+def detached(call: Call) -> Call:
+    """A cached call as it is routed and run: nothing in it needs a gradient."""
     scales = {name: x for name in _SCALES if isinstance(x := getattr(call, name), Tensor)}
     return call.with_named({name: x.detach() for name, x in (differentiable_tensors(call) | scales).items()})
 

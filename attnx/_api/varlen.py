@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnx._api.mods import with_mods
-from attnx._core.call import Call
+from attnx._core.call import Call, Forced
 from attnx._core.errors import InvalidInputError
 from attnx._core.scalars import Window
 from attnx._mods.tracing import MaskMod, ScoreMod
@@ -81,6 +81,42 @@ def varlen_attention(
         return record_call(varlen_attention, locals())
     if may_autocast(query):
         query, key, value = checks.cast_for_autocast(query, key, value)
+    raw = packed_call(
+        query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal, dropout_p,
+        scale, relative_bias, alibi_slopes, window, softcap, sinks, return_lse, score_mod, mask_mod,
+        deterministic, forced_by(backend, dropout_p),
+    )  # fmt: skip
+    context = eager_context(raw)
+    if (results := attend_prepared(raw, context)) is None:
+        call = check_packed(raw, query, key, value)
+        prepare(raw, context, call)
+        results = dispatch(call)
+    return as_rows(*results, return_lse)
+
+
+def packed_call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool,
+    dropout_p: float,
+    scale: float | None,
+    relative_bias: Tensor | None,
+    alibi_slopes: Tensor | None,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | None,
+    deterministic: bool | None,
+    forced: Forced,
+) -> Call:
+    """The unchecked call for `varlen_attention`, which passes its arguments by position for speed."""
     try:
         operands = as_batch(query), as_batch(key), as_batch(value)
     except (AttributeError, IndexError, RuntimeError, TypeError):
@@ -105,16 +141,15 @@ def varlen_attention(
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
-        forced=forced_by(backend, dropout_p),
+        forced=forced,
     )
-    raw = with_mods(raw, score_mod, mask_mod)
-    context = eager_context(raw)
-    if (results := attend_prepared(raw, context)) is None:
-        _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)
-        call = check_sequence_terms(checks.check_scalars(raw))
-        prepare(raw, context, call)
-        results = dispatch(call)
-    return as_rows(*results, return_lse)
+    return raw if score_mod is None and mask_mod is None else with_mods(raw, score_mod, mask_mod)
+
+
+def check_packed(raw: Call, query: Tensor, key: Tensor, value: Tensor) -> Call:
+    """The checked form of a packed call. Errors speak of the operands as they were given, [tokens, H, D]."""
+    _check_shapes(query, key, value, raw.cu_seqlens_q, raw.cu_seqlens_k)
+    return check_sequence_terms(checks.check_scalars(raw))
 
 
 def as_rows(out: Tensor, lse: Tensor | None, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
@@ -129,9 +164,7 @@ def as_batch(rows: Tensor) -> Tensor:
     return rows.transpose(0, 1).unsqueeze(0)
 
 
-def _check_shapes(
-    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
-) -> None:
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
     checks.check_operands(query, key, value)
     if not query.dim() == key.dim() == value.dim() == 3 or key.shape[:2] != value.shape[:2]:
         raise InvalidInputError(

@@ -83,6 +83,32 @@ def test_each_flag_of_explain_reaches_the_call(flags, described, run):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "described"),
+    [
+        ("--packed", "S=60 D=16, backward, packed"),
+        ("--packed --causal --forward-only", "S=60 D=16, causal, bottom_right, packed"),
+        ("--packed --dropout 0.1", "S=60 D=16, backward, dropout, packed"),
+        ("--packed --sinks --frozen", "S=60 D=16, backward, sinks, packed"),
+        ("--cache", "S=60 D=16, causal, bottom_right, kv_cache"),
+        ("--cache --no-causal --sinks --return-lse", "S=60 D=16, sinks, lse, kv_cache"),
+        ("--no-causal --page-size 16", "S=64 D=16, kv_cache, paged"),
+        ("--no-causal --cache-dtype torch.float8_e5m2", "S=60 D=16, kv_cache, fp8_cache"),
+        ("--no-causal --cache --packed", "S=60 D=16, packed, kv_cache, packed_queries"),
+    ],
+)
+def test_explain_describes_packed_and_cached_calls(flags, described, run):
+    code, out, _ = run(f"explain --shape 2,4,32/60,16 --device sm_80 --json {flags}")
+    assert (code, json.loads(out)["call"]) == (0, f"sm_80 bfloat16 B=2 H=4 L=32 {described}")
+
+
+@pytest.mark.parametrize(("cache", "query"), [("fp8", "bfloat16"), ("fp16", "float16")])
+def test_the_querys_default_dtype_suits_the_cache(cache, query, run):
+    assert run(f"explain --shape 2,4,1/64,16 --device cpu --cache-dtype {cache}")[1].startswith(
+        f"cpu {query}"
+    )
+
+
 def test_explain_answers_for_another_card_and_says_when_nothing_fits(run):
     line = "explain --shape 1,32/8,131072,192/128 --device sm_80 --backend math"
     code, out, _ = run(line)
@@ -124,6 +150,13 @@ def test_explain_answers_for_another_card_and_says_when_nothing_fits(run):
         ("explain --shape 1,2,8,8 --dropout 2", "dropout_p"),
         ("explain --shape 1,2,8,8 --backend flush", "Unknown backend 'flush'"),
         ("explain --shape 1,2,8,8 --mask bool --padding", "both set attn_mask"),
+        ("explain --shape 1,2,8,8 --packed --bias", "packed call takes no --bias"),
+        ("explain --shape 1,2,8,8 --cache --q-offset 0", "cached call takes no --q-offset"),
+        ("explain --shape 1,2,8,8 --cache --dropout 0.1", "takes no --dropout"),
+        ("explain --shape 1,2,8,8 --cache --derivative second", "no gradient"),
+        ("explain --shape 1,2,8,8 --page-size 0", "not an integer"),
+        ("explain --shape 99999999,99999,1,128 --page-size 99999999", "smaller --shape"),
+        ("explain --shape 1,2,8,8 --cache-dtype fp8 --dtype fp32", "does not go with"),
     ],
 )
 def test_bad_input_gets_one_message_and_exit_code_2(line, message, run):
@@ -153,6 +186,7 @@ def test_values_are_taken_as_people_type_them(typed, plain, run):
 def test_explain_takes_no_step_for_each_sequence_or_head(run):
     assert "B=2000000000 " in run("explain --device cpu --shape 2000000000,1,1/9,8 --padding")[1]
     assert "H=2000000000 " in run("explain --device cpu --shape 1,2000000000,1,8 --alibi --learned-slopes")[1]
+    assert "B=2000000000 " in run("explain --device cpu --shape 2000000000,1,1/9,8 --page-size 2")[1]
 
 
 def test_memory_that_runs_out_later_is_a_refusal_too(run, monkeypatch):

@@ -25,6 +25,12 @@ _DTYPES = {
     **dict.fromkeys(("fp64", "float64", "double"), torch.float64),
 }
 
+CACHE_DTYPES = {
+    **dict.fromkeys(("fp8", "e4m3", "fp8_e4m3", "float8_e4m3fn"), torch.float8_e4m3fn),
+    **dict.fromkeys(("e5m2", "fp8_e5m2", "float8_e5m2"), torch.float8_e5m2),
+    **_DTYPES,
+}
+
 _LARGEST = 2**31 - 1
 _MOST_SECONDS = 10**6  # its milliseconds fit in 32 bits
 _MOST_ELEMENTS = 2**59  # torch counts a tensor's bytes in 63 bits
@@ -71,7 +77,7 @@ def file_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _dtype_name(text: str) -> str:
+def dtype_word(text: str) -> str:
     return word(text).removeprefix("torch.")
 
 
@@ -132,7 +138,7 @@ def add_call_flags(parser: argparse.ArgumentParser, required: bool) -> argparse.
     )
     add(
         "--dtype",
-        type=_dtype_name,
+        type=dtype_word,
         choices=_DTYPES,
         metavar="NAME",
         help="bf16, fp16, fp32 or fp64; default: bf16 on a GPU, else fp32",
@@ -163,17 +169,25 @@ def described_workload(arguments: argparse.Namespace, on_gpu: bool) -> "Workload
                 "The options of a call describe a shape of your own. Add --shape B,H,L,D."
             )
         return None
-    options["dtype"] = _DTYPES[arguments.dtype or ("bf16" if on_gpu else "fp32")]
+    options["dtype"] = _DTYPES[arguments.dtype] if arguments.dtype else _default_dtype(arguments, on_gpu)
     (batch, _), *sizes = arguments.shape
     workload = layer("custom", batch, *sizes, **options)
-    _check_countable(workload, has_mask=bool(getattr(arguments, "mask", None)))
+    has_mask, page_size = bool(getattr(arguments, "mask", None)), getattr(arguments, "page_size", None)
+    _check_countable(workload, has_mask, page_size or 1)
     return workload
 
 
-def _check_countable(w: "Workload", has_mask: bool) -> None:
+def _default_dtype(arguments: argparse.Namespace, on_gpu: bool) -> torch.dtype:
+    if (name := getattr(arguments, "cache_dtype", None)) is not None:
+        return _DTYPES.get(name, torch.bfloat16)  # an fp8 cache needs a 16-bit query on any device
+    return torch.bfloat16 if on_gpu else torch.float32
+
+
+def _check_countable(w: "Workload", has_mask: bool, page_size: int) -> None:
     """Refuses a call with a tensor that torch could not even describe."""
+    capacity = math.ceil(w.kv_len / page_size) * page_size
     elements = max(
-        w.batch * max(w.heads * w.q_len, w.kv_heads * w.kv_len) * max(w.head_size, w.value_size),
+        w.batch * max(w.heads * w.q_len, w.kv_heads * capacity) * max(w.head_size, w.value_size),
         max(w.heads * w.bias, w.batch * has_mask) * w.q_len * w.kv_len,
         w.heads * (2 * (w.radius or 0) + 1),
     )
