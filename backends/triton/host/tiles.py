@@ -27,7 +27,8 @@ class TileSet(NamedTuple):
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
-    return TileSet(*(Tiles(*entry) for entry in tiles))
+    fields: list[Any] = [Tiles(*entry) for entry in tiles]
+    return TileSet(*fields)
 
 
 def _derivative_row(tangent: tuple[Any, ...], *backward: tuple[Any, ...]) -> TileSet:
