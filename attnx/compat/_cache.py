@@ -49,6 +49,7 @@ class Cache(NamedTuple):
     keys: Tensor  # [pages, page size, Hkv, D]
     values: Tensor
     table: Tensor | None  # [B, n]; None if sequence b has page b
+    is_by_rows: bool = False  # the table is cache_batch_idx, as [B, 1]
 
     @property
     def capacity(self) -> int:
@@ -104,7 +105,7 @@ def per_sequence(name: str, indices: Tensor, query: Tensor) -> Tensor:
 
 
 def find_cache(
-    query: Tensor, keys: Tensor, values: Tensor, rows: Tensor | None, table: Tensor | None, validity: Validity
+    query: Tensor, keys: Tensor, values: Tensor, rows: Tensor | None, table: Tensor | None
 ) -> Cache:
     """The cache that `cache_batch_idx` (`rows`) or `block_table` describes."""
     if table is not None:
@@ -115,9 +116,7 @@ def find_cache(
             )
         return Cache(keys, values, table)
     if rows is not None:
-        rows = per_sequence("cache_batch_idx", rows, query)
-        rows = validity.within("cache_batch_idx", rows, keys.shape[0] - 1, "It names a row of the cache.")
-        return Cache(keys, values, rows[:, None])
+        return Cache(keys, values, per_sequence("cache_batch_idx", rows, query)[:, None], is_by_rows=True)
     if keys.shape[0] < query.shape[0]:
         raise InvalidInputError(
             f"q has {query.shape[0]} sequences, but the cache {keys.shape[0]}. Give each a row."
@@ -128,6 +127,11 @@ def find_cache(
 def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) -> None:
     if not query.dtype == cache.keys.dtype == cache.values.dtype:
         _check_autocast_reconciles(query, cache)
+    if cache.keys.shape[:3] != cache.values.shape[:3]:
+        raise InvalidInputError(
+            f"k_cache and v_cache have the shapes {list(cache.keys.shape)} and {list(cache.values.shape)}, "
+            "but may differ only in their head size."
+        )
     for name, new, old in (("k", keys, cache.keys), ("v", values, cache.values)):
         checks.check_tensor(name, new, query, (old.dtype,))
         if new.dim() != 4 or new.shape != (query.shape[0], keys.shape[1], *old.shape[2:]):
@@ -152,6 +156,7 @@ class Rotary(NamedTuple):
     cos: Tensor  # [positions, rotated size / 2]
     sin: Tensor
     is_interleaved: bool
+    query_advances: bool  # or else all of a sequence's queries take the first new position
 
     def check(self, query: Tensor) -> None:
         checks.check_tensor("rotary_cos", self.cos, query, FLOAT_DTYPES)
@@ -186,3 +191,47 @@ class Rotary(NamedTuple):
         rotated[..., real].copy_(x[..., real] * cos - x[..., imaginary] * sin)  # no assignment: see append
         rotated[..., imaginary].copy_(x[..., real] * sin + x[..., imaginary] * cos)
         return rotated
+
+
+class NewTokens(NamedTuple):
+    keys: Tensor  # [B, new, Hkv, D]
+    values: Tensor
+    rotary: Rotary | None
+
+
+class Step(NamedTuple):
+    """The queries of one call, and where their sequences lie in the cache."""
+
+    query: Tensor  # [B, L, H, D]
+    cache: Cache
+    lengths: Tensor | int  # [B], or one for all that is known to be sound
+    padding: Tensor | None  # [B]
+
+    def length_tensor(self) -> Tensor:
+        if isinstance(self.lengths, Tensor):
+            return self.lengths
+        return self.query.new_full(self.query.shape[:1], self.lengths, dtype=torch.int32)
+
+    def checked(self, new: int, validity: Validity) -> "Step":
+        """The step with rows that exist, room for `new` tokens, and no more padding than tokens."""
+        query, cache, lengths, padding = self
+        if cache.is_by_rows:
+            rows = validity.within(
+                "cache_batch_idx", cache.pages(), cache.keys.shape[0] - 1, "It names a row of the cache."
+            )
+            cache = Cache(cache.keys, cache.values, rows, is_by_rows=True)
+        if isinstance(lengths, Tensor):
+            lengths = validity.within("cache_seqlens", lengths, cache.capacity - new, room_remedy(cache, new))
+        else:
+            lengths = self.length_tensor()
+        if padding is not None:
+            padding = validity.within(
+                "cache_leftpad", padding, lengths, "cache_seqlens counts the padding too."
+            )
+        return Step(query, cache, lengths, padding)
+
+
+def room_remedy(cache: Cache, new: int) -> str:
+    return (
+        f"The cache holds {cache.capacity} tokens a sequence, and {new} are new. Grow it before it is full."
+    )

@@ -17,9 +17,21 @@ from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import MAX_LENGTH
 from attnx._runtime import checks
-from attnx._torch.tracing import is_tracing
+from attnx._runtime import indices as index_checks
+from attnx._torch.tracing import has_tangent, is_tracing
 from attnx.backends.math import FLOAT_DTYPES
-from attnx.compat._cache import Cache, Rotary, Validity, check_new_tokens, find_cache, per_sequence
+from attnx.compat._append import append
+from attnx.compat._cache import (
+    Cache,
+    NewTokens,
+    Rotary,
+    Step,
+    Validity,
+    check_new_tokens,
+    find_cache,
+    per_sequence,
+    room_remedy,
+)
 
 __all__ = [
     "flash_attn_func",
@@ -122,18 +134,26 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention within packed sequences: q [tokens, H, D], k and v [key tokens, Hkv, D].
 
+    With a `block_table` [B, n], k and v are [pages, page size, Hkv, D], `cu_seqlens_k` gives only the
+    lengths, and there is neither dropout nor a gradient.
+
     Returns [tokens, H, D]; with `return_attn_probs`, also the lse [H, tokens] and an empty tensor.
     """
-    if block_table is not None:
-        raise UnsupportedError(
-            "attnx takes no block_table with packed queries. For inference, pad each sequence's queries on "
-            "the left to one length, and call flash_attn_with_kvcache with cache_seqlens=cu_seqlens_k.diff()."
+    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= _training_options(dropout_p, deterministic, return_attn_probs)
+    longest = _length_bound(max_seqlen_q, q)
+    if block_table is None:
+        result = varlen_attention(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, longest, _length_bound(max_seqlen_k, k), **options
         )
-    result = varlen_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, _length_bound(max_seqlen_q, q), _length_bound(max_seqlen_k, k),
-        **_score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
-        **_training_options(dropout_p, deterministic, return_attn_probs),
-    )  # fmt: skip
+    else:
+        _check_inference(options.pop("dropout_p"), q=q, k=k, v=v, alibi_slopes=alibi_slopes)
+        keys, values = _as_pages("k", k, q), _as_pages("v", v, q)
+        lengths = _paged_lengths(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_k)
+        result = kvcache_attention(
+            q, keys, values, lengths,
+            block_table=block_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=longest, **options,
+        )  # fmt: skip
     return _result(*result) if return_attn_probs else _result(result, None)
 
 
@@ -225,24 +245,21 @@ def flash_attn_with_kvcache(
     options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     is_interleaved = _flag("rotary_interleaved", rotary_interleaved)
     return_lse = _flag("return_softmax_lse", return_softmax_lse)
-    validity = Validity()
-    cache = find_cache(q, k_cache, v_cache, cache_batch_idx, block_table, validity)
-    if k is not None and v is not None:
+    cache, validity = find_cache(q, k_cache, v_cache, cache_batch_idx, block_table), Validity()
+    padding = None if cache_leftpad is None else per_sequence("cache_leftpad", cache_leftpad, q)
+    if k is None or v is None:
+        step = Step(q, cache, _cached_lengths(cache_seqlens, q, cache, 0), padding).checked(0, validity)
+    else:
         check_new_tokens(q, cache, k, v)
-    lengths = _cached_lengths(cache_seqlens, q, cache, 0 if k is None else k.shape[1], validity)
-    if cache_leftpad is not None:
-        padding = per_sequence("cache_leftpad", cache_leftpad, q)
-        padding = validity.within("cache_leftpad", padding, lengths, "cache_seqlens counts the padding too.")
-    if k is not None and v is not None:
+        step, rotary = Step(q, cache, _cached_lengths(cache_seqlens, q, cache, k.shape[1]), padding), None
         if rotary_cos is not None and rotary_sin is not None:
-            rotary = Rotary(rotary_cos, rotary_sin, is_interleaved)
+            query_advances = options["is_causal"] or options["window"] is not None
+            rotary = Rotary(rotary_cos, rotary_sin, is_interleaved, query_advances)
             rotary.check(q)
-            q = rotary.rotate(q, lengths, options["is_causal"] or options["window"] is not None, validity)
-            k = rotary.rotate(k, lengths, True, validity)
-        cache.append(k, v, lengths, validity)
-        lengths = lengths + k.shape[1]
-    if cache_leftpad is not None:
-        cache, lengths = cache.without_left_padding(padding), lengths - padding
+        step = append(step, NewTokens(k, v, rotary), validity)
+    q, cache, lengths = step.query, step.cache, step.length_tensor()
+    if step.padding is not None:
+        cache, lengths = cache.without_left_padding(step.padding), lengths - step.padding
     query, keys, values = (x.transpose(1, 2) for x in (q, cache.keys, cache.values))
     result: Any = kvcache_attention(
         query, keys, values, lengths, block_table=cache.table, return_lse=return_lse, **options
@@ -251,25 +268,65 @@ def flash_attn_with_kvcache(
     return (out, validity.spoil(_as_flash_lse(result[1]))) if return_lse else out
 
 
-def _cached_lengths(
-    given: int | Tensor | None, q: Tensor, cache: Cache, new: int, validity: Validity
-) -> Tensor:
-    """[B] lengths that leave room for `new` tokens."""
+def _cached_lengths(given: int | Tensor | None, q: Tensor, cache: Cache, new: int) -> Tensor | int:
+    """[B] lengths that have yet to be checked, or one for all that leaves room for `new` tokens."""
     room = cache.capacity - new
-    remedy = (
-        f"The cache holds {cache.capacity} tokens a sequence, and {new} are new. Grow it before it is full."
-    )
     if room < 0:
-        raise InvalidInputError(f"k has too many tokens. {remedy}")
+        raise InvalidInputError(f"k has too many tokens. {room_remedy(cache, new)}")
     if isinstance(given, Tensor) and not is_traced_size(given):
-        return validity.within("cache_seqlens", per_sequence("cache_seqlens", given, q), room, remedy)
+        return per_sequence("cache_seqlens", given, q)
     length: Any = cache.capacity if given is None else given
     if not (scalars.is_integer(length) or is_traced_size(length)) or not 0 <= length <= room:
-        raise InvalidInputError(f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {remedy}")
+        raise InvalidInputError(
+            f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {room_remedy(cache, new)}"
+        )
     if is_traced_size(length) or is_traced_size(room):  # the graph must check its own sizes again
-        lengths = q.new_ones(q.shape[:1], dtype=torch.int32) * length
-        return validity.within("cache_seqlens", lengths, room, remedy)
-    return q.new_full(q.shape[:1], length, dtype=torch.int32)
+        return q.new_ones(q.shape[:1], dtype=torch.int32) * length
+    return length
+
+
+def _check_inference(dropout_p: float, **inputs: Tensor | None) -> None:
+    remedy = "To train, gather each sequence's keys and values from its pages, and leave out block_table."
+    if scalars.check_dropout("dropout_p", dropout_p) > 0:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, but must be 0 with a block_table. {remedy}")
+    for name, x in inputs.items():
+        if isinstance(x, Tensor) and ((x.requires_grad and torch.is_grad_enabled()) or has_tangent((x,))):
+            raise UnsupportedError(
+                f"{name} needs a derivative, but a call with a block_table has none. Detach it, or call "
+                f"under torch.inference_mode(). {remedy}"
+            )
+
+
+def _as_pages(name: str, pages: Tensor, q: Tensor) -> Tensor:
+    checks.check_tensor("q", q, q, FLOAT_DTYPES)
+    checks.check_tensor(name, pages, q, FLOAT_DTYPES)
+    if pages.dim() != 4:
+        raise InvalidInputError(
+            f"{name} has shape {list(pages.shape)}, but with a block_table it must be "
+            "[pages, page size, Hkv, D]."
+        )
+    return pages.transpose(1, 2)
+
+
+def _paged_lengths(q: Tensor, offsets_q: Tensor, offsets_k: Tensor, longest: int | Tensor) -> Tensor:
+    """Each sequence's number of keys. Only the check needs `longest`, since the table bounds them too."""
+    checks.check_offsets("cu_seqlens_q", offsets_q, q)
+    checks.check_offsets("cu_seqlens_k", offsets_k, q)
+    if offsets_q.shape[0] != offsets_k.shape[0]:
+        raise InvalidInputError(
+            f"cu_seqlens_q has {offsets_q.shape[0]} entries and cu_seqlens_k {offsets_k.shape[0]}, but each "
+            "must have one more than there are sequences."
+        )
+    if not isinstance(longest, Tensor):
+        longest = scalars.check_longest("max_seqlen_k", longest)
+    lengths = offsets_k.diff()
+    is_readable = not (is_tracing() or torch.jit.is_tracing()) and index_checks.may_read(lengths)
+    if is_readable and ((lengths < 0) | (lengths > int(longest))).any():
+        raise InvalidInputError(
+            f"cu_seqlens_k is {offsets_k}, but must never fall, nor rise by more than max_seqlen_k = "
+            f"{int(longest)}. It is the running sum of the lengths."
+        )
+    return lengths
 
 
 def _length_bound(longest: int | Tensor, tokens: Tensor) -> int:

@@ -251,7 +251,6 @@ ONE = torch.zeros(1, dtype=torch.int32)
     ("call", "message"),
     [
         (lambda: flash.flash_attn_func(X, X, X, 0.1, return_attn_probs=True), "S_dmask"),
-        (lambda: flash.flash_attn_varlen_func(*[None] * 7, block_table=ONE), "no block_table"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, num_splits=1), "num_splits is 1"),
     ],
 )
@@ -269,6 +268,7 @@ def test_what_is_not_honoured_is_refused(call, message):
         (lambda: flash.flash_attn_with_kvcache(X, X, X, X), "v and cache_seqlens must be given"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, X, X, cache_seqlens=1), "cache_seqlens is 1"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, X, X[:, :, :1], cache_seqlens=0), "v has shape"),
+        (lambda: flash.flash_attn_with_kvcache(X, X, X[:, :1], X, X, cache_seqlens=0), "may differ only"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, rotary_cos=X, rotary_sin=X), "k must be given"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, X, X, X, X, 0), "at most half the head size"),
         (lambda: flash.flash_attn_with_kvcache(X, X, X, block_table=ONE, cache_leftpad=ONE), "excludes"),
@@ -305,15 +305,70 @@ def test_an_append_in_another_dtype_is_refused_before_it_writes_unless_autocast_
     assert caches.all()
 
 
-def test_the_advice_for_packed_queries_with_a_block_table_gives_their_result():
-    q, caches, table = torch.randn(5, 4, 8), torch.randn(2, 4, 4, 2, 8), torch.tensor([[2, 0], [1, 3]])
-    offsets_k = torch.tensor([0, 7, 12])
-    keys, values = (torch.cat([x[table[0]].flatten(0, 1)[:7], x[table[1]].flatten(0, 1)[:5]]) for x in caches)
-    expected = flash.flash_attn_varlen_func(
-        q, keys, values, torch.tensor([0, 2, 5]), offsets_k, 3, 7, causal=True
-    )
-    padded = torch.cat([torch.zeros(1, 4, 8), q]).unflatten(0, (2, 3))
-    out = flash.flash_attn_with_kvcache(
-        padded, *caches, cache_seqlens=offsets_k.diff(), block_table=table, causal=True
-    )
-    torch.testing.assert_close(out.flatten(0, 1)[1:], expected)
+def paged_arguments(device="cpu"):
+    """Three sequences with 2, 0 and 3 queries and 7, 1 and 2 keys. All other slots hold NaN."""
+    q, caches = torch.randn(5, 4, 8), torch.full((2, 20, 2, 8), math.nan)
+    slots = [[8, 9, 10, 11, 0, 1, 2], [16], [4, 5]]
+    for used in slots:
+        caches[:, used] = torch.randn(2, len(used), 2, 8)
+    sequences = [(x, *caches[:, used]) for x, used in zip(q.split([2, 0, 3]), slots, strict=True)]
+    k, v = caches.to(device).unflatten(1, (5, 4))
+    indices = {
+        "cu_seqlens_q": [0, 2, 2, 5],
+        "cu_seqlens_k": [0, 7, 8, 10],
+        "block_table": [[2, 0], [4, -1], [1, 9]],
+    }
+    arguments = {name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in indices.items()}
+    return {"q": q.to(device), "k": k, "v": v, "max_seqlen_q": 3, "max_seqlen_k": 7, **arguments}, sequences
+
+
+@each_option
+def test_varlen_with_a_block_table(options, device):
+    arguments, sequences = paged_arguments(device)
+    moved = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+    out, lse, _ = flash.flash_attn_varlen_func(**arguments, **moved, return_attn_probs=True)
+    outs, lses = zip(*(formula(*sequence, **options) for sequence in sequences), strict=True)
+    torch.testing.assert_close((out.cpu(), lse.cpu()), (torch.cat(outs), torch.cat(lses, 1)))
+    assert out.is_contiguous()
+
+
+def test_varlen_with_a_block_table_compiles_whole():
+    arguments, _ = paged_arguments()
+    arguments |= {"max_seqlen_q": torch.tensor(3), "max_seqlen_k": torch.tensor(7)}
+    compiled = torch.compile(flash.flash_attn_varlen_func, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**arguments), flash.flash_attn_varlen_func(**arguments))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "alibi_slopes"])
+def test_a_block_table_refuses_a_gradient(name):
+    arguments = paged_arguments()[0] | {"alibi_slopes": torch.ones(4)}
+    expected = flash.flash_attn_varlen_func(**arguments)
+    arguments[name] = arguments[name].clone().requires_grad_()
+    with pytest.raises(attnx.UnsupportedError, match=f"{name} needs a derivative"):
+        flash.flash_attn_varlen_func(**arguments)
+    with torch.no_grad():
+        torch.testing.assert_close(flash.flash_attn_varlen_func(**arguments), expected)
+
+
+def test_a_block_table_refuses_a_tangent():
+    arguments, _ = paged_arguments()
+    q = arguments.pop("q")
+    with pytest.raises(attnx.UnsupportedError, match="q needs a derivative"):
+        torch.func.jvp(lambda x: flash.flash_attn_varlen_func(x, **arguments), (q,), (q,))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"dropout_p": 0.1}, attnx.UnsupportedError, "must be 0 with a block_table"),
+        ({"k": X[0]}, attnx.InvalidInputError, r"must be \[pages, page size, Hkv, D\]"),
+        ({"max_seqlen_k": 6}, attnx.InvalidInputError, "max_seqlen_k = 6"),
+        ({"max_seqlen_q": 2}, attnx.InvalidInputError, "max_seqlen_q is 2"),
+        ({"cu_seqlens_k": torch.tensor([0, 7, 6, 8])}, attnx.InvalidInputError, "must never fall"),
+        ({"cu_seqlens_k": torch.tensor([0, 7])}, attnx.InvalidInputError, "cu_seqlens_k 2"),
+        ({"block_table": torch.tensor([[2, 5]] * 3)}, attnx.InvalidInputError, "page 5"),
+    ],
+)
+def test_bad_input_with_a_block_table(change, error, message):
+    with pytest.raises(error, match=message):
+        flash.flash_attn_varlen_func(**paged_arguments()[0] | change)
