@@ -5,31 +5,16 @@ from types import ModuleType
 from torch import Tensor
 
 from attnx._core.call import accumulator_dtype
-from attnx._core.capabilities import Reason
 from attnx._core.device import probe
 from attnx._core.errors import UnsupportedError
-from attnx._core.spec import dtype_name
 from attnx._cross_entropy import blocks
 from attnx._routing import registry
-
-
-def _triton_refusal(logits: Tensor) -> Reason | None:
-    """Why the Triton kernels cannot run, or None. They have the requirements of `triton.portable`."""
-    backend, device = registry.backends()["triton.portable"], probe(logits.device)
-    if logits.dtype not in backend.capabilities.dtypes:
-        return Reason(f"does not take {dtype_name(logits.dtype)}", "pass backend='torch'")
-    if problem := registry.installation(backend, device).problem:
-        return problem
-    for limit in registry.restrictions(backend, device):
-        if limit.when is None and not limit.features and logits.dtype in (limit.dtypes or (logits.dtype,)):
-            return Reason(limit.problem, limit.remedy)
-    return None
 
 
 def _implementation(logits: Tensor, backend: str | None) -> ModuleType:
     if backend == "torch" or (backend is None and not logits.is_cuda) or logits.shape[0] == 0:
         return blocks
-    if refusal := _triton_refusal(logits):
+    if refusal := registry.triton_refusal(probe(logits.device), logits.dtype):
         if backend is None:
             return blocks
         raise UnsupportedError(f"Triton cannot run this cross_entropy: {refusal}.")

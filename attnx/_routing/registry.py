@@ -7,13 +7,14 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 
+import torch
 from packaging.version import InvalidVersion, Version
 
 from attnx._core.backend import Backend, Installation
 from attnx._core.capabilities import Capabilities, Limit, Reason
 from attnx._core.device import Device
 from attnx._core.errors import InvalidInputError
-from attnx._core.spec import CallSpec
+from attnx._core.spec import CallSpec, dtype_name
 
 ENTRY_POINT_GROUP = "attnx.backends"
 
@@ -161,6 +162,19 @@ def parse_version(version: str) -> Version | None:
 def _restrictions(backend: Backend, device: Device, version: str | None) -> tuple[Limit, ...]:
     # A version that cannot be read is held to the faults of every version.
     return backend.capabilities.restrictions(device, parse_version(version) if version else None)
+
+
+def triton_refusal(device: Device, dtype: torch.dtype) -> Reason | None:
+    """Why a Triton kernel that is no attention cannot run, or None. It needs what `triton.portable` does."""
+    backend = backends()["triton.portable"]
+    if dtype not in backend.capabilities.dtypes:
+        return Reason(f"does not take {dtype_name(dtype)}", "pass backend='torch'")
+    if problem := installation(backend, device).problem:
+        return problem
+    for limit in restrictions(backend, device):
+        if limit.when is None and not limit.features and dtype in (limit.dtypes or (dtype,)):
+            return Reason(limit.problem, limit.remedy)
+    return None
 
 
 def restrictions(backend: Backend, device: Device, assume: Assumptions | None = None) -> tuple[Limit, ...]:

@@ -92,11 +92,4 @@ def _may_write(keys: Tensor, values: Tensor, sources: list[Tensor]) -> bool:
 
 
 def _has_triton(place: torch.device, dtypes: set[torch.dtype]) -> bool:
-    """Whether the kernel can run. It has the requirements of `triton.portable`."""
-    backend, device = registry.backends()["triton.portable"], probe(place)
-    if not dtypes.issubset(backend.capabilities.dtypes) or registry.installation(backend, device).problem:
-        return False
-    return not any(
-        limit.when is None and not limit.features and not dtypes.isdisjoint(limit.dtypes or dtypes)
-        for limit in registry.restrictions(backend, device)
-    )
+    return not any(registry.triton_refusal(probe(place), dtype) for dtype in dtypes)

@@ -152,7 +152,8 @@ def test_the_fused_kernel_takes_no_option_that_it_does_not_name():
     (slab,) = _sequences.whole_slabs(call)
     taken = {name for name in Call._field_defaults if _fused.takes(call._replace(**{name: 1}), slab)}
     layouts = {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "cache_seqlens", "block_table"}
-    assert taken - {"forced"} == {"is_causal", "q_offset", "return_lse", "deterministic", *layouts}
+    scales = {"k_scale", "v_scale"}  # which loading a slab applies
+    assert taken - {"forced"} == {"is_causal", "q_offset", "return_lse", "deterministic", *layouts, *scales}
 
 
 def paged_call(lengths, table, **options):

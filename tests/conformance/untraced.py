@@ -44,11 +44,23 @@ def shown_by_blocks(block_mask, pairs):
     return shown | is_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
 
 
+def as_packed(call):
+    """Packed queries over a contiguous cache, with its keys in use laid end to end."""
+    lengths = call.cache_seqlens
+    key, value = (
+        torch.cat([x[:, :n] for x, n in zip(cache, lengths, strict=True)], 1)[None] for cache in call[1:3]
+    )
+    ends = pad(lengths.cumsum(0), (1, 0))
+    return call._replace(
+        key=key, value=value, cu_seqlens_k=ends, max_seqlen_k=int(ends[-1]), cache_seqlens=None
+    )
+
+
 def by_the_functions(problem):
     """The output and the rows' maxima. A function is called once, on vectors of the visible pairs."""
     call, given = problem.as_call(), problem.public_arguments()
     if call.cache_seqlens is not None:
-        call = _cache_as_dense(call, call.cache_seqlens)
+        call = _cache_as_dense(call, call.cache_seqlens) if call.cu_seqlens_q is None else as_packed(call)
     scores, pairs = scores_without_functions(call)
     shown = torch.ones(len(scores), dtype=torch.bool)
     if given.get("mask_mod"):
