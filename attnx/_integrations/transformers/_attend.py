@@ -13,6 +13,7 @@ from attnx._integrations.transformers._documents import given_packing, require_e
 from attnx._integrations.transformers._mask import Mask, Packing, both
 from attnx._integrations.transformers._model_call import FROM_CALLER
 from attnx._integrations.transformers._recording import may_meet_other_sizes
+from attnx._integrations.transformers._step import refuse_layer, running_step
 
 # Arguments that change the result and that attnx has no option for.
 SPARSE_KEYWORDS = {
@@ -46,12 +47,15 @@ def attention_forward(
     kwargs = _meant_for_this_layer(kwargs, attention_mask)
     sinks = kwargs.get("s_aux")
     options = {
-        "dropout_p": dropout,
         "scale": scaling,
         "softcap": kwargs.get("softcap"),
         "sinks": kwargs.get("sinks") if sinks is None else sinks,
         "deterministic": kwargs.get("deterministic") or None,
     }
+    if (step := running_step()) is not None:
+        refuse_layer(module, attention_mask, dropout, kwargs)
+        return step.attend(module, query, key, value, kwargs.get("sliding_window"), options), None
+    options["dropout_p"] = dropout
     bias = kwargs.get("position_bias")
     if bias is not None:
         is_relative = bias.dim() == 2 and hasattr(module, "relative_attention_max_distance")

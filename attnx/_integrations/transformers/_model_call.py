@@ -22,6 +22,7 @@ from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents
 from attnx._integrations.transformers._mask import Mask
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._recording import may_read
+from attnx._integrations.transformers._step import is_step, run_step, running_step
 from attnx._torch.private import is_transforming
 
 # The keyword under which a layer learns which of its options came from the model's caller.
@@ -131,6 +132,10 @@ def followed(model: Any, bound: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run(model: Any, bound: Callable[..., Any], about: _Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Call a model's forward as the running call, and refuse boundaries that no mask took in."""
+    if running_step() is not None:  # a part of a model that does continuous batching
+        return bound(*args, **kwargs)
+    if is_step(kwargs):
+        return run_step(model, bound, args, kwargs)
     outer = running_model_call()
     if outer is None and model.config._attn_implementation != NAME:
         return bound(*args, **kwargs)

@@ -21,6 +21,7 @@ from attnx._core.errors import InvalidInputError
 from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._alibi import adapt_bloom, adapt_falcon, adapt_mpt
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
+from attnx._integrations.transformers._batching import adapt_batching
 from attnx._integrations.transformers._describe import describe_mask
 from attnx._integrations.transformers._model_call import follow_calls, followed, tensor_mask_parts
 from attnx._integrations.transformers._name import NAME
@@ -165,6 +166,7 @@ def _register() -> None:
     """Register attnx's two functions, and have each model built under the name switched when it is done."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_mask)
+    adapt_batching()
     stock = PreTrainedModel.post_init
 
     @functools.wraps(stock)

@@ -103,6 +103,15 @@ def pair(name, **changes):
     return stock, attnx.enable(copy.deepcopy(stock))
 
 
+def gemma4_pair(**changes):
+    """The same for Gemma 4, whose global layers have heads of 512 unless `global_head_dim` is given."""
+    settings = HYBRID | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4} | changes
+    torch.manual_seed(0)
+    config = transformers.Gemma4TextConfig(**settings, attn_implementation="eager")
+    stock = transformers.Gemma4ForCausalLM(config).eval()
+    return stock, attnx.enable(copy.deepcopy(stock))
+
+
 def batch(name, padding=None):
     """Model inputs for two sequences. The second is padded on the "left", the "right" or in the "middle"."""
     if name == "vit":

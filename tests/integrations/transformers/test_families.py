@@ -16,6 +16,7 @@ from tests.integrations.transformers.families import (
     batch,
     build,
     features,
+    gemma4_pair,
     logits_and_gradients,
     pair,
 )
@@ -65,6 +66,20 @@ def test_bf16_weights(name):
         (logits_and_gradients(m.bfloat16(), inputs)["logits"] - exact).abs().median() for m in (stock, ours)
     ]
     assert errors[1] <= 2 * errors[0]
+
+
+def test_gemma_4_trains_through_our_kernels_with_heads_of_512(device, calls):
+    pytest.importorskip("triton")
+    # Gemma 4 does not scale its scores. A saturated softmax would pass back no gradient, hence small norms.
+    stock, ours = (x.to(device).train() for x in gemma4_pair(num_attention_heads=2, num_key_value_heads=1))
+    for layer in (*stock.model.layers, *ours.model.layers):
+        torch.nn.init.constant_(layer.self_attn.q_norm.weight, layer.self_attn.head_dim**-0.5)
+    inputs = {name: x.to(device) for name, x in batch("gemma4", "right").items()}
+    with attnx.use_backend("triton.portable"):
+        assert_same_step(stock, ours, inputs)
+    assert [spec.head_size for spec in calls] == [8, 512]
+    assert {"backward", "window", "gqa"} <= features(calls)
+    assert not DENSE & features(calls)
 
 
 def test_bloom_with_sliced_projections():
