@@ -172,10 +172,4 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Any, 
             "[query tokens, H, D], [key tokens, Hkv, D] and [key tokens, Hkv, Dv]."
         )
     checks.check_head_groups(query.shape[1], key.shape[1])
-    checks.check_offsets("cu_seqlens_q", cu_seqlens_q, query)
-    checks.check_offsets("cu_seqlens_k", cu_seqlens_k, query)
-    if cu_seqlens_q.shape != cu_seqlens_k.shape:
-        raise InvalidInputError(
-            f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets and cu_seqlens_k {cu_seqlens_k.shape[0]}, but "
-            "both must have one more than there are sequences."
-        )
+    checks.check_offset_pair(cu_seqlens_q, cu_seqlens_k, query)

@@ -148,13 +148,10 @@ def for_derivative(spec: CallSpec, kind: str | None) -> CallSpec:
 def lengths_of(call: Call) -> tuple[int, int, int]:
     """The `q_rows`, `q_len` and `kv_len` of a call's description."""
     batch, _, rows, _ = call.query.shape
-    if call.cu_seqlens_q is not None:
-        return (
-            batch * rows,
-            call.max_seqlen_q,
-            call.key_capacity if call.cu_seqlens_k is None else call.max_seqlen_k,
-        )
-    return batch * rows, rows, call.key.shape[2] if call.block_table is None else call.key_capacity
+    q_len = rows if call.cu_seqlens_q is None else call.max_seqlen_q
+    if call.cu_seqlens_k is not None:
+        return batch * rows, q_len, call.max_seqlen_k
+    return batch * rows, q_len, call.key.shape[2] if call.block_table is None else call.key_capacity
 
 
 def describe_with(call: Call, device: Device, features: frozenset[Feature]) -> CallSpec:

@@ -124,6 +124,16 @@ def check_offsets(name: str, offsets: Any, query: Tensor) -> None:
         )
 
 
+def check_offset_pair(cu_seqlens_q: Any, cu_seqlens_k: Any, query: Tensor) -> None:
+    check_offsets("cu_seqlens_q", cu_seqlens_q, query)
+    check_offsets("cu_seqlens_k", cu_seqlens_k, query)
+    if cu_seqlens_q.shape != cu_seqlens_k.shape:
+        raise InvalidInputError(
+            f"cu_seqlens_q has {cu_seqlens_q.shape[0]} offsets and cu_seqlens_k {cu_seqlens_k.shape[0]}, but "
+            "both must have one more than there are sequences."
+        )
+
+
 def has_shape(tensor: Tensor, *accepted: Sequence[int]) -> bool:
     return any(tensor.dim() == len(shape) and tuple(tensor.shape) == tuple(shape) for shape in accepted)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from attnx._core.device import Device
 from attnx.backends.operands import VECTOR_BYTES
 from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.kernels.geometry import clamp
 from attnx.backends.triton.runtime.launch import launcher_for
 from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Tiles
 from attnx.backends.triton.runtime.runner import PlanCache
@@ -59,11 +60,6 @@ class Form(NamedTuple):
     pairs: int  # of columns that are rotated
     is_interleaved: bool
     query_advances: bool
-
-
-@triton.jit
-def _clamp(x: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, 0), highest)
 
 
 @triton.jit
@@ -150,12 +146,12 @@ def append_kernel(
         given_length = common_length.to(tl.int64)
     else:
         given_length = _entry(lengths, sequence)
-    length = _clamp(given_length, sizes.room)
+    length = clamp(given_length, 0, sizes.room)
     is_sound = length == given_length
     if padding is not None:
         given_padding = _entry(padding, sequence)
         is_sound &= (given_padding >= 0) & (given_padding <= length)
-        tl.store(clamped_padding + sequence, _clamp(given_padding, length).to(tl.int32), mask=is_first)
+        tl.store(clamped_padding + sequence, clamp(given_padding, 0, length).to(tl.int32), mask=is_first)
     if cos is not None:
         is_sound &= length + (sizes.tokens if form.query_advances else sizes.new) <= sizes.positions
 
@@ -163,10 +159,10 @@ def append_kernel(
     if table is not None:
         is_sound &= _has_pages(table, sequence, length, sizes)
         place = sequence * table.row_stride + position // sizes.page_size * table.column_stride
-        page = _clamp(tl.load(table.pointer + place).to(tl.int64), sizes.pages - 1)
+        page = clamp(tl.load(table.pointer + place).to(tl.int64), 0, sizes.pages - 1)
     elif rows is not None:
         given_row = _entry(rows, sequence)
-        page = _clamp(given_row, sizes.pages - 1)
+        page = clamp(given_row, 0, sizes.pages - 1)
         is_sound &= page == given_row
         tl.store(clamped_rows + sequence, page.to(tl.int32), mask=is_first)
     else:

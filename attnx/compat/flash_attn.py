@@ -310,13 +310,7 @@ def _as_pages(name: str, pages: Tensor, q: Tensor) -> Tensor:
 
 def _paged_lengths(q: Tensor, offsets_q: Tensor, offsets_k: Tensor, longest: int | Tensor) -> Tensor:
     """Each sequence's number of keys. Only the check needs `longest`, since the table bounds them too."""
-    checks.check_offsets("cu_seqlens_q", offsets_q, q)
-    checks.check_offsets("cu_seqlens_k", offsets_k, q)
-    if offsets_q.shape[0] != offsets_k.shape[0]:
-        raise InvalidInputError(
-            f"cu_seqlens_q has {offsets_q.shape[0]} entries and cu_seqlens_k {offsets_k.shape[0]}, but each "
-            "must have one more than there are sequences."
-        )
+    checks.check_offset_pair(offsets_q, offsets_k, q)
     if not isinstance(longest, Tensor):
         longest = scalars.check_longest("max_seqlen_k", longest)
     lengths = offsets_k.diff()

@@ -16,10 +16,9 @@ from transformers.generation.continuous_batching import (
     initialization,
 )
 
-from attnx._core.errors import InvalidInputError
 from attnx._integrations.transformers import _bytecode
 from attnx._integrations.transformers._name import NAME
-from attnx._integrations.transformers._step import USE_GENERATE, running_step
+from attnx._integrations.transformers._step import refuse, running_step
 
 
 def adapt_batching() -> None:
@@ -75,9 +74,7 @@ def _keep_attnx(stock: Any, manager: Any, model: Any, *args: Any, **kwargs: Any)
     if not _is_on_attnx(config):
         stock(manager, model, *args, **kwargs)
     elif (reason := _obstacle(model, config)) is not None:
-        raise InvalidInputError(
-            f"{type(model).__name__} {reason}, so attnx cannot run continuous batching. {USE_GENERATE}"
-        )
+        refuse(f"{type(model).__name__} {reason}")
 
 
 def _obstacle(model: Any, config: Any) -> str | None:

@@ -15,8 +15,6 @@ from attnx._integrations.transformers import _pages
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._pages import Group, Layer, Table
 
-USE_GENERATE = "Use model.generate instead."
-
 
 class _NewKeys(NamedTuple):
     """The keys and values that this step adds to a layer, as the model holds them: [1, Hkv, tokens, D]."""
@@ -53,12 +51,12 @@ class Step:
 
     def _add(self, index: int, key: Tensor, value: Tensor) -> _NewKeys:
         if index in self._added:
-            _refuse(f"Layer {index} attends over other keys or values than the ones that it caches")
+            refuse(f"Layer {index} attends over other keys or values than the ones that it caches")
         self._added.add(index)
         layer = _pages.find_layer(self.cache, index)
         shapes = [[x.shape[1], x.shape[3]] for x in (key, value)]
         if any(shape != list(layer.keys.shape[1:]) for shape in shapes):
-            _refuse(
+            refuse(
                 f"Layer {index} has keys and values of [heads, size] = {shapes}, but transformers made a "
                 f"paged cache for {list(layer.keys.shape[1:])}"
             )
@@ -125,11 +123,11 @@ class Step:
             return out[None].contiguous()
         found = [x for x in self._latest.values() if x.key is key and x.value is value]
         if not found and index is None:
-            _refuse(f"{type(module).__name__} has no layer_idx, by which to find its keys")
+            refuse(f"{type(module).__name__} has no layer_idx, by which to find its keys")
         # In transformers 5.17 a layer leaves it to the attention function to update the cache.
         new = found[0] if found else self._add(module.layer_idx, key, value)  # type: ignore[arg-type]
         if window and window != new.layer.group.window:
-            _refuse(
+            refuse(
                 f"{type(module).__name__} has a sliding window of {window}, but transformers made its paged "
                 f"cache for {new.layer.group.window or 'full attention'}"
             )
@@ -182,17 +180,17 @@ def _merged(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tenso
     return torch.lerp(out.float(), other.float(), share.T[..., None]).to(out.dtype)
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise InvalidInputError(f"{reason}, so attnx cannot run continuous batching. {USE_GENERATE}")
+def refuse(reason: str) -> NoReturn:
+    raise InvalidInputError(f"{reason}, so attnx cannot run continuous batching. Use model.generate instead.")
 
 
 def refuse_layer(module: nn.Module, mask: Any, dropout: float, kwargs: dict[str, Any]) -> None:
     """Refuse what a layer asks for beyond causal attention, a window, a softcap and sinks."""
     name = type(module).__name__
     if kwargs.get("position_bias") is not None or (mask is not None and mask.shape[-1] != 0):
-        _refuse(f"{name} has a mask or a bias of its own")
+        refuse(f"{name} has a mask or a bias of its own")
     if not getattr(module, "is_causal", True):
-        _refuse(f"{name} is not causal")
+        refuse(f"{name} is not causal")
     if dropout:
         raise InvalidInputError(
             f"{name} has a dropout of {dropout}, but continuous batching takes none. Call model.eval()."
@@ -225,6 +223,6 @@ def run_step(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwa
     finally:
         _thread.step = None
     if not step.has_attended:
-        _refuse(f"No layer of {type(model).__name__} called transformers' attention interface")
+        refuse(f"No layer of {type(model).__name__} called transformers' attention interface")
     step.finish()
     return result

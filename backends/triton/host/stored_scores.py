@@ -5,6 +5,7 @@ import operator
 import torch
 
 from attnx.backends.triton.host.planner import UNSCANNED, Planner, ceil_div
+from attnx.backends.triton.host.walks import walk_in_range
 from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Operand
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.kernels.stored_scores import Rounds, Targets, store_scores, sum_stored
@@ -37,12 +38,8 @@ def plan_stored_scores(
 ) -> None:
     """Write the gradients of query, key and value, and the wanted row sums: the slopes' and the table's."""
     assert planner.tiles.stored is not None
-    plan, problem, call, (scoring, summing) = (
-        planner.plan,
-        planner.problem,
-        planner.call,
-        planner.tiles.stored,
-    )
+    plan, problem, call = planner.plan, planner.problem, planner.call
+    scoring, summing = planner.tiles.stored
     side, is_packed = scoring.queries, problem.cu_seqlens_q is not None
     room = (_ROOM_ON_GPU if planner.device.is_gpu else _ROOM_IN_INTERPRETER) // call.query.dtype.itemsize
     groups, tiles, bands, key_tiles, count, heads, rows, width, by_queries, by_both = plan.compute(
@@ -59,10 +56,9 @@ def plan_stored_scores(
             planner.operand(planner.floats(f"{x}_sums", 1, groups, *x.shape[2:])) for x in gradients[1:]
         ]
     targets = Targets(*map(planner.operand, gradients), *carried)
-    testing_all = problem._replace(only_edges=None if planner.variant.mask_mod is None else 1)
-    spans, plane_stride = None if problem.mask is None else UNSCANNED, planner.all_rows
+    walk, plane_stride = walk_in_range(planner, None if problem.mask is None else UNSCANNED), planner.all_rows
     with plan.repeated("round", count) as number:
-        arguments = (testing_all, spans, saved, rounds, number, row_sums, plane_stride)
+        arguments = (*walk, saved, rounds, number, row_sums, plane_stride)
         planner.launch(store_scores, by_queries, scoring, arguments, side, *sums_wanted)
         planner.launch(
             sum_stored, by_both, summing, (problem, saved.d_out, rounds, number, targets), side, summing.keys

@@ -106,7 +106,7 @@ def _scan_layout(
 def walk(planner: Planner, own: int, other: int, by_keys: bool = False) -> Walk:
     """For programs that each hold a tile of `own` queries or, `by_keys`, keys, and visit tiles of `other`."""
     if not has_blocks(planner):
-        return _in_range(planner, planner.spans(own, by_keys))
+        return walk_in_range(planner, planner.spans(own, by_keys))
     return _in_lists(
         planner, None if _has_bool_rows(planner) else planner.spans(own, by_keys), own, other, by_keys
     )
@@ -168,11 +168,11 @@ def decoding_walk(planner: Planner, tiles: Tiles) -> Walk:
     )
     spans = planner.spans(tiles.queries, decodes=True) if is_shared else UNSCANNED
     if problem.blocks is None or not is_shared or plan.decide(operator.gt, sharing(planner)[1], 1):
-        return _in_range(planner, spans)
+        return walk_in_range(planner, spans)
     return _in_lists(planner, spans, problem.q_rows, tiles.keys, False)
 
 
-def _in_range(planner: Planner, spans: Spans | None) -> Walk:
+def walk_in_range(planner: Planner, spans: Spans | None) -> Walk:
     return Walk(planner.problem._replace(only_edges=None if planner.variant.mask_mod is None else 1), spans)
 
 
@@ -185,7 +185,7 @@ def _in_lists(planner: Planner, spans: Spans | None, own: Number, other: int, by
         *(entries, heads, *lengths, own, other),
     )
     if not plan.decide(_fit_int32, programs, width):
-        return _in_range(planner, UNSCANNED if _has_bool_rows(planner) else spans)
+        return walk_in_range(planner, UNSCANNED if _has_bool_rows(planner) else spans)
     lists = plan.allocate("tile_lists", (programs, width), torch.int32)
     arguments = (problem, spans, blocks_of(planner), lists, heads, own, other)
     plan.launch(list_tiles, programs, _LIST_TILES, arguments, (by_keys, _LIST_TILES.keys))
