@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnx
-from attnx._core.text import format_table
 from attnx._tools.bench.timing import free_memory, samples_and_peak
+from benchmarks.tables import format_rows
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Derivative = Callable[[Attend, Sequence[Tensor]], Tensor]
@@ -88,11 +88,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, Any]]:
             )
             rows.append({"workload": name, "contestant": label, **figures})
             free_memory()
-    cells = [
-        ["-" if x is None else f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values()]
-        for row in rows
-    ]
-    print(format_table(list(rows[0]), cells))
+    print(format_rows(rows))
     if chosen.json:
         chosen.json.write_text(json.dumps(rows, indent=1))
     return rows

@@ -27,7 +27,7 @@ from attnx._core.text import format_table
 from attnx._mods.tracing import trace
 from attnx.backends.kernel import Forward
 from attnx.backends.triton.backend import PortableBackend, ShortBackend
-from attnx.backends.triton.host import derivatives, hopper
+from attnx.backends.triton.host import derivatives, hopper_backward, hopper_forward
 from attnx.backends.triton.host.ahead_of_time import Resources, resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.short_tiles import most_keys, rounded_up
@@ -169,7 +169,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
         launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":
         return launches
-    passes = Passes(hopper.plan_own_forward, hopper.HopperBackward)
+    passes = Passes(hopper_forward.plan_own_forward, hopper_backward.HopperBackward)
     call = sample_call(dtype, int(size), **{name: x for name, x in options.items() if name not in _TERMS})
     own = passes.forward_plan(call, True, device).launches if int(size) > 32 else []
     if int(size) <= 64 and "bias" in options:

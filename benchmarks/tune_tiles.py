@@ -19,10 +19,11 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device, probe
 from attnx._core.dropout import with_dropout_seeds
 from attnx._tools.bench import WORKLOADS, make_inputs, median_ms
-from attnx.backends.triton.host import hopper
 from attnx.backends.triton.host.ahead_of_time import resources_of
 from attnx.backends.triton.host.backward import Backward
 from attnx.backends.triton.host.forward import plan_forward
+from attnx.backends.triton.host.hopper_backward import HopperBackward
+from attnx.backends.triton.host.hopper_forward import ForwardShape, plan_own_forward
 from attnx.backends.triton.host.passes import Passes
 from attnx.backends.triton.host.planner import Planner
 from attnx.backends.triton.runtime import private
@@ -70,12 +71,12 @@ def passes_of(trial: Trial) -> Passes:
 
     def forward(planner: Planner, trains: bool) -> Any:
         if trial.kind == "hopper_forward":
-            return hopper.plan_own_forward(planner, trains, hopper.ForwardShape(*trial.tiles))
+            return plan_own_forward(planner, trains, ForwardShape(*trial.tiles))
         return plan_forward(retiled(planner), trains)
 
     def backward(planner: Planner) -> Backward:
         is_hopper = trial.kind == "hopper_backward"
-        return hopper.HopperBackward(planner, *trial.tiles) if is_hopper else Backward(retiled(planner))
+        return HopperBackward(planner, *trial.tiles) if is_hopper else Backward(retiled(planner))
 
     return Passes(forward, backward)
 

@@ -60,6 +60,14 @@ _DERIVATIVE_LIMITS = (
         for x in _DERIVATIVES
     ),
 )
+_SIZE_LIMITS = (
+    Limit("takes values up to size 512, not {spec.value_size}", when=lambda spec: spec.value_size > 512),
+    Limit(
+        "has a backward up to head size 512, not {spec.head_size}",
+        features={Feature.BACKWARD},
+        when=lambda spec: spec.head_size > 512,
+    ),
+)
 
 
 class PortableBackend(KernelBackend):
@@ -85,14 +93,7 @@ class PortableBackend(KernelBackend):
                 for cards, versions, remedy in _UNKNOWN_TO_TRITON
             ),
             *_DERIVATIVE_LIMITS,
-            Limit(
-                "takes values up to size 512, not {spec.value_size}", when=lambda spec: spec.value_size > 512
-            ),
-            Limit(
-                "has a backward up to head size 512, not {spec.head_size}",
-                features={Feature.BACKWARD},
-                when=lambda spec: spec.head_size > 512,
-            ),
+            *_SIZE_LIMITS,
             Limit("sm_75 has no bfloat16", "use float16", dtypes=(torch.bfloat16,), devices=("sm_75",)),
             Limit(
                 "sm_75 has room for head sizes up to 128, not {spec.head_size} and {spec.value_size}",
@@ -191,10 +192,10 @@ class HopperBackend(PortableBackend):
         PortableBackend.capabilities,
         devices=("sm_90",),
         dtypes=(torch.float16, torch.bfloat16),
-        features=_SHARED_FEATURES,
-        max_head_size=256,
+        features=PortableBackend.capabilities.features - {Feature.FP8_CACHE},
         limits=(
             *_DERIVATIVE_LIMITS,
+            *_SIZE_LIMITS,
             # Gluon's interface is experimental, so a version is admitted once the kernels compile on it.
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),
@@ -216,6 +217,6 @@ class HopperBackend(PortableBackend):
 
     @functools.cached_property
     def passes(self) -> "Passes":
-        from attnx.backends.triton.host import hopper, passes
+        from attnx.backends.triton.host import hopper_backward, hopper_forward, passes
 
-        return passes.Passes(hopper.plan_forward, hopper.HopperBackward)
+        return passes.Passes(hopper_forward.plan_forward, hopper_backward.HopperBackward)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -18,10 +19,13 @@ from attnx.backends.triton.runtime.private import tma_add
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
 GROUPS = gl.constexpr(2)  # in the forward; a third leaves each too few registers, and was slower
 TILE_ROWS = GROUPS * GROUP_ROWS  # in a tile of the forward
+# The forward holds queries and keys in panels this wide, so that a head of 192 costs three and not four.
+PANEL = gl.constexpr(64)
 
 # Triton 3.7 and later renamed these.
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 add_async = tma_add()
 
 
@@ -92,8 +96,15 @@ def scheduling_barrier(
 
 @gluon.jit
 def allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = descriptor.block_shape
-    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, shape[2], shape[3]], descriptor.layout)
+    return allocate_like(descriptor, COUNT, descriptor.block_shape[2], descriptor.block_shape[3])
+
+
+@gluon.jit
+def allocate_like(
+    descriptor: tma.tensor_descriptor, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Tiles that may each take several of the descriptor's blocks."""
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, 1, 1, ROWS, COLUMNS], descriptor.layout)
 
 
 @gluon.jit
@@ -170,12 +181,17 @@ def by_lane(x: gl.tensor) -> gl.tensor:
 def store_product(
     start: gl.tensor, row_stride: gl.tensor, rows_left: gl.tensor, product: gl.tensor, width: gl.tensor
 ) -> None:
+    rows = indices(GROUP_ROWS, 0, sector_layout(product.shape[1]))
+    store_in_rows(start + rows * row_stride.to(gl.int32), rows < rows_left, product, width)
+
+
+@gluon.jit
+def store_in_rows(pointers: gl.tensor, valid: gl.tensor, product: gl.tensor, width: gl.tensor) -> None:
+    """Store a product's first columns, through pointers [64, 1] in its `sector_layout`."""
     LAYOUT: gl.constexpr = sector_layout(product.shape[1])
-    values = gl.convert_layout(product.to(start.dtype.element_ty), LAYOUT)
-    rows, columns = indices(GROUP_ROWS, 0, LAYOUT), indices(product.shape[1], 1, LAYOUT)
-    gl.store(
-        start + rows * row_stride.to(gl.int32) + columns, values, mask=(rows < rows_left) & (columns < width)
-    )
+    values = gl.convert_layout(product.to(pointers.dtype.element_ty), LAYOUT)
+    columns = indices(product.shape[1], 1, LAYOUT)
+    gl.store(pointers + columns, values, mask=valid & (columns < width))
 
 
 @gluon.constexpr_function

@@ -12,10 +12,11 @@ from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.host.walks import decoding_walk, walk
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
-from attnx.backends.triton.runtime.plan import Buffer, Tiles, absent
+from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles, absent
 
-_MAX_PARTS = 64
-_MIN_PART_TILES = 4
+MAX_PARTS = 64
+MIN_PART_TILES = 4
+_FEW_PARTS = 8
 _MOST_DECODE_ROWS = 64
 _WIDEST_IN_TALL_TILES = 256  # the sums of larger heads would spill
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
@@ -84,7 +85,7 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
     order, programs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
     problem, spans = walk(planner, tiles.queries, tiles.keys)
     arguments = (problem, order, spans, results, None, draw)
-    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, False)
+    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys)
     return outputs
 
 
@@ -107,8 +108,8 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
         tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
     order, tile_count = planner.schedule(rows, tiles.queries, planner.call.key.shape[1])
-    parts, programs, sums_stride = plan.compute(
-        "parts part_programs sums.head_stride",
+    parts = plan.compute(
+        "parts",
         _split_keys,
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
         *(
@@ -118,16 +119,34 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
             planner.processors,
         ),
     )
-    count, width = planner.all_rows, variant.value_size + _PEAK_AND_TOTAL
-    is_split = plan.decide(operator.gt, parts, 1)
-    sums = planner.floats("sums", count, parts, width) if is_split else absent(torch.float32)
-    partials = Partials(Operand(sums, 0, sums_stride, width), parts)
-    walking, spans = decoding_walk(planner, tiles)
+    partials, (walking, spans) = allocate_partials(planner, parts), decoding_walk(planner, tiles)
     arguments = (walking, order, spans, results, partials, None)
-    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, True)
-    if is_split:
-        merging = _MERGE_TILES._replace(warps=16 if variant.value_panel > _WIDEST_IN_TALL_TILES else 4)
-        plan.launch(merge_partials, count, merging, (problem, results, partials), (variant, _MAX_PARTS))
+    programs = planner.product("part_programs", tile_count, parts)
+    planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, mixes_heads=True)
+    plan_merge(planner, results, partials)
+
+
+def allocate_partials(planner: Planner, parts: Number) -> Partials:
+    width = planner.variant.value_size + _PEAK_AND_TOTAL
+    if not planner.plan.decide(operator.gt, parts, 1):
+        return Partials(Operand(absent(torch.float32), 0, 0, width), parts)
+    sums = planner.floats("sums", planner.all_rows, parts, width)
+    return Partials(Operand(sums, 0, planner.product("sums.head_stride", parts, width), width), parts)
+
+
+def plan_merge(planner: Planner, results: Results, partials: Partials) -> None:
+    """Merge the shares of the keys, if there are several."""
+    plan, variant = planner.plan, planner.variant
+    if not plan.decide(operator.gt, partials.parts, 1):
+        return
+    most, tiles = MAX_PARTS, _MERGE_TILES
+    if variant.value_panel > _WIDEST_IN_TALL_TILES:
+        # Where parts are few, rows are many, and a program with room for all parts would be mostly idle.
+        has_few = plan.decide(operator.le, partials.parts, _FEW_PARTS)
+        most, tiles = (_FEW_PARTS, tiles) if has_few else (most, tiles._replace(warps=16))
+    plan.launch(
+        merge_partials, planner.all_rows, tiles, (planner.problem, results, partials), (variant, most)
+    )
 
 
 def _split_keys(
@@ -141,10 +160,10 @@ def _split_keys(
     is_gpu: bool,
     size: int,
     processors: int,
-) -> tuple[int, int, int]:
-    """Into how many parts to cut the keys; the programs that this takes; and the floats in a row's sums."""
+) -> int:
+    """Into how many parts to cut the keys."""
     wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
-    parts = min(wanted, ceil_div(min(keys, left + rows), tile * _MIN_PART_TILES), _MAX_PARTS) or 1
+    parts = min(wanted, ceil_div(min(keys, left + rows), tile * MIN_PART_TILES), MAX_PARTS) or 1
     if is_gpu and not is_ragged and programs <= processors and keys * max(size, 64) <= MOST_KEYS_ALONE * 128:
         parts = 1  # which spares the host a second launch
-    return parts, programs * parts, parts * (size + _PEAK_AND_TOTAL)
+    return parts

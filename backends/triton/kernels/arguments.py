@@ -139,6 +139,8 @@ class Variant:
     has_unseen_keys: bool  # causality or the window may hide a key from every query of its sequence
     may_hold_garbage: bool  # in rows of keys and values that are hidden from every query, in any way
     returns_max: bool = False
+    # A tile's rows run over the heads of a group, then over tokens, so that the group reads each key once.
+    mixes_heads: bool = False
     fp8_format: str = ""  # of the cache: "e4m3" or "e5m2"
     converts_e4m3: bool = False  # the card has an instruction for that
     values_in_keys: bool = False  # they are the keys' first columns, and so are the value panels

@@ -15,10 +15,14 @@ from attnx.backends.triton.kernels.geometry import (
     Spans,
     count_tiles,
     find_sequence,
+    heads_and_tokens,
+    key_head,
     key_range,
     locate,
     nth_tile,
+    rows_of_token,
     share_of,
+    tokens_in,
 )
 from attnx.backends.triton.kernels.panels import (
     accumulate,
@@ -154,27 +158,19 @@ def attend(
     V: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    MIXES_HEADS: tl.constexpr,
 ) -> None:
     """The forward kernel.
 
-    One program takes a tile of queries, and all their keys or, given `partials`, a share of them. With
-    MIXES_HEADS the tile's rows run over the heads of a group, then over tokens, so that a decoding step reads
-    each key once for the whole group.
+    One program takes a tile of queries, and all their keys or, given `partials`, a share of them.
     """
     program = tile_program(V)
     if partials is not None:
         program, part = program // partials.parts, program % partials.parts
-    number, head_number, tile = locate(P, order, program, QUERIES, False, P.group if MIXES_HEADS else 1)
+    number, head_number, tile = locate(P, order, program, QUERIES, False, rows_of_token(P, V))
     seq = find_sequence(P, number, False)
-    rows = tl.arange(0, QUERIES)[:, None]
-    if MIXES_HEADS:
-        kv_head, slots = head_number, tile * QUERIES + rows
-        first_row, end_row = tile * QUERIES // P.group, tl.cdiv(tile * QUERIES + QUERIES, P.group)
-        head, rows = load_head(P, V, seq, kv_head * P.group + slots % P.group), slots // P.group - first_row
-    else:
-        kv_head, first_row, end_row = head_number // P.group, tile * QUERIES, tile * QUERIES + QUERIES
-        head = load_head(P, V, seq, head_number)
+    first_row, end_row = tokens_in(P, V, tile * QUERIES, QUERIES)
+    heads, rows = heads_and_tokens(P, V, head_number, tile * QUERIES, tl.arange(0, QUERIES)[:, None])
+    kv_head, head = key_head(P, V, head_number), load_head(P, V, seq, heads)
     tiles = key_range(P, spans, seq, head_number, tile, (first_row, end_row), KEYS)
     if partials is not None:
         tiles = share_of(tiles, part, partials.parts)
@@ -203,14 +199,14 @@ def attend(
     if partials is None or partials.parts == 1:
         store_results(P, V, results, seq, head.number, first_row + rows, result)
     else:
-        pointers = _partial_sums(partials.sums, row_index(P, seq, head.number, first_row + rows), part)
+        pointers = partial_sums(partials.sums, row_index(P, seq, head.number, first_row + rows), part)
         store_rows(pointers, valid, result[0], V, True)
         tl.store(pointers + V.value_size, result[1][:, None], mask=valid)
         tl.store(pointers + V.value_size + 1, result[2][:, None], mask=valid)
 
 
 @triton.jit
-def _partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor:
+def partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor:
     return sums.pointer + index * sums.head_stride + part * sums.row_stride
 
 
@@ -224,7 +220,7 @@ def merge_partials(
     entry = index // (P.q_rows * P.heads)
     seq = Sequence(entry, entry.to(tl.int64), 0, P.q_rows, 0, 0, 0)  # packed rows count from the first token
     index, parts = index.to(tl.int64), tl.arange(0, PARTS)[:, None]
-    valid, pointers = parts < partials.parts, _partial_sums(partials.sums, index, parts)
+    valid, pointers = parts < partials.parts, partial_sums(partials.sums, index, parts)
     peaks = tl.load(pointers + V.value_size, mask=valid, other=-INFINITY)
     totals = tl.load(pointers + V.value_size + 1, mask=valid, other=0)
     peak = tl.max(peaks, 0)

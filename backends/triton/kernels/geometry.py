@@ -111,6 +111,13 @@ def key_entry(P: Problem, seq: Sequence) -> tl.tensor:
 
 
 @triton.jit
+def page_at(P: Problem, V: tl.constexpr, seq: Sequence, key: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """The page that holds a key. Only the `valid` keys are looked up; None means that all are."""
+    slots = P.block_table + key_entry(P, seq) * (P.k_rows // V.page_size) + key // V.page_size
+    return clamp(tl.load(slots) if valid is None else tl.load(slots, mask=valid, other=0), 0, P.pages - 1)
+
+
+@triton.jit
 def first_packed_tile(
     offsets: tl.tensor, number: tl.tensor, rows: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
@@ -164,6 +171,34 @@ def locate(
     if P.cu_seqlens_q is not None:
         number, tile = find_packed_tile(P, tile, slots, BLOCK, BY_KEYS)
     return number, head, tile
+
+
+@triton.jit
+def rows_of_token(P: Problem, V: tl.constexpr) -> tl.tensor:
+    """How many rows of a tile each token takes. Where heads are mixed, a program's head is a key head."""
+    return P.group if V.mixes_heads else 1
+
+
+@triton.jit
+def key_head(P: Problem, V: tl.constexpr, head: tl.tensor) -> tl.tensor:
+    return head if V.mixes_heads else head // P.group
+
+
+@triton.jit
+def tokens_in(P: Problem, V: tl.constexpr, first: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """The range of the tokens in some rows of a tile."""
+    return (first // P.group, ceil_div(first + ROWS, P.group)) if V.mixes_heads else (first, first + ROWS)
+
+
+@triton.jit
+def heads_and_tokens(
+    P: Problem, V: tl.constexpr, head: tl.tensor, first: tl.tensor, rows: tl.tensor
+) -> tl.tuple:
+    """The query head of each row from `first` on, and its token, counted from that of the first."""
+    if V.mixes_heads:
+        slots = first % P.group + rows
+        head, rows = head * P.group + slots % P.group, slots // P.group
+    return head, rows
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.fp8 import from_fp8
-from attnx.backends.triton.kernels.geometry import Sequence, clamp, key_entry
+from attnx.backends.triton.kernels.geometry import Sequence, key_entry, page_at
 from attnx.backends.triton.kernels.scores import usable_keys
 
 
@@ -201,9 +201,8 @@ def load_valid_keys(
     if P.block_table is None:
         entry, start = key_entry(P, seq), seq.k_start + first
     else:
-        slots = P.block_table + key_entry(P, seq) * (P.k_rows // V.page_size) + (first + rows) // V.page_size
-        pages = tl.load(slots) if valid is None else tl.load(slots, mask=valid, other=0)
-        entry, start, rows = clamp(pages, 0, P.pages - 1).to(tl.int64), (first + rows) % V.page_size, 0
+        entry = page_at(P, V, seq, first + rows, valid).to(tl.int64)
+        start, rows = (first + rows) % V.page_size, 0
     keys = load_rows(row_pointers(P.key, entry, head, start, rows), valid, V, False)
     if V.values_in_keys:
         values = keys if V.value_rest > 0 else (keys[0],)

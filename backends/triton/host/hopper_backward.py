@@ -1,8 +1,7 @@
-"""Plans the Hopper kernels. A pass, or a part of one, runs on the portable kernel where they do not suit."""
+"""Plans the Hopper backward. Where it does not suit, the portable kernels do all or part of the pass."""
 
 import operator
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -10,52 +9,34 @@ from attnx._core.call import OPERAND_FIELDS
 from attnx.backends.triton.hopper import bias_gradient
 from attnx.backends.triton.hopper.backward import Targets, hopper_gradients
 from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES
-from attnx.backends.triton.hopper.forward import PANEL, hopper_attend
-from attnx.backends.triton.hopper.jobs import Queue
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, TILE_ROWS
-from attnx.backends.triton.host import forward as portable
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
 from attnx.backends.triton.host.capture_gradients import LearnedLoads
-from attnx.backends.triton.host.forward import Outputs, allocate_outputs, as_results, is_decoding
+from attnx.backends.triton.host.hopper_launches import (
+    REGISTERS,
+    buffer_width,
+    descriptor,
+    job_queue,
+    runs_costly_mod,
+    suits_tma,
+    tile_queue,
+    widest,
+)
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
-from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Problem, Variant
+from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE
 from attnx.backends.triton.kernels.backward import Saved
-from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Number, Tiles
+from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Tiles
 
 _ROWS = GROUP_ROWS.value
 _TERM_STAGES = {32: 4, 64: 3}  # by the width of a head's buffer
-_REGISTERS = 168  # for each thread at the launch: the whole register file
-
-
-class ForwardShape(NamedTuple):
-    keys: int
-    stages: int
-    query_slots: int
-
-
-def _width(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), 32)
-
-
-def _widest(variant: Variant) -> int:
-    return max(variant.head_size, variant.value_size)
-
-
-def forward_shape(variant: Variant) -> ForwardShape:
-    """The forward's tile of keys and its buffers. Tuned on an H100."""
-    if variant.value_size > 128 or variant.head_size > 192:
-        return ForwardShape(64, 2, 1)
-    if variant.head_size > 128:
-        return ForwardShape(128, 2, 1)
-    return ForwardShape(128, 2 if _widest(variant) > 64 else 4, 2)
 
 
 def backward_stages(planner: Planner) -> int:
     """How many tiles of queries are buffered. Tuned on an H100; a float32 term leaves room for only two."""
     term = _aligned_term(planner)
-    return 4 if _widest(planner.variant) <= 64 and (term is None or term.dtype.itemsize == 2) else 2
+    return 4 if widest(planner.variant) <= 64 and (term is None or term.dtype.itemsize == 2) else 2
 
 
 def _aligned_term(planner: Planner) -> Buffer | None:
@@ -73,31 +54,10 @@ def _has_simple_terms(planner: Planner) -> bool:
     return not varying or (len(varying) == 1 and term is not None and term.dtype.itemsize <= 4)
 
 
-def _suits_tma(planner: Planner, *buffers: Buffer) -> bool:
-    return planner.plan.decide(_has_no_zero, *[stride for x in buffers for stride in planner.operand(x)[1:]])
-
-
-def _has_no_zero(*strides: int) -> bool:
-    return 0 not in strides
-
-
-def _runs_costly_mod(planner: Planner) -> bool:
-    variant = planner.variant
-    return variant.has_costly_mod and not (variant.score_mod is None and walks.has_room_for_bits(planner))
-
-
-def _takes_forward(planner: Planner, trains: bool) -> bool:
-    call, variant = planner.call, planner.variant
-    # Small heads leave too short a product to hide dropout behind.
-    is_slower = is_decoding(planner, trains) or (call.dropout_keys is not None and _widest(variant) <= 64)
-    is_slower |= _runs_costly_mod(planner)
-    return not (is_slower or variant.has_bias or variant.has_float_mask) and _suits_tma(planner, *call[:3])
-
-
 def takes_backward(planner: Planner, d_out: Buffer) -> bool:
     # Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers.
-    fits = _widest(planner.variant) <= 128 and _has_simple_terms(planner) and not _runs_costly_mod(planner)
-    return fits and _suits_tma(planner, *planner.call[:3], d_out)
+    fits = widest(planner.variant) <= 128 and _has_simple_terms(planner) and not runs_costly_mod(planner)
+    return fits and suits_tma(planner, *planner.call[:3], d_out)
 
 
 def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
@@ -132,12 +92,6 @@ def _takes_term_gradient(planner: Planner, name: str) -> bool:
     return is_simple and planner.plan.decide(operator.le, problem.k_rows, MAX_ROW_STRIDE)
 
 
-def _descriptor(planner: Planner, x: Buffer, rows: int, columns: int, swizzle: int = 128) -> Descriptor:
-    """Describe `x` to TMA, which reads zeros beyond its edges and writes nothing there."""
-    spelled_out = x._replace(strides=planner.plan.strides_of(x))
-    return Descriptor(spelled_out, (1, 1, rows, columns), min(swizzle, columns * x.dtype.itemsize))
-
-
 def _term_descriptor(planner: Planner) -> Descriptor | None:
     if (term := _aligned_term(planner)) is None:
         return None
@@ -161,48 +115,6 @@ def _without_broadcast(
     )
 
 
-def _queue(planner: Planner, order: object, spans: object, size: Number) -> tuple[Queue, Number]:
-    """The queue of `size` jobs, and the number of programs that share them."""
-    counter = planner.plan.allocate("counter", (1,), torch.int32, zeroed=True)
-    return Queue(order, spans, counter, size), planner.plan.compute("resident", min, size, planner.processors)
-
-
-def _tile_queue(
-    planner: Planner, own: int, other: int, by_keys: bool
-) -> tuple[Problem, Variant, Queue, Number]:
-    _, heads, rows, _ = (planner.call.key if by_keys else planner.call.query).shape
-    order, size = planner.schedule(rows, own, heads)
-    if walks.has_room_for_bits(planner):
-        (problem, spans), variant = walks.walk_with_bits(planner, own, other, by_keys)
-    else:
-        (problem, spans), variant = walks.walk(planner, own, other, by_keys), planner.variant
-    return problem, variant, *_queue(planner, order, spans, size)
-
-
-def plan_forward(planner: Planner, trains: bool) -> Outputs:
-    return (
-        plan_own_forward(planner, trains)
-        if _takes_forward(planner, trains)
-        else portable.plan_forward(planner, trains)
-    )
-
-
-def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
-    call, variant, outputs = planner.call, planner.variant, allocate_outputs(planner, trains)
-    shape = shape or forward_shape(variant)
-    planner.draw_seeds()
-    tiles = Tiles(TILE_ROWS.value, shape.keys, 4, 1, _REGISTERS)
-    problem, variant, queue, programs = _tile_queue(planner, tiles.queries, tiles.keys, False)
-    descriptors = (
-        _descriptor(planner, call.query, _ROWS, PANEL.value),
-        _descriptor(planner, call.key, shape.keys, PANEL.value),
-        _descriptor(planner, call.value, shape.keys, _width(variant.value_size)),
-    )
-    arguments = (problem, queue, as_results(planner, outputs), *descriptors)
-    planner.plan.launch(hopper_attend, programs, tiles, arguments, (variant, shape.stages, shape.query_slots))
-    return outputs
-
-
 class HopperBackward(Backward):
     def __init__(self, planner: Planner, stages: int | None = None) -> None:
         super().__init__(planner)
@@ -217,19 +129,19 @@ class HopperBackward(Backward):
         if work.slopes or work.relative:
             self.plan.apply("row_sums", torch.Tensor.zero_, work.row_sums, dtype=torch.float32)
         self.over_queries(work._replace(slopes=False, relative=False), None)
-        head, value = _width(variant.head_size), _width(variant.value_size)
+        head, value = buffer_width(variant.head_size), buffer_width(variant.value_size)
         d_query = SplitSum(planner, head // 2)
         d_key, d_value = self.allocate_gradient("key"), self.allocate_gradient("value")
         descriptors = (
-            _descriptor(planner, call.query, QUERIES.value, head),
-            _descriptor(planner, call.key, KEYS.value, head, swizzle=head),  # splits into halves of columns
-            _descriptor(planner, call.value, _ROWS, value),
-            _descriptor(planner, d_out, QUERIES.value, value),
-            _descriptor(planner, work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
+            descriptor(planner, call.query, QUERIES.value, head),
+            descriptor(planner, call.key, KEYS.value, head, swizzle=head),  # splits into halves of columns
+            descriptor(planner, call.value, _ROWS, value),
+            descriptor(planner, d_out, QUERIES.value, value),
+            descriptor(planner, work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
             _term_descriptor(planner),
-            *(_descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
+            *(descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
         )
-        problem, variant, queue, programs = _tile_queue(planner, KEYS.value, QUERIES.value, True)
+        problem, variant, queue, programs = tile_queue(planner, KEYS.value, QUERIES.value, True)
         found, sums = {"key": d_key, "value": d_value}, None
         # Sums over a tile's rows or keys cost little here. An atomic addition for each pair would cost much.
         if (learned := LearnedLoads(planner, wanted)).places and not learned.vary_by_pair:
@@ -243,7 +155,7 @@ class HopperBackward(Backward):
             planner.all_rows,
             sums,
         )
-        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, _REGISTERS)
+        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, REGISTERS)
         arguments = (problem, queue, targets, *descriptors)
         self.plan.launch(hopper_gradients, programs, tiles, arguments, (variant, self.stages))
         return found | {"query": d_query.finish()}
@@ -252,15 +164,15 @@ class HopperBackward(Backward):
         planner, call, problem = self.planner, self.planner.call, self.planner.problem
         if not (takes_backward(planner, saved.d_out.pointer) and _takes_term_gradient(planner, name)):
             return super().sum_term(saved, name)
-        tiles = Tiles(bias_gradient.TILE.value, bias_gradient.TILE.value, 4, 1, _REGISTERS)
+        tiles = Tiles(bias_gradient.TILE.value, bias_gradient.TILE.value, 4, 1, REGISTERS)
         work = self.divide_term_sum(name, tiles)
         spans = None if problem.mask is None or name == "attn_mask" else planner.spans(1)
-        queue, programs = _queue(planner, work.division, spans, work.programs)
-        width = _width(_widest(planner.variant))
+        queue, programs = job_queue(planner, work.division, spans, work.programs)
+        width = buffer_width(widest(planner.variant))
         operands = (call.query, saved.d_out.pointer, call.key, call.value)
         descriptors = (
-            *(_descriptor(planner, x, _ROWS, width) for x in operands),
-            _descriptor(planner, saved.records.pointer, _ROWS, 4, swizzle=0),
+            *(descriptor(planner, x, _ROWS, width) for x in operands),
+            descriptor(planner, saved.records.pointer, _ROWS, 4, swizzle=0),
         )
         arguments = (problem, queue, planner.operand(work.parts), *descriptors)
         constants = (planner.variant, work.term, _TERM_STAGES[width])

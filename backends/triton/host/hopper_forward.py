@@ -1,0 +1,176 @@
+"""Plans the Hopper forwards. The pass runs on the portable kernel where they do not suit."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from attnx._core.spec import MOST_DECODE_QUERIES
+from attnx.backends.triton.hopper import wide_forward
+from attnx.backends.triton.hopper.forward import hopper_attend
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, PANEL, TILE_ROWS
+from attnx.backends.triton.host import forward as portable
+from attnx.backends.triton.host import walks
+from attnx.backends.triton.host.forward import (
+    MAX_PARTS,
+    MIN_PART_TILES,
+    Outputs,
+    allocate_outputs,
+    allocate_partials,
+    as_results,
+    is_decoding,
+    plan_merge,
+)
+from attnx.backends.triton.host.hopper_launches import (
+    REGISTERS,
+    buffer_width,
+    descriptor,
+    job_queue,
+    runs_costly_mod,
+    suits_tma,
+    tile_queue,
+    widest,
+)
+from attnx.backends.triton.host.planner import Planner, ceil_div
+from attnx.backends.triton.kernels.arguments import Variant
+from attnx.backends.triton.kernels.geometry import Schedule
+from attnx.backends.triton.runtime.plan import Descriptor, Number, Tiles
+
+_WIDEST_IN_ONE_WARPGROUP = 256
+_SMALLEST_BLOCK = 16  # keys of one page that TMA loads at once
+_TILES_FOR_A_START = 4  # a program of the wide kernel takes as long to start and end as for this many tiles
+_MOST_WAVES = 3  # of programs, for which the keys are shared out
+
+
+class ForwardShape(NamedTuple):
+    keys: int
+    stages: int
+    query_slots: int
+
+
+def forward_shape(variant: Variant) -> ForwardShape:
+    """The forward's tile of keys and its buffers. Tuned on an H100."""
+    if variant.value_size > 128 or variant.head_size > 192:
+        return ForwardShape(64, 2, 1)
+    if variant.head_size > 128:
+        return ForwardShape(128, 2, 1)
+    return ForwardShape(128, 2 if widest(variant) > 64 else 4, 2)
+
+
+def plan_forward(planner: Planner, trains: bool) -> Outputs:
+    if not _can_load(planner):
+        return portable.plan_forward(planner, trains)
+    if widest(planner.variant) > _WIDEST_IN_ONE_WARPGROUP:
+        plan = plan_wide_forward if planner.variant.value_size > PANEL.value else portable.plan_forward
+    else:
+        plan = plan_own_forward if _is_faster(planner, trains) else portable.plan_forward
+    return plan(planner, trains)
+
+
+def _can_load(planner: Planner) -> bool:
+    variant = planner.variant
+    if variant.has_bias or variant.has_float_mask or variant.page_size % _SMALLEST_BLOCK:
+        return False
+    return suits_tma(planner, *planner.call[:3])
+
+
+def _is_faster(planner: Planner, trains: bool) -> bool:
+    call, problem = planner.call, planner.problem
+    # Small heads leave too short a product to hide dropout behind.
+    if runs_costly_mod(planner) or (call.dropout_keys is not None and widest(planner.variant) <= 64):
+        return False
+    if not _has_packed_queries(planner):
+        return not is_decoding(planner, trains)
+    sizes = call.max_seqlen_q, problem.q_rows, problem.batch, problem.heads, problem.group
+    return planner.plan.decide(_has_prefills, *sizes, planner.processors)
+
+
+def _has_packed_queries(planner: Planner) -> bool:
+    return planner.call.cu_seqlens_q is not None and planner.call.cache_seqlens is not None
+
+
+def _has_prefills(bound: int, tokens: int, batch: int, heads: int, group: int, processors: int) -> bool:
+    """Whether a packed call over a cache does more than decode, and has jobs for half the GPU."""
+    longest = min(bound, tokens - (batch - 1))  # if no sequence is empty
+    jobs = heads // group * (batch - 1 + ceil_div(longest * group, TILE_ROWS.value))
+    return longest > MOST_DECODE_QUERIES and 2 * jobs > processors
+
+
+def _keys_and_values(planner: Planner, keys: int, value_width: int) -> tuple[Descriptor, Descriptor]:
+    """The descriptors for tiles of `keys` keys, which are loaded in blocks that lie within a page."""
+    rows = math.gcd(keys, planner.variant.page_size)
+    return (
+        descriptor(planner, planner.call.key, rows, PANEL.value),
+        descriptor(planner, planner.call.value, rows, value_width if rows == keys else PANEL.value),
+    )
+
+
+def _mixed_schedule(planner: Planner, rows: int) -> tuple[Schedule, Number]:
+    all_rows = planner.product("group_rows", planner.problem.q_rows, planner.problem.group)
+    return planner.schedule(all_rows, rows, planner.call.key.shape[1])
+
+
+def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
+    outputs, shape = allocate_outputs(planner, trains), shape or forward_shape(planner.variant)
+    planner.draw_seeds()
+    tiles = Tiles(TILE_ROWS.value, shape.keys, 4, 1, REGISTERS)
+    if _has_packed_queries(planner):
+        (order, size), (problem, spans) = (
+            _mixed_schedule(planner, tiles.queries),
+            walks.decoding_walk(planner, tiles),
+        )
+        queue, programs = job_queue(planner, order, spans, size)
+        variant, queries = replace(planner.variant, mixes_heads=True), None
+        shape = shape._replace(query_slots=1)
+    else:
+        problem, variant, queue, programs = tile_queue(planner, tiles.queries, tiles.keys, False)
+        queries = descriptor(planner, planner.call.query, GROUP_ROWS.value, PANEL.value)
+    width = buffer_width(variant.value_size)
+    arguments = (
+        problem,
+        queue,
+        as_results(planner, outputs),
+        queries,
+        *_keys_and_values(planner, shape.keys, width),
+    )
+    constants = (variant, shape.keys, width, shape.stages, shape.query_slots)
+    planner.plan.launch(hopper_attend, programs, tiles, arguments, constants)
+    return outputs
+
+
+def plan_wide_forward(planner: Planner, trains: bool) -> Outputs:
+    if planner.variant.has_costly_mod:
+        return portable.plan_forward(planner, trains)
+    problem, outputs = planner.problem, allocate_outputs(planner, trains)
+    planner.draw_seeds()
+    tiles, parts = Tiles(GROUP_ROWS.value, wide_forward.KEYS.value, 4, 1, REGISTERS), 1
+    if mixes_heads := is_decoding(planner, trains):
+        (order, jobs), (walking, spans) = (
+            _mixed_schedule(planner, tiles.queries),
+            walks.decoding_walk(planner, tiles),
+        )
+        sizes = problem.q_rows, problem.k_rows, problem.left
+        parts = planner.plan.compute("parts", _quickest_parts, jobs, *sizes, planner.processors)
+    else:
+        order, jobs = planner.schedule(problem.q_rows, tiles.queries, problem.heads)
+        walking, spans = walks.walk(planner, tiles.queries, tiles.keys)
+    results, partials = as_results(planner, outputs), allocate_partials(planner, parts)
+    arguments = (
+        walking,
+        order,
+        spans,
+        results,
+        partials,
+        *_keys_and_values(planner, tiles.keys, PANEL.value),
+    )
+    programs = planner.product("part_programs", jobs, parts)
+    planner.launch(wide_forward.hopper_attend_wide, programs, tiles, arguments, mixes_heads=mixes_heads)
+    plan_merge(planner, results, partials)
+    return outputs
+
+
+def _quickest_parts(jobs: int, rows: int, keys: int, left: int, processors: int) -> int:
+    """Into how many parts to cut the keys. A processor holds one program, so the last wave should be full."""
+    tiles = ceil_div(min(keys, left + rows), wide_forward.KEYS.value)
+    most = min(ceil_div(tiles, MIN_PART_TILES), MAX_PARTS)
+    choices = [min(waves * processors // jobs, most) or 1 for waves in range(_MOST_WAVES + 1)]
+    return min(choices, key=lambda n: ceil_div(jobs * n, processors) * (tiles / n + _TILES_FOR_A_START))
