@@ -134,10 +134,8 @@ def mixed(setup: Setup, prefills: int = 4, tokens: int = 2048, decodes: int = 60
     packing = {"cu_seqlens_q": setup.integers(offsets), "max_seqlen_q": tokens}
 
     def ours() -> Tensor:
-        # Unforced, this may go to flash-attn-4 itself.
-        backend = setup.backend or (None if setup.is_toy else "triton")
         return attnx.kvcache_attention(
-            query, key, value, counts, block_table=table, backend=backend, **packing
+            query, key, value, counts, block_table=table, backend=setup.backend, **packing
         )
 
     if setup.is_toy or not installed_version("flash-attn-4"):

@@ -113,6 +113,11 @@ def matrix(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_me
 
 
 @gluon.constexpr_function
+def count_panels(size: int) -> int:
+    return -(-size // PANEL.value)
+
+
+@gluon.constexpr_function
 def product_layout(columns: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 

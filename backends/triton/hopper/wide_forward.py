@@ -10,7 +10,12 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_blocks, load_panels
+from attnx.backends.triton.hopper.forward_loads import (
+    await_queries,
+    find_blocks,
+    load_panels,
+    request_queries,
+)
 from attnx.backends.triton.hopper.jobs import Job
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
@@ -19,6 +24,7 @@ from attnx.backends.triton.hopper.pipeline import (
     acquire,
     allocate_like,
     await_slot,
+    count_panels,
     lane_layout,
     make_ring,
     matrix,
@@ -71,11 +77,6 @@ class Buffers(NamedTuple):
     weights: Any  # these two go from the leader to the follower
     factors: Any
     handover: Any
-
-
-@gluon.constexpr_function
-def _panels(size: int) -> int:
-    return -(-size // PANEL.value)
 
 
 @gluon.constexpr_function
@@ -214,7 +215,8 @@ def _lead(
     OWN_PANELS: gl.constexpr,
 ) -> None:
     rows, steps = place_rows(P, V, job, job.first, 0, KEYS), job.tiles.end - job.tiles.first
-    fetch_queries(P, V, rows, buffers.query, buffers.query.shape[0])
+    request_queries(P, V, rows, buffers.query)
+    await_queries()
     sums = _zero_sums(OWN_PANELS)
     frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, _by_row()))
     totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())
@@ -278,8 +280,8 @@ def hopper_attend_wide(
     tiles = key_range(P, spans, seq, head, tile, tokens_in(P, V, first, GROUP_ROWS), KEYS)
     job = Job(number, head, first, *usable_span(P, V, spans, seq), share_of(tiles, part, partials.parts))
 
-    KEY_PANELS: gl.constexpr = _panels(V.head_size)
-    VALUE_PANELS: gl.constexpr = _panels(V.value_size)
+    KEY_PANELS: gl.constexpr = count_panels(V.head_size)
+    VALUE_PANELS: gl.constexpr = count_panels(V.value_size)
     # Where they are apart, the keys load while the values are in use, and the other way round.
     STAGES: gl.constexpr = 2 if V.values_in_keys else 1
     key, value_ring = allocate_like(keys, STAGES * KEY_PANELS, KEYS, PANEL), make_ring(STAGES, GROUPS)
@@ -301,5 +303,5 @@ def hopper_attend_wide(
             (_load, (P, job, buffers, keys, values, V)),
         ],
         [4, 1],
-        [232, 40],
+        [224, 40],
     )

@@ -10,11 +10,10 @@ from attnx.backends.triton.host.planner import MOST_KEYS_ALONE, Planner, ceil_di
 from attnx.backends.triton.host.problem import has_ragged_keys
 from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.host.walks import decoding_walk, walk
-from attnx.backends.triton.kernels.arguments import Operand
+from attnx.backends.triton.kernels.arguments import MAX_PARTS, Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles, absent
 
-MAX_PARTS = 64
 MIN_PART_TILES = 4
 _FEW_PARTS = 8
 _MOST_DECODE_ROWS = 64
@@ -22,7 +21,6 @@ _WIDEST_IN_TALL_TILES = 256  # the sums of larger heads would spill
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
 # Programs for each processor. A cache's sequences differ in length, which finer parts even out.
 _DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
-_MERGE_TILES = Tiles(queries=0, keys=0, warps=4, stages=1)
 
 
 class Outputs(NamedTuple):
@@ -139,14 +137,13 @@ def plan_merge(planner: Planner, results: Results, partials: Partials) -> None:
     plan, variant = planner.plan, planner.variant
     if not plan.decide(operator.gt, partials.parts, 1):
         return
-    most, tiles = MAX_PARTS, _MERGE_TILES
-    if variant.value_panel > _WIDEST_IN_TALL_TILES:
-        # Where parts are few, rows are many, and a program with room for all parts would be mostly idle.
-        has_few = plan.decide(operator.le, partials.parts, _FEW_PARTS)
-        most, tiles = (_FEW_PARTS, tiles) if has_few else (most, tiles._replace(warps=16))
-    plan.launch(
-        merge_partials, planner.all_rows, tiles, (planner.problem, results, partials), (variant, most)
-    )
+    # Many rows have few parts, so steps that had room for all would be mostly empty.
+    if plan.decide(operator.gt, planner.all_rows, planner.processors):
+        step, warps = _FEW_PARTS, 1 if variant.value_panel <= 128 else 4
+    else:
+        step, warps = MAX_PARTS, 4 if variant.value_panel <= _WIDEST_IN_TALL_TILES else 16
+    arguments = (planner.problem, results, partials)
+    plan.launch(merge_partials, planner.all_rows, Tiles(0, 0, warps, 1), arguments, (variant, step))
 
 
 def _split_keys(

@@ -125,7 +125,8 @@ def _place_queries(
 @triton.jit
 def _stored(rounds: Rounds, PLANE: tl.constexpr, head: tl.tensor, tile: Tile) -> tl.tensor:
     start = row_pointers(rounds.stored, PLANE, head, tile.first_row, tile.rows)
-    return start + tl.multiple_of(tile.first_column, 16) + tile.columns
+    # The rounding changes nothing, but shows the compiler that it may load whole vectors.
+    return start + tile.first_column // 16 * 16 + tile.columns
 
 
 @triton.jit
