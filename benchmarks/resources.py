@@ -26,7 +26,7 @@ from attnx._core.mods import Mods
 from attnx._core.text import format_table
 from attnx._mods.tracing import trace
 from attnx.backends.kernel import Forward
-from attnx.backends.triton.backend import PortableBackend, ShortBackend
+from attnx.backends.triton.backend import HopperBackend, PortableBackend, ShortBackend
 from attnx.backends.triton.host import derivatives, hopper_backward, hopper_forward
 from attnx.backends.triton.host.ahead_of_time import Resources, resources_of, sample_call
 from attnx.backends.triton.host.passes import Passes
@@ -132,7 +132,13 @@ def _serving_launches(device: Device, dtype: torch.dtype, size: int) -> list[Lau
         values = stored[..., :_WIDEST_VALUES].clone()
         calls.append(call._replace(query=call.query[:1], key=stored, value=values))
     passes = PortableBackend().passes
-    return [launch for call in calls for launch in passes.forward_plan(call, False, device).launches]
+    launches = [launch for call in calls for launch in passes.forward_plan(call, False, device).launches]
+    if device.sm == 90 and size > 32 and size in (rounded_up(size), 576):
+        prefill = calls[0]._replace(query=calls[-1].query, cu_seqlens_q=_OFFSETS, max_seqlen_q=1024)
+        launches += (
+            HopperBackend().passes.forward_plan(prefill, False, replace(device, processors=4)).launches
+        )
+    return launches
 
 
 def launches_of(device: Device, case: str) -> list[Launch]:
@@ -157,7 +163,10 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     launches += portable.forward_plan(
         decoding, False, replace(device, processors=64)
     ).launches  # with a merge
-    if int(size) > 256:  # which no other kernel takes
+    if int(size) > 256:  # which only one other kernel takes
+        if device.sm == 90 and name != "float32":
+            call = call._replace(bias=None, attn_mask=None)
+            launches += HopperBackend().passes.forward_plan(call, True, device).launches
         return launches
     if int(size) != rounded_up(int(size)) and (name == "float32" or int(size) != 192):
         # These are slow to compile, and with the same tiles the next row's need more memory.

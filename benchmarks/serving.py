@@ -5,7 +5,7 @@
     python -m benchmarks.serving --toy    # on a CPU
 
 MLA's peer is FlashAttention-3 (the wheel fa3-fwd), and a mixed batch's is flash-attn-4. A peer that is not
-installed is left out. The difference is the norm of that between the two results, over the norm of the peer's.
+installed is left out. The difference between the two results is a norm, relative to that of the peer's.
 """
 
 import argparse

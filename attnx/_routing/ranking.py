@@ -142,8 +142,10 @@ def _has_huge_heads(spec: CallSpec) -> bool:
     return max(spec.head_size, spec.value_size) > 2 * _TILE and not _decodes(spec)
 
 
-def _has_huge_16_bit_heads(spec: CallSpec) -> bool:
-    return max(spec.head_size, spec.value_size) > 2 * _TILE and spec.dtype.itemsize == 2
+def _gains_on_huge_heads(spec: CallSpec) -> bool:
+    if max(spec.head_size, spec.value_size) <= 2 * _TILE or spec.dtype.itemsize != 2:
+        return False
+    return not spec.trains or _work(spec) >= _TINY_CALL  # our backward's launches take the host longer
 
 
 def _beats_cudnn(spec: CallSpec) -> bool:
@@ -162,7 +164,8 @@ _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
 # fmt: off
 _ORDERS = (
-    Order(("sm_90",), _has_huge_16_bit_heads, f"the order for large heads, {_H100}", ("triton",)),
+    Order(("sm_90",), _gains_on_huge_heads, f"the order for large heads, {_H100}", ("triton",)),
+    Order(("sm_90",), _has_huge_heads, f"the order for large heads, {_H100}", ("sdpa.efficient",)),
     Order(("cuda", "rocm"), _has_huge_heads, "ours are untimed at this head size", ("sdpa.efficient",)),
     Order(("sm_90",), _infers_on_a_full_tile, f"the order for short sequences, {_H100}", ("sdpa.cudnn",)),
     Order(("sm_90",), _has_few_keys, f"the order for short sequences, {_H100}", ("triton.short",)),

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import attnx
 from attnx import InvalidInputError, kvcache_attention
 from attnx._core.call import FP8_DTYPES
+from benchmarks import serving as benchmark
 from tests.conformance.support import OWN_KERNELS
 
 E4M3 = torch.float8_e4m3fn
@@ -145,6 +146,12 @@ def test_compiled_and_mapped_calls_give_the_eager_result(k_scale):
     expected = torch.stack([attend(x) for x in queries])
     assert_close(torch.compile(attend, backend="aot_eager", fullgraph=True)(queries[0]), expected[0])
     assert_close(torch.func.vmap(attend)(queries), expected)
+
+
+def test_the_benchmark_holds_each_result_to_its_peers():
+    rows = benchmark.main(["--toy", "--only", "*-1k", "mla-16", "fp8-decode-pages-16"])
+    assert [row["peer"] for row in rows] == ["sdpa", "fa3", "attnx, bf16", "fa4"]
+    assert all(rows[i]["difference"] < 0.01 for i in (0, 2))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attnx._core.call import FP8_DTYPES
 from attnx._tools.conformance import CASES, Case, build, check_problem
 from attnx._tools.conformance.case import QKV, Blocks
 from attnx._tools.conformance.functions import every_third_hidden
@@ -164,6 +165,42 @@ def calls_with_functions(index, count):
     )
     mix = replace(mix, gradients=(*QKV, *(name for name in mix.term_names if rng.random() < 0.7)))
     return [draw_call(rng, mix) for _ in range(count)]
+
+
+def serving_calls(index, count):
+    """Cached calls with packed queries, fp8, values within the keys, or large heads."""
+    rng = random.Random(f"{SEED}-serving-{index}")
+    while (mix := draw_mix(rng)).call != "cached" or mix.dtype == torch.float32:
+        pass
+    large = [(576, 512), (512, 512), (320, 200)] if ON_GPU else [(264, 72)]
+    head_size, value_size = rng.choice(large if index % 2 else [(128, 128), (64, 64), (72, 40)])
+    mix = replace(
+        mix,
+        head_size=head_size,
+        value_size=value_size,
+        page_size=rng.choice([None, 7, 16, 48, 256]),
+        cache_dtype=rng.choice(FP8_DTYPES) if index % 3 == 2 else None,
+        cache_scales=rng.choice([None, "K", "number"]),
+        values_in_keys=rng.random() < 0.5,
+    )
+    calls = [draw_call(rng, mix) for _ in range(count)]
+    if index % 4 == 1:
+        return calls
+    # Only a call with many jobs reaches the Hopper kernel.
+    return [
+        replace(
+            call,
+            q_lengths=tuple(draw_length(rng, int(i == 0)) for i in range(call.batch)),
+            heads=call.heads * (rng.choice([1, 7]) if ON_GPU else 1),
+        )
+        for call in calls
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
+@pytest.mark.parametrize("index", range(2 * MIXES if ON_GPU else MIXES // 2))
+def test_random_serving(index):
+    assert_right_on_every_backend(serving_calls(index, 10 if ON_GPU else 1))
 
 
 @pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")

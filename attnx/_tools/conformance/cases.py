@@ -313,14 +313,15 @@ def _serving() -> Iterator[Case]:
         "", "cached", heads=4, kv_heads=2, q_lengths=(1, 0, 21, 1), kv_lengths=(70, 9, 33, 1), spare=2,
         is_causal=True,
     )  # fmt: skip
-    yield replace(mixed, name="mixed", return_lse=True)
+    yield replace(mixed, name="mixed", return_lse=True, heads_on_gpu=42)
     yield replace(mixed, name="mixed-decoding", q_lengths=(1, 1), kv_lengths=(150, 3), return_lse=True)
-    paged = replace(mixed, page_size=16, kv_heads=1, q_lengths=(43, 1), kv_lengths=(50, 61))
+    paged = replace(mixed, page_size=16, kv_heads=1, q_lengths=(43, 1), kv_lengths=(50, 61), heads_on_gpu=24)
     yield replace(paged, name="mixed-paged")
     yield replace(paged, name="mixed-wild-pages", window=(13, 0), out_of_reach="nan", wild_pages=True)
     yield replace(
         mixed, name="mixed-everything", heads=2, kv_heads=1, is_causal=False, alibi="BH", sinks=True,
         softcap=5.0, return_lse=True, score_mod=functions.every_way, mask_mod=functions.striped,
+        heads_on_gpu=48,
     )  # fmt: skip
     e4m3, e5m2 = FP8_DTYPES
     fp8 = Case("", "cached", heads=4, kv_heads=2, q_len=1, kv_lengths=(150, 0, 33), spare=5, is_causal=True)
@@ -341,7 +342,7 @@ def _serving() -> Iterator[Case]:
 def _large_heads() -> Iterator[Case]:
     base = Case("", batch=1, kv_heads=1, q_len=19, head_size=512, is_causal=True)
     yield replace(base, name="large-512")
-    narrow = replace(base, head_size=264, value_size=24, heads=1)
+    narrow = replace(base, head_size=264, value_size=72, heads=1)
     yield replace(
         narrow, name="large-bands", q_len=45, kv_len=70, window=(20, 0), out_of_reach="nan", **_AT_END
     )
@@ -353,6 +354,8 @@ def _large_heads() -> Iterator[Case]:
         mask="B11S",
         mask_kind="left",
         nan_padding=True,
+        dropout_p=0.2,
+        alibi="H",
     )
     yield replace(
         narrow,

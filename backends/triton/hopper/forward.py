@@ -2,6 +2,8 @@
 
 The softmax is cut in two, so that a warpgroup always has a product under way: it finds a tile's peak during
 the last tile's weighted sum, and takes the exponentials during the next tile's scores.
+
+Packed queries over a cache mix heads. Then `queries` is None, and each warpgroup fetches its own.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from attnx.backends.triton.hopper.edges import load_edge_bits
-from attnx.backends.triton.hopper.forward_loads import (
-    await_queries,
-    find_blocks,
-    load_panels,
-    request_queries,
-)
+from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_blocks, load_panels
 from attnx.backends.triton.hopper.jobs import (
     Job,
     Queue,
@@ -169,11 +166,12 @@ def _attend_rows(
     totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())  # a partial sum in each lane
     has_work = tiles.first < tiles.end
     if V.mixes_heads:
-        await_queries()
         has_work &= rows.first < rows.seq.q_len  # a decoding sequence may fill only the first warpgroup
     else:
         await_slot(buffers.query_ring, done)
     if has_work:
+        if V.mixes_heads:
+            fetch_queries(P, V, rows, buffers.query)
         first_bits = load_edge_bits(P, tiles, tiles.first, rows.first)
         product = warpgroup_mma_wait(0, deps=[start_scores(buffers, rows, step)])
         release(buffers.key_ring, step)
@@ -206,37 +204,17 @@ def _attend_rows(
 
 
 @gluon.jit
-def _own_rows(
-    P: Problem, V: gl.constexpr, buffers: Buffers, job: Job, done: gl.tensor, GROUP: gl.constexpr
-) -> Rows:
-    PANELS: gl.constexpr = buffers.key.shape[0] // buffers.value.shape[0]
-    panel = (slot_of(buffers.query_ring, done) * GROUPS + GROUP) * PANELS
-    return place_rows(P, V, job, job.first + GROUP * GROUP_ROWS, panel, buffers.key.shape[3])
-
-
-@gluon.jit
-def _take_job(P: Problem, V: gl.constexpr, buffers: Buffers, done: gl.tensor, GROUP: gl.constexpr) -> Job:
-    job = receive_job(buffers.mailbox, done)
-    if V.mixes_heads:  # noqa: SIM102  (one test is made at compile time, the other at run time)
-        if job.sequence >= 0:
-            request_queries(P, V, _own_rows(P, V, buffers, job, done, GROUP), buffers.query)
-    return job
-
-
-@gluon.jit
 def _compute(P: Problem, buffers: Buffers, results: Results, V: gl.constexpr, GROUP: gl.constexpr) -> None:
-    job, done, step = _take_job(P, V, buffers, gl.to_tensor(0), GROUP), 0, 0
+    job, done, step = receive_job(buffers.mailbox, gl.to_tensor(0)), 0, 0
     while job.sequence >= 0:
-        rows = _own_rows(P, V, buffers, job, done, GROUP)
+        panel = (slot_of(buffers.query_ring, done) * GROUPS + GROUP) * count_panels(V.head_size)
+        rows = place_rows(P, V, job, job.first + GROUP * GROUP_ROWS, panel, buffers.key.shape[3])
         sums, frame, total = _attend_rows(P, V, buffers, rows, done, step)
-        if V.mixes_heads:  # so that the next queries load while these results are stored
-            job = _take_job(P, V, buffers, done + 1, GROUP)
         factor = finish_rows(P, V, results, rows, frame, total)
         sums *= gl.convert_layout(factor, gl.SliceLayout(1, sums.type.layout))[:, None]
         store_output(P, V, results, rows, sums, 0)
-        done, step = done + 1, step + (rows.job.tiles.end - rows.job.tiles.first)
-        if not V.mixes_heads:
-            job = _take_job(P, V, buffers, done, GROUP)
+        done, step = done + 1, step + (job.tiles.end - job.tiles.first)
+        job = receive_job(buffers.mailbox, done)
 
 
 @gluon.jit

@@ -86,18 +86,14 @@ def load_panels(
 
 
 @gluon.jit
-def request_queries(P: Problem, V: gl.constexpr, rows: Rows, panels: gl.shared_memory_descriptor) -> None:
-    """A warpgroup begins to copy its own queries. TMA could not mix the heads of a group of any size."""
+def fetch_queries(P: Problem, V: gl.constexpr, rows: Rows, panels: gl.shared_memory_descriptor) -> None:
+    """A warpgroup copies its own queries. TMA could not mix the heads of a group of any size."""
     heads, tokens, valid = rows_in(P, V, rows, scrub_layout(PANEL))
     pointers = row_pointers(P.query, rows.seq.entry, heads, rows.seq.q_start + rows.first, tokens)
     for i in gl.static_range(count_panels(V.head_size)):
         columns = i * PANEL + indices(PANEL, 1, scrub_layout(PANEL))
         copy_async(matrix(panels, rows.panel + i), pointers + columns, valid & (columns < V.head_size))
     async_copy.commit_group()
-
-
-@gluon.jit
-def await_queries() -> None:
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warpgroup()

@@ -10,12 +10,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnx.backends.triton.hopper.forward_loads import (
-    await_queries,
-    find_blocks,
-    load_panels,
-    request_queries,
-)
+from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_blocks, load_panels
 from attnx.backends.triton.hopper.jobs import Job
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
@@ -215,8 +210,7 @@ def _lead(
     OWN_PANELS: gl.constexpr,
 ) -> None:
     rows, steps = place_rows(P, V, job, job.first, 0, KEYS), job.tiles.end - job.tiles.first
-    request_queries(P, V, rows, buffers.query)
-    await_queries()
+    fetch_queries(P, V, rows, buffers.query)
     sums = _zero_sums(OWN_PANELS)
     frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, _by_row()))
     totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())
@@ -303,5 +297,5 @@ def hopper_attend_wide(
             (_load, (P, job, buffers, keys, values, V)),
         ],
         [4, 1],
-        [224, 40],
+        [224, 40],  # registers; with fewer for the follower, Triton 3.9's products run one at a time
     )

@@ -10,17 +10,19 @@ from attnx.backends.triton.host.planner import MOST_KEYS_ALONE, Planner, ceil_di
 from attnx.backends.triton.host.problem import has_ragged_keys
 from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.host.walks import decoding_walk, walk
-from attnx.backends.triton.kernels.arguments import MAX_PARTS, Operand
+from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
 from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles, absent
 
+MAX_PARTS = 64
 MIN_PART_TILES = 4
-_FEW_PARTS = 8
+_FEW_PARTS = 4
 _MOST_DECODE_ROWS = 64
 _WIDEST_IN_TALL_TILES = 256  # the sums of larger heads would spill
 _PEAK_AND_TOTAL = 4  # floats after each partial sum; four, so that the next starts on 16 bytes
-# Programs for each processor. A cache's sequences differ in length, which finer parts even out.
-_DENSE_PROGRAMS, _CACHE_PROGRAMS = 2, 24
+# Programs for each processor. A cache's sequences differ in length, which finer parts even out. In fp8 a
+# part has less to read, so the time that it takes to start weighs more.
+_DENSE_PROGRAMS, _CACHE_PROGRAMS, _FP8_PROGRAMS = 2, 24, 8
 
 
 class Outputs(NamedTuple):
@@ -112,6 +114,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
         *(
             has_ragged_keys(problem) and not prefills,
+            _FP8_PROGRAMS if variant.fp8_format else _CACHE_PROGRAMS,
             planner.device.is_gpu,
             variant.value_size,
             planner.processors,
@@ -139,7 +142,7 @@ def plan_merge(planner: Planner, results: Results, partials: Partials) -> None:
         return
     # Many rows have few parts, so steps that had room for all would be mostly empty.
     if plan.decide(operator.gt, planner.all_rows, planner.processors):
-        step, warps = _FEW_PARTS, 1 if variant.value_panel <= 128 else 4
+        step, warps = _FEW_PARTS, max(variant.value_panel // 128, 1)
     else:
         step, warps = MAX_PARTS, 4 if variant.value_panel <= _WIDEST_IN_TALL_TILES else 16
     arguments = (planner.problem, results, partials)
@@ -154,12 +157,13 @@ def _split_keys(
     keys: int,
     left: int,
     is_ragged: bool,
+    ragged_programs: int,
     is_gpu: bool,
     size: int,
     processors: int,
 ) -> int:
     """Into how many parts to cut the keys."""
-    wanted = (_CACHE_PROGRAMS if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
+    wanted = (ragged_programs if is_ragged and batch > 1 else _DENSE_PROGRAMS) * processors // programs
     parts = min(wanted, ceil_div(min(keys, left + rows), tile * MIN_PART_TILES), MAX_PARTS) or 1
     if is_gpu and not is_ragged and programs <= processors and keys * max(size, 64) <= MOST_KEYS_ALONE * 128:
         parts = 1  # which spares the host a second launch

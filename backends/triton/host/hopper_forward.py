@@ -11,6 +11,7 @@ from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, PANEL, TILE_ROWS
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.forward import (
+    MAX_PARTS,
     MIN_PART_TILES,
     Outputs,
     allocate_outputs,
@@ -30,7 +31,7 @@ from attnx.backends.triton.host.hopper_launches import (
     widest,
 )
 from attnx.backends.triton.host.planner import Planner, ceil_div
-from attnx.backends.triton.kernels.arguments import MAX_PARTS, Variant
+from attnx.backends.triton.kernels.arguments import Variant
 from attnx.backends.triton.kernels.geometry import Schedule
 from attnx.backends.triton.runtime.plan import Descriptor, Number, Tiles
 

@@ -191,7 +191,11 @@ def derivative_tiles(device: Device, variant: Variant) -> TileSet:
 
 
 def choose_tiles(device: Device, variant: Variant) -> TileSet:
-    return _row_for(table_for(device), variant)
+    tiles = _row_for(table_for(device), variant)
+    if not variant.page_size or tiles.forward.chunk:
+        return tiles
+    # Triton spends half of the stages ahead on the pages' numbers.
+    return tiles._replace(forward=tiles.forward._replace(stages=2 * tiles.forward.stages - 1))
 
 
 def _row_for(table: Table, variant: Variant) -> TileSet:

@@ -8,7 +8,6 @@ OPEN_SIDE = 2**30  # a window side that hides nothing
 LARGEST_TILE = 256
 TABLE_MARGIN = 2 * LARGEST_TILE
 MAX_ROW_STRIDE = 2**31 // LARGEST_TILE - 1
-MAX_PARTS = 64  # into which the keys of a decoding step are cut
 TERM_VECTOR = 8  # entries of an aligned mask or bias that one load takes
 
 # On the host these are a plan's Buffers and Numbers. A field that is None is compiled in as such.

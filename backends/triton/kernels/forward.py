@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnx.backends.triton.kernels.arguments import MAX_PARTS, Operand, Problem
+from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.fp8 import in_float16, scale_of
 from attnx.backends.triton.kernels.geometry import (
@@ -54,8 +54,6 @@ from attnx.backends.triton.kernels.softmax import (
     finite_peak,
     frame_at,
 )
-
-_MAX_PARTS = tl.constexpr(MAX_PARTS)
 
 
 class Results(NamedTuple):
@@ -213,6 +211,20 @@ def partial_sums(sums: Operand, index: tl.tensor, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_partials(V: tl.constexpr, partials: Partials, index: tl.tensor, parts: tl.tensor) -> tl.tuple:
+    """The sums, peaks and totals of some parts of a row."""
+    valid, pointers = parts < partials.parts, partial_sums(partials.sums, index, parts)
+    peaks = tl.load(pointers + V.value_size, mask=valid, other=-INFINITY)
+    totals = tl.load(pointers + V.value_size + 1, mask=valid, other=0)
+    return load_rows(pointers, valid, V, True), peaks, totals
+
+
+@triton.jit
+def _weight_under(P: Problem, V: tl.constexpr, own_peak: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return tl.exp2((own_peak - finite_peak(peak)) * (score_unit(P, V) * LOG2_E))
+
+
+@triton.jit
 def merge_partials(
     P: Problem, results: Results, partials: Partials, V: tl.constexpr, STEP: tl.constexpr
 ) -> None:
@@ -221,19 +233,19 @@ def merge_partials(
     row, head = index % P.q_rows, index // P.q_rows % P.heads
     entry = index // (P.q_rows * P.heads)
     seq = Sequence(entry, entry.to(tl.int64), 0, P.q_rows, 0, 0, 0)  # packed rows count from the first token
-    index, every_part = index.to(tl.int64), tl.arange(0, _MAX_PARTS)[:, None]
-    peaks = partial_sums(partials.sums, index, every_part) + V.value_size
-    peak = tl.max(tl.load(peaks, mask=every_part < partials.parts, other=-INFINITY), 0)
-    shares, totals = zero_rows(STEP, V, True), tl.zeros([STEP, 1], tl.float32)
-    for first in range(0, partials.parts, STEP):
-        parts = first + tl.arange(0, STEP)[:, None]
-        valid, pointers = parts < partials.parts, partial_sums(partials.sums, index, parts)
-        own_peaks = tl.load(pointers + V.value_size, mask=valid, other=-INFINITY)
-        weights = tl.exp2((own_peaks - finite_peak(peak)[None, :]) * (score_unit(P, V) * LOG2_E))
-        totals += tl.load(pointers + V.value_size + 1, mask=valid, other=0) * weights
-        added = scale_rows(load_rows(pointers, valid, V, True), weights)
-        shares = (shares[0] + added[0],) if len(shares) == 1 else (shares[0] + added[0], shares[1] + added[1])
-    sums = (tl.sum(shares[0], 0)[None, :],)
-    if len(shares) == 2:
-        sums = (sums[0], tl.sum(shares[1], 0)[None, :])
-    store_results(P, V, results, seq, head, row + tl.zeros([1, 1], tl.int32), (sums, peak, tl.sum(totals, 0)))
+    index, parts = index.to(tl.int64), tl.arange(0, STEP)[:, None]
+    shares, peaks, totals = _load_partials(V, partials, index, parts)
+    for first in range(STEP, partials.parts, STEP):
+        more, their_peaks, their_totals = _load_partials(V, partials, index, first + parts)
+        higher = tl.maximum(peaks, their_peaks)
+        ours, theirs = _weight_under(P, V, peaks, higher), _weight_under(P, V, their_peaks, higher)
+        peaks, totals, merged = higher, totals * ours + their_totals * theirs, ()
+        for i in tl.static_range(len(shares)):
+            merged += (shares[i] * ours + more[i] * theirs,)
+        shares = merged
+    peak = tl.max(peaks, 0)
+    weights, sums = _weight_under(P, V, peaks, peak[None, :]), ()
+    for i in tl.static_range(len(shares)):
+        sums += (tl.sum(shares[i] * weights, 0)[None, :],)
+    state = sums, peak, tl.sum(totals * weights, 0)
+    store_results(P, V, results, seq, head, row + tl.zeros([1, 1], tl.int32), state)

@@ -48,7 +48,8 @@ def cases_by_architecture():
         device = find_device(name)
         sharers = [other for other in ARCHITECTURES if table_for(find_device(other)) is table_for(device)]
         if name == min(sharers, key=lambda other: find_device(other).shared_memory):
-            on_hopper = ["float16:64:packed", "float16:128:packed", "float16:64:gate"] * (name == "sm_90")
+            on_hopper = ["float16:64:packed", "float16:128:packed", "float16:64:gate", "float16:576:serving"]
+            on_hopper *= name == "sm_90"
             serving = ["float16:128:serving"] * (name in ("sm_86", "sm_90", "gfx90a"))
             functions = ["float16:64:functions"] * (name in ("sm_90", "gfx1100"))
             yield pytest.param(name, ["float16:64:everything", *functions], [], id=name)

@@ -256,6 +256,26 @@ def test_a_large_batch_gets_fewer_warps_unless_it_is_paged():
     assert paged == alone
 
 
+def serving_kernels(tokens, sequences, size=128, page=16, **options):
+    """The names of the kernels that triton.hopper runs for packed queries on a paged cache."""
+    query = torch.empty(1, 32, tokens, size, dtype=torch.float16, device="meta")
+    pages, integers = query.new_empty(999, 8, page, size), query.new_empty(0, dtype=torch.int32).new_empty
+    options |= {"cache_seqlens": integers(sequences), "cu_seqlens_q": integers(sequences + 1)}
+    call = Call(query, pages, pages, 0.1, q_offset=None, block_table=integers(sequences, 512), **options)
+    return [x.kernel.__name__ for x in HopperBackend().passes.forward_plan(call, False, H100).launches]
+
+
+def test_prefills_and_decoding_share_one_hopper_launch():
+    assert serving_kernels(2100, 53, max_seqlen_q=2048) == ["hopper_attend"]
+    assert serving_kernels(2100, 53, page=24, max_seqlen_q=2048) == ["attend"]
+    assert serving_kernels(53, 53, max_seqlen_q=53) == ["attend", "merge_partials"]
+
+
+def test_large_heads_share_out_their_keys_only_to_fill_the_gpu():
+    assert serving_kernels(2, 2, 512, max_seqlen_q=1) == ["hopper_attend_wide", "merge_partials"]
+    assert serving_kernels(2100, 53, 512, max_seqlen_q=2048) == ["hopper_attend_wide"]
+
+
 def test_short_lengths_fall_into_a_few_classes():
     passes, wanted, kernels = ShortBackend().passes, frozenset(OPERAND_FIELDS), set()
     for rows, keys in itertools.product(
