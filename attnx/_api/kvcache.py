@@ -173,16 +173,15 @@ def cached_call(
         cache_seqlens=cache_seqlens,
         block_table=block_table,
         forced=forced,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        k_scale=k_scale.detach() if isinstance(k_scale, Tensor) else k_scale,
+        v_scale=v_scale.detach() if isinstance(v_scale, Tensor) else v_scale,
     )
     return raw if score_mod is None and mask_mod is None else with_mods(raw, score_mod, mask_mod)
 
 
 def detached(call: Call) -> Call:
     """A cached call as it is routed and run: nothing in it needs a gradient."""
-    scales = {name: x for name in _SCALES if isinstance(x := getattr(call, name), Tensor)}
-    return call.with_named({name: x.detach() for name, x in (differentiable_tensors(call) | scales).items()})
+    return call.with_named({name: x.detach() for name, x in differentiable_tensors(call).items()})
 
 
 def _packed_query(query: Any) -> Tensor:

@@ -94,6 +94,19 @@ def test_unchecked_offsets_lengths_and_pages_reach_nothing_outside_the_tensors(
     assert out.isfinite().all()
 
 
+@pytest.mark.parametrize("backend", KERNELS)
+def test_large_heads_give_nan_gradients_to_a_sequence_past_its_stated_bound(backend, device, monkeypatch):
+    monkeypatch.setattr("attnx._runtime.indices.may_read", lambda _: False)  # as on a GPU
+    long = 300 if device.type == "cuda" else 20
+    leaves = [torch.randn(n, 1, 264, device=device).half().requires_grad_() for n in (4, 3 + long, 3 + long)]
+    packing = offsets([3, 1], device), offsets([3, long], device), 3, 3
+    for gradient in torch.autograd.grad(
+        attnx.varlen_attention(*leaves, *packing, backend=backend).sum(), leaves
+    ):
+        assert gradient[:3].isfinite().all()
+        assert gradient[3:].isnan().all()
+
+
 def arguments(**changes):
     keys = torch.zeros(2, 3, 8, 16).to(E4M3)
     given = {"query": torch.zeros(5, 6, 16).half(), "key_cache": keys, "value_cache": keys}
@@ -146,6 +159,11 @@ def test_compiled_and_mapped_calls_give_the_eager_result(k_scale):
     expected = torch.stack([attend(x) for x in queries])
     assert_close(torch.compile(attend, backend="aot_eager", fullgraph=True)(queries[0]), expected[0])
     assert_close(torch.func.vmap(attend)(queries), expected)
+
+
+def test_a_learned_scale_gives_the_result_no_gradient():
+    given = arguments(k_scale=torch.ones(3, requires_grad=True), v_scale=torch.ones((), requires_grad=True))
+    assert not any(kvcache_attention(**given).requires_grad for _ in range(3))
 
 
 def test_the_benchmark_holds_each_result_to_its_peers():

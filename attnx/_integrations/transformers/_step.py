@@ -220,6 +220,10 @@ def run_step(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwa
     step = _thread.step = Step(kwargs)
     try:
         result = forward(*args, **{**kwargs, "attention_mask": no_mask})
+    except RuntimeError as error:
+        if not step.has_attended and "(0)" in str(error):  # torch's message names the mask's size
+            refuse(f"A layer of {type(model).__name__} computes with the mask itself")
+        raise
     finally:
         _thread.step = None
     if not step.has_attended:

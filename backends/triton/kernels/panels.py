@@ -200,7 +200,7 @@ def load_valid_keys(
 ) -> tl.tuple:
     if P.block_table is None:
         entry, start = key_entry(P, seq), seq.k_start + first
-    elif V.page_size % rows.shape[0] == 0:  # one page holds the whole tile
+    elif tl.constexpr(V.page_size) % rows.shape[0] == 0:  # one page holds the whole tile
         entry, start = page_at(P, V, seq, first, None).to(tl.int64), first % V.page_size
     else:
         entry = page_at(P, V, seq, first + rows, valid).to(tl.int64)

@@ -85,6 +85,7 @@ class Place(NamedTuple):
     head: Any  # a query head, or for a tile of keys the first of its group
     first: Any  # row, within the sequence
     stored_head: Any
+    all_keys: Any  # of the sequence, which are more than it shows if it has been cut
 
 
 @triton.jit
@@ -107,8 +108,16 @@ def _place(
     first = tl.where(index < entries * P.heads, tile * SIDE, tl.maximum(P.q_rows, P.k_rows))
     # Only a packed sequence that is longer than its stated bound is cut.
     keys = tl.where(seq.q_len > 0, tl.minimum(seq.k_len, rounds.stored.row_stride.to(tl.int32)), seq.k_len)
-    seq = Sequence(seq.number, seq.entry, seq.q_start, seq.q_len, seq.k_start, keys, seq.offset)
-    return Place(seq, index % P.heads, first, stored_head)
+    cut = Sequence(seq.number, seq.entry, seq.q_start, seq.q_len, seq.k_start, keys, seq.offset)
+    return Place(cut, index % P.heads, first, stored_head, seq.k_len)
+
+
+@triton.jit
+def _spoiled_if_cut(P: Problem, sums: tl.tuple, place: Place) -> tl.tuple:
+    """The sums to start from. The gradients of a sequence that was cut would be wrong, so they are NaN."""
+    if P.cu_seqlens_k is not None:
+        sums = scale_rows(sums, tl.where(place.seq.k_len < place.all_keys, float("nan"), 1.0))
+    return sums
 
 
 @triton.jit
@@ -186,7 +195,7 @@ def _sum_over_keys(
     place, band_row = _place_queries(P, rounds, number, program, SIDE)
     seq, rows, keys = place.seq, tl.arange(0, SIDE)[:, None], tl.arange(0, STEP)[:, None]
     tiles = key_range(P, None, seq, place.head, 0, (place.first, place.first + SIDE), SIDE)
-    sums = zero_rows(SIDE, V, False)
+    sums = _spoiled_if_cut(P, zero_rows(SIDE, V, False), place)
     for step in range((tiles.end - tiles.first) * (SIDE // STEP)):
         first = tiles.first * SIDE + step * STEP
         tile = Tile(band_row, rows, first, tl.arange(0, STEP)[None, :])
@@ -224,9 +233,10 @@ def _sum_over_queries(
     end = tl.minimum(tl.minimum(tiles.end, band_start + rounds.tiles) * SIDE, seq.q_len)
     steps = tl.where(place.first < seq.k_len, ceil_div(tl.maximum(end - start, 0), STEP), 0)
 
-    valid = place.first + keys < seq.k_len
+    valid = place.first + keys < place.all_keys
     sums_so_far = row_pointers(carried, 0, group, seq.k_start + place.first, keys)
     sums = load_strip(load_rows(sums_so_far, valid & (band > 0), V, OF_VALUES), V, OF_VALUES)
+    sums = _spoiled_if_cut(P, sums, place)
     for step in range(steps * P.group):  # one loop over the group's heads too, so that it is pipelined
         member, first = step // tl.maximum(steps, 1), start + step % tl.maximum(steps, 1) * STEP
         tile = Tile(first - band_start * SIDE, rows, place.first, tl.arange(0, SIDE)[None, :])

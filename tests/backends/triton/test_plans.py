@@ -245,7 +245,7 @@ def contiguous_and_paged_tiles(batch, rows):
 
 def test_few_queries_get_the_same_tiles_from_a_paged_cache():
     contiguous, paged = contiguous_and_paged_tiles(batch=4, rows=32)
-    assert paged == contiguous
+    assert paged == contiguous._replace(stages=5)  # the pages' numbers take two more
     assert paged.queries == 64
 
 

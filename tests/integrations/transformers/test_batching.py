@@ -14,7 +14,15 @@ from transformers.generation.continuous_batching import continuous_api, model_ru
 
 import attnx
 from benchmarks import continuous_batching
-from tests.integrations.transformers.families import HYBRID, VOCABULARY, build, features, gemma4_pair, pair
+from tests.integrations.transformers.families import (
+    HYBRID,
+    LLAMA,
+    VOCABULARY,
+    build,
+    features,
+    gemma4_pair,
+    pair,
+)
 
 NEW_TOKENS = 7
 SETTINGS = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
@@ -205,6 +213,12 @@ def test_a_layer_that_attends_over_other_values_than_it_caches(device):
     model = attnx.enable(transformers.DiffLlamaForCausalLM(config)).to(device)
     (result,) = batched(model, prompts([3]), **EAGER)
     assert "model.generate" in result.error
+
+
+def test_a_layer_that_computes_with_the_mask(device):
+    model = attnx.enable(transformers.DogeForCausalLM(transformers.DogeConfig(**LLAMA))).to(device)
+    (result,) = batched(model, prompts([3]), **EAGER)
+    assert "computes with the mask" in result.error
 
 
 def test_a_window_that_the_cache_does_not_have(device):
