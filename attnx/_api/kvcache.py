@@ -114,7 +114,7 @@ def kvcache_attention(
     context = eager_context(raw)
     if (results := attend_prepared(raw, context)) is None:
         call = check_cached(raw)
-        if not needed_gradients(call):
+        if not (needed_gradients(call) or any(x.requires_grad for x in _scale_tensors(call).values())):
             prepare(raw, context, call)
         results = dispatch(detached(call))
     out, lse = results
@@ -173,15 +173,20 @@ def cached_call(
         cache_seqlens=cache_seqlens,
         block_table=block_table,
         forced=forced,
-        k_scale=k_scale.detach() if isinstance(k_scale, Tensor) else k_scale,
-        v_scale=v_scale.detach() if isinstance(v_scale, Tensor) else v_scale,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
     return raw if score_mod is None and mask_mod is None else with_mods(raw, score_mod, mask_mod)
 
 
 def detached(call: Call) -> Call:
     """A cached call as it is routed and run: nothing in it needs a gradient."""
-    return call.with_named({name: x.detach() for name, x in differentiable_tensors(call).items()})
+    tensors = differentiable_tensors(call) | _scale_tensors(call)
+    return call.with_named({name: x.detach() for name, x in tensors.items()})
+
+
+def _scale_tensors(call: Call) -> dict[str, Tensor]:
+    return {name: x for name in _SCALES if isinstance(x := getattr(call, name), Tensor)}
 
 
 def _packed_query(query: Any) -> Tensor:

@@ -76,10 +76,15 @@ def test_only_values_that_are_the_keys_first_columns_are_read_from_the_keys(back
         )
 
 
-@pytest.mark.parametrize("backend", ["chunked", *KERNELS])
+# Each is a backend, with tokens, heads, a head size and a page size that reach one of its kernels.
+READERS = [(name, 6, 2, 16, 4) for name in ("chunked", *KERNELS)]
+READERS += [("triton.hopper", 300, 40, size, 16) for size in (64, 320) if "triton.hopper" in OWN_KERNELS]
+
+
+@pytest.mark.parametrize(("backend", "tokens", "heads", "size", "page"), READERS)
 @pytest.mark.parametrize("bad", [[-(2**31), 2**31 - 1, 3], [5, 2, -1], [0, 900, 901]], ids=str)
 def test_unchecked_offsets_lengths_and_pages_reach_nothing_outside_the_tensors(
-    bad, backend, device, monkeypatch
+    bad, backend, tokens, heads, size, page, device, monkeypatch
 ):
     def between_nans(*shape):
         x = torch.full((3, *shape), torch.nan, dtype=torch.half, device=device)
@@ -87,10 +92,11 @@ def test_unchecked_offsets_lengths_and_pages_reach_nothing_outside_the_tensors(
 
     monkeypatch.setattr("attnx._runtime.indices.may_read", lambda _: False)  # as on a GPU
     bad = torch.tensor(bad, dtype=torch.int32, device=device)
-    query, keys, values = between_nans(6, 2, 16), between_nans(3, 1, 4, 16), between_nans(3, 1, 4, 16)
+    query, (keys, values) = between_nans(tokens, heads, size), (between_nans(3, 1, page, size) for _ in "kv")
     options = {"block_table": bad.repeat(2, 1), "is_causal": False, "backend": backend}
     kvcache_attention(query, keys, values, bad[1:], cu_seqlens_q=bad, **options)  # leaves some rows unwritten
-    out = kvcache_attention(query, keys, values, bad[1:], cu_seqlens_q=offsets([5, 1], device), **options)
+    good = offsets([tokens - 1, 1], device)
+    out = kvcache_attention(query, keys, values, bad[1:], cu_seqlens_q=good, **options)
     assert out.isfinite().all()
 
 
@@ -162,8 +168,8 @@ def test_compiled_and_mapped_calls_give_the_eager_result(k_scale):
 
 
 def test_a_learned_scale_gives_the_result_no_gradient():
-    given = arguments(k_scale=torch.ones(3, requires_grad=True), v_scale=torch.ones((), requires_grad=True))
-    assert not any(kvcache_attention(**given).requires_grad for _ in range(3))
+    for learns in (False, False, True, True):
+        assert not kvcache_attention(**arguments(k_scale=torch.ones(3, requires_grad=learns))).requires_grad
 
 
 def test_the_benchmark_holds_each_result_to_its_peers():
