@@ -12,10 +12,15 @@ from attnx.backends.math import _cache_as_dense, formula
 def scores_without_functions(call):
     """The scores with all built-in terms, read from the weights that attending over an identity shows."""
     identity = torch.eye(call.key.shape[2]).expand(*call.key.shape[:2], -1, -1)
-    plain = call._replace(value=identity, mods=None, sinks=None, return_max=False)
+    plain = call._replace(value=identity, mods=None, sinks=None, alibi_slopes=None, return_max=False)
     weights, lse = formula(plain, torch.float64)
     pairs = weights.nonzero().T
-    return weights[tuple(pairs)].log() + lse[tuple(pairs[:3])], pairs
+    scores = weights[tuple(pairs)].log() + lse[tuple(pairs[:3])]
+    if call.alibi_slopes is None:
+        return scores, pairs
+    # Added here, since it would make a far key's weight 0, and a score function may bring that key back.
+    entry, head, query, key = arguments_of(call, pairs)
+    return scores - call.alibi_slopes.expand(call.sequences, -1)[entry, head] * (query - key).abs(), pairs
 
 
 def arguments_of(call, pairs):
