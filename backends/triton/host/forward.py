@@ -12,6 +12,7 @@ from attnx.backends.triton.host.tiles import choose_tiles
 from attnx.backends.triton.host.walks import decoding_walk, walk
 from attnx.backends.triton.kernels.arguments import Operand
 from attnx.backends.triton.kernels.forward import Partials, Results, attend, merge_partials
+from attnx.backends.triton.kernels.geometry import Schedule
 from attnx.backends.triton.runtime.plan import Buffer, Number, Tiles, absent
 
 MAX_PARTS = 64
@@ -92,9 +93,9 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
 def _plan_decoding(planner: Planner, results: Results) -> None:
     """Each program takes a group's heads and a share of the keys, and a second kernel merges the shares."""
     plan, problem, variant, tiles = planner.plan, planner.problem, planner.variant, planner.tiles.decode
-    rows = typical_rows = planner.product("group_rows", problem.q_rows, problem.group)
+    typical_rows = _group_rows(planner)
     if is_packed := problem.cu_seqlens_q is not None:
-        typical_rows = plan.compute("mean_rows", ceil_div, rows, problem.batch)
+        typical_rows = plan.compute("mean_rows", ceil_div, typical_rows, problem.batch)
     if variant.head_rest or variant.value_rest:  # two panels of more keys would spill
         tiles = tiles._replace(keys=min(tiles.keys, 64))
     forward = choose_tiles(planner.device, variant).forward
@@ -107,7 +108,7 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     elif (crowded := planner.tiles.crowded_decode) is not None and not variant.page_size:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
         tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
-    order, tile_count = planner.schedule(rows, tiles.queries, planner.call.key.shape[1])
+    order, tile_count = mixed_schedule(planner, tiles.queries)
     parts = plan.compute(
         "parts",
         _split_keys,
@@ -125,6 +126,15 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
     programs = planner.product("part_programs", tile_count, parts)
     planner.launch(attend, programs, tiles, arguments, tiles.queries, tiles.keys, mixes_heads=True)
     plan_merge(planner, results, partials)
+
+
+def _group_rows(planner: Planner) -> Number:
+    return planner.product("group_rows", planner.problem.q_rows, planner.problem.group)
+
+
+def mixed_schedule(planner: Planner, tile: int) -> tuple[Schedule, Number]:
+    """The order and the number of tiles whose rows mix the heads of a group."""
+    return planner.schedule(_group_rows(planner), tile, planner.call.key.shape[1])
 
 
 def allocate_partials(planner: Planner, parts: Number) -> Partials:

@@ -18,6 +18,7 @@ from attnx.backends.triton.host.forward import (
     allocate_partials,
     as_results,
     is_decoding,
+    mixed_schedule,
     plan_merge,
 )
 from attnx.backends.triton.host.hopper_launches import (
@@ -32,8 +33,7 @@ from attnx.backends.triton.host.hopper_launches import (
 )
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.kernels.arguments import Variant
-from attnx.backends.triton.kernels.geometry import Schedule
-from attnx.backends.triton.runtime.plan import Descriptor, Number, Tiles
+from attnx.backends.triton.runtime.plan import Descriptor, Tiles
 
 _WIDEST_IN_ONE_WARPGROUP = 256
 _SMALLEST_BLOCK = 16  # keys of one page that TMA loads at once
@@ -57,13 +57,14 @@ def forward_shape(variant: Variant) -> ForwardShape:
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
-    if not _can_load(planner):
-        return portable.plan_forward(planner, trains)
-    if widest(planner.variant) > _WIDEST_IN_ONE_WARPGROUP:
-        plan = plan_wide_forward if planner.variant.value_size > PANEL.value else portable.plan_forward
-    else:
-        plan = plan_own_forward if _is_faster(planner, trains) else portable.plan_forward
-    return plan(planner, trains)
+    variant = planner.variant
+    if _can_load(planner):
+        is_wide = widest(variant) > _WIDEST_IN_ONE_WARPGROUP
+        if is_wide and variant.value_size > PANEL.value and not variant.has_costly_mod:
+            return plan_wide_forward(planner, trains)
+        if not is_wide and _is_faster(planner, trains):
+            return plan_own_forward(planner, trains)
+    return portable.plan_forward(planner, trains)
 
 
 def _can_load(planner: Planner) -> bool:
@@ -104,20 +105,13 @@ def _keys_and_values(planner: Planner, keys: int, value_width: int) -> tuple[Des
     )
 
 
-def _mixed_schedule(planner: Planner, rows: int) -> tuple[Schedule, Number]:
-    all_rows = planner.product("group_rows", planner.problem.q_rows, planner.problem.group)
-    return planner.schedule(all_rows, rows, planner.call.key.shape[1])
-
-
 def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
     outputs, shape = allocate_outputs(planner, trains), shape or forward_shape(planner.variant)
     planner.draw_seeds()
     tiles = Tiles(TILE_ROWS.value, shape.keys, 4, 1, REGISTERS)
     if _has_packed_queries(planner):
-        (order, size), (problem, spans) = (
-            _mixed_schedule(planner, tiles.queries),
-            walks.decoding_walk(planner, tiles),
-        )
+        order, size = mixed_schedule(planner, tiles.queries)
+        problem, spans = walks.decoding_walk(planner, tiles)
         queue, programs = job_queue(planner, order, spans, size)
         variant, queries = replace(planner.variant, mixes_heads=True), None
         shape = shape._replace(query_slots=1)
@@ -138,16 +132,12 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
 
 
 def plan_wide_forward(planner: Planner, trains: bool) -> Outputs:
-    if planner.variant.has_costly_mod:
-        return portable.plan_forward(planner, trains)
     problem, outputs = planner.problem, allocate_outputs(planner, trains)
     planner.draw_seeds()
     tiles, parts = Tiles(GROUP_ROWS.value, wide_forward.KEYS.value, 4, 1, REGISTERS), 1
     if mixes_heads := is_decoding(planner, trains):
-        (order, jobs), (walking, spans) = (
-            _mixed_schedule(planner, tiles.queries),
-            walks.decoding_walk(planner, tiles),
-        )
+        order, jobs = mixed_schedule(planner, tiles.queries)
+        walking, spans = walks.decoding_walk(planner, tiles)
         sizes = problem.q_rows, problem.k_rows, problem.left
         parts = planner.plan.compute("parts", _quickest_parts, jobs, *sizes, planner.processors)
     else:
