@@ -133,7 +133,7 @@ def _serving_launches(device: Device, dtype: torch.dtype, size: int) -> list[Lau
         calls.append(call._replace(query=call.query[:1], key=stored, value=values))
     passes = PortableBackend().passes
     launches = [launch for call in calls for launch in passes.forward_plan(call, False, device).launches]
-    if device.sm == 90 and size > 32 and size in (rounded_up(size), 576):
+    if device.sm == 90 and size in (rounded_up(size), 576):
         prefill = calls[0]._replace(query=calls[-1].query, cu_seqlens_q=_OFFSETS, max_seqlen_q=1024)
         launches += (
             HopperBackend().passes.forward_plan(prefill, False, replace(device, processors=4)).launches
@@ -180,11 +180,14 @@ def launches_of(device: Device, case: str) -> list[Launch]:
         return launches
     passes = Passes(hopper_forward.plan_own_forward, hopper_backward.HopperBackward)
     call = sample_call(dtype, int(size), **{name: x for name, x in options.items() if name not in _TERMS})
-    own = passes.forward_plan(call, True, device).launches if int(size) > 32 else []
+    own = passes.forward_plan(call, True, device).launches
+    if int(size) <= 64 and load == "plain":  # a long sequence gets a third warpgroup
+        own += passes.forward_plan(sample_call(dtype, int(size), 4096, 4096), True, device).launches
     if int(size) <= 64 and "bias" in options:
-        # Here a 16-bit bias takes the most, since it gets more stages. A mask beside it must be of keys.
-        terms = {"bias": call.query.new_empty(options["bias"]), "attn_mask": (2, 1, 1, 1024)}
-        own += backward(passes, sample_call(dtype, int(size), **options | terms), learned)
+        options = options | {"attn_mask": (2, 1, 1, 1024)}  # a mask beside a streamed bias must be of keys
+        own += backward(passes, sample_call(dtype, int(size), **options), learned)
+        in_16_bits = options | {"bias": call.query.new_empty(options["bias"])}  # as the forward needs it
+        own += passes.forward_plan(sample_call(dtype, int(size), **in_16_bits), True, device).launches
     else:
         own += backward(passes, call, captures)
     return launches + [launch for launch in own if launch.kernel.is_gluon()]

@@ -200,13 +200,6 @@ class HopperBackend(PortableBackend):
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions="<3.6"),
             Limit("is written for Triton 3.6 to 3.9", _PORTABLE, versions=">=3.10.dev0"),
             Limit(
-                "without a bias, takes head sizes above 32, not {spec.head_size} and {spec.value_size}",
-                _PORTABLE,
-                when=lambda spec: (
-                    min(spec.head_size, spec.value_size) <= 32 and Feature.BIAS not in spec.features
-                ),
-            ),
-            Limit(
                 "takes a bias at head sizes up to 64, not {spec.head_size} and {spec.value_size}",
                 _PORTABLE,
                 features={Feature.BIAS},

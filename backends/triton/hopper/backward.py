@@ -1,303 +1,73 @@
 """The Hopper backward, in one pass: five products for each pair of tiles, where two passes need seven.
 
-A program holds 128 keys, 64 in each warpgroup, and streams the queries past them. Both warpgroups leave their
-score gradients in shared memory, and each turns all of them into half of the queries' gradient, one step
-late, so that neither waits for the other. TMA adds the halves, unscaled, into a SplitSum, in no fixed order.
+A program holds 128 keys, 64 in each of two warpgroups, and streams the queries past them. Both leave their
+score gradients in shared memory, from which the queries' gradient is found: by a third warpgroup, or by the
+same two, one step late, so that neither waits for the other.
 """
-
-from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
     tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from attnx.backends.triton.hopper.backward_loads import (
     KEYS,
     QUERIES,
     Buffers,
-    Place,
+    Tail,
     first_place,
     load_tiles,
     next_place,
     tile_position,
 )
-from attnx.backends.triton.hopper.capture_gradients import add_capture_gradients
-from attnx.backends.triton.hopper.edges import load_edge_bits, shown_by
+from attnx.backends.triton.hopper.backward_step import (
+    Columns,
+    Targets,
+    flush_row_sums,
+    hand_on,
+    hold,
+    take_step,
+)
 from attnx.backends.triton.hopper.jobs import (
     Queue,
     make_mailbox,
     receive_job,
 )
+from attnx.backends.triton.hopper.panels import (
+    allocate_panels,
+    rows_of_group,
+    whole_panels,
+    zero_sums,
+)
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
-    add_async,
+    BufferRing,
+    allocate_like,
     allocate_tiles,
     await_slot,
     barriers,
-    indices,
     make_ring,
-    matrix,
-    operand_layout,
     product_layout,
-    read_stats,
+    publish,
     release,
-    scrub,
-    scrub_layout,
-    slot_of,
     store_product,
-    sync_warpgroup,
 )
-from attnx.backends.triton.kernels.arguments import Problem
-from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.hopper.query_gradient import (
+    PIECE,
+    add_last_piece,
+    await_staging,
+    count_pieces,
+    find_query_gradients,
+    stage_pieces,
+    start_piece,
+)
+from attnx.backends.triton.hopper.scrubbing import scrub_keys
+from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.geometry import (
-    Sequence,
     find_sequence,
-    is_edge,
-    tile_at,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
-from attnx.backends.triton.kernels.scores import (
-    Tile,
-    before_score_mod,
-    load_head,
-    product_gradients,
-    row_index,
-    scores_at,
-    usable_keys,
-)
-from attnx.backends.triton.kernels.softmax import probabilities, score_gradients
-
-
-class Targets(NamedTuple):
-    d_key: Any
-    d_value: Any
-    slope_sums: Any  # the zeroed row sums of the portable backward, or None if that gradient is not wanted
-    relative_sums: Any
-    plane_stride: Any
-    captures: Any  # the Sums for each of the Variant's learned_loads, or None
-
-
-@gluon.jit
-def _scrub_queries(buffers: Buffers, rows_left: gl.tensor, slot: gl.tensor) -> None:
-    """Zero the buffered rows past a packed sequence's end, which are another sequence's, or garbage."""
-    for which in gl.static_range(2):
-        rows = matrix(buffers.query if which == 0 else buffers.d_out, slot)
-        for i in gl.static_range(QUERIES // 16):
-            scrub(rows.slice(i * 16, 16), i * 16 + indices(16, 0, scrub_layout(rows.shape[1])) < rows_left)
-    scrub(matrix(buffers.records, slot), indices(QUERIES, 0, scrub_layout(4)) < rows_left)
-    sync_warpgroup()
-
-
-@gluon.jit
-def _scrub_keys(
-    P: Problem, V: gl.constexpr, buffers: Buffers, seq: Sequence, first: gl.tensor, GROUP: gl.constexpr
-) -> None:
-    keys, values = matrix(buffers.key, 0).slice(GROUP * GROUP_ROWS, GROUP_ROWS), matrix(buffers.value, GROUP)
-    keys_usable = usable_keys(P, V, seq, first, indices(GROUP_ROWS, 0, scrub_layout(keys.shape[1])))
-    values_usable = usable_keys(P, V, seq, first, indices(GROUP_ROWS, 0, scrub_layout(values.shape[1])))
-    scrub(keys, keys_usable)
-    scrub(values, values_usable)
-    sync_warpgroup()
-
-
-@gluon.jit
-def _held(
-    tiles: gl.shared_memory_descriptor, INDEX: gl.constexpr, step: gl.tensor
-) -> gl.shared_memory_descriptor:
-    """The buffer at INDEX, through an address that only seems to depend on `step`.
-
-    With a constant address, the compiler would hoist its descriptors out of the loop and spill registers.
-    """
-    return matrix(tiles, INDEX + (step >> 31))
-
-
-@gluon.jit
-def _start_sums(sums: gl.tuple, factors: gl.tuple, buffers: Buffers, step: gl.tensor) -> gl.tuple:
-    slot = slot_of(buffers.query_ring, step)
-    d_values = warpgroup_mma(factors[1], matrix(buffers.d_out, slot), sums[1], is_async=True)
-    return warpgroup_mma(factors[0], matrix(buffers.query, slot), sums[0], is_async=True), d_values
-
-
-@gluon.jit
-def _finish_sums(pending: gl.tuple, factors: gl.tuple, buffers: Buffers, step: gl.tensor) -> gl.tuple:
-    finished = warpgroup_mma_wait(0, deps=[pending[0], pending[1], factors[0], factors[1]])
-    release(buffers.query_ring, step)
-    return finished[0], finished[1]
-
-
-@gluon.jit
-def _start_d_queries(buffers: Buffers, step: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """This warpgroup's half of the columns of a step's query gradient, from all the keys."""
-    WIDTH: gl.constexpr = buffers.d_query.shape[4]
-    mbarrier.wait(buffers.d_scores_ready.index(step & 1), step >> 1 & 1)
-    keys = _held(buffers.key, 0, step).slice(GROUP * WIDTH, WIDTH, dim=1)
-    zeros = gl.zeros([QUERIES, WIDTH], gl.float32, product_layout(WIDTH))
-    return warpgroup_mma(
-        buffers.d_scores.index(step & 1).permute((1, 0)), keys, zeros, use_acc=False, is_async=True
-    )
-
-
-@gluon.jit
-def _add_d_queries(
-    P: Problem,
-    seq: Sequence,
-    buffers: Buffers,
-    target: tma.tensor_descriptor,
-    d_queries: gl.tensor,
-    position: gl.tuple,
-    GROUP: gl.constexpr,
-) -> None:
-    """Add half of a step's query gradient to its sum. The caller has waited until TMA's buffer is free."""
-    if P.cu_seqlens_q is not None:
-        # The rows past a packed sequence's end are another's. Their weights are 0, which cancels no NaN.
-        # Every step masks them, since a branch around this crashes the ptxas of Triton 3.6.
-        rows = indices(QUERIES, 0, product_layout(buffers.d_query.shape[4]))
-        d_queries = gl.where(rows < seq.q_start + seq.q_len - position[2], d_queries, 0.0)
-    matrix(buffers.d_query, GROUP).store(d_queries)
-    fence_async_shared()
-    sync_warpgroup()
-    add_async(target, position, buffers.d_query.index(GROUP))
-
-
-@gluon.jit
-def _flush_row_sums(
-    P: Problem, targets: Targets, seq: Sequence, head: gl.tensor, row_sums: gl.tuple
-) -> gl.tuple:
-    """Add the row sums to their totals in global memory, and return zeros to start again from.
-
-    The host sums over a sequence's rows, so it does not matter which row a sum is added to.
-    """
-    rows = gl.minimum(gl.arange(0, GROUP_ROWS, row_sums[0].type.layout), seq.q_len - 1)
-    index = row_index(P, seq, head, rows)
-    if targets.slope_sums is not None:
-        gl.atomic_add(targets.slope_sums + SLOPE * targets.plane_stride + index, row_sums[0], sem="relaxed")
-    if targets.relative_sums is not None:
-        gl.atomic_add(
-            targets.relative_sums + FAR_LEFT * targets.plane_stride + index, row_sums[1], sem="relaxed"
-        )
-        gl.atomic_add(
-            targets.relative_sums + FAR_RIGHT * targets.plane_stride + index, row_sums[2], sem="relaxed"
-        )
-    zeros = gl.zeros_like(row_sums[0])
-    return zeros, zeros, zeros
-
-
-class Columns(NamedTuple):
-    """A warpgroup's share of a job."""
-
-    job: Any
-    seq: Any
-    first: Any
-
-
-@gluon.jit
-def _find_factors(
-    products: gl.tuple,
-    row_sums: gl.tuple,
-    P: Problem,
-    V: gl.constexpr,
-    buffers: Buffers,
-    targets: Targets,
-    own: Columns,
-    place: Place,
-    step: gl.tensor,
-    GROUP: gl.constexpr,
-) -> gl.tuple:
-    """The products' gradient and the weights after dropout, for one step, and the new row sums.
-
-    The two are the left factors of the matrix products that give the keys' and the values' gradients.
-    """
-    SCORES: gl.constexpr = product_layout(QUERIES)
-    TERM: gl.constexpr = V.aligned_term
-    SLOPES: gl.constexpr = targets.slope_sums is not None
-    RELATIVE: gl.constexpr = targets.relative_sums is not None
-    seq, slot, at_edge = own.seq, slot_of(buffers.query_ring, step), is_edge(P, own.job.tiles, place.tile)
-    head = load_head(P, V, seq, own.job.head * P.group + place.member)
-    tile = Tile(
-        tile_at(P, place.tile) * QUERIES,
-        indices(QUERIES, 1, SCORES),
-        own.first,
-        indices(GROUP_ROWS, 0, SCORES),
-    )
-    column_seeds = dropout_keys(P, seq, head.number, own.first, tile.columns, True, True)
-    term = (
-        None if buffers.term is None else matrix(buffers.term, slot * 2 + GROUP).permute((1, 0)).load(SCORES)
-    )
-    bits = load_edge_bits(P, own.job.tiles, place.tile, own.first)
-    product = warpgroup_mma_wait(1, deps=[products[0]])
-    scores, trail = scores_at(product, P, V, seq, head, tile, at_edge, shown_by(bits, product), term, TERM)
-    weights = probabilities(P, V, scores, read_stats(matrix(buffers.records, slot), True))
-    d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
-    stats = read_stats(matrix(buffers.records, slot), True)  # again, since holding them would spill
-    d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
-    if V.learned_loads is not None:
-        add_capture_gradients(targets.captures, d_scores, trail, P, V, seq, head, tile)
-    d_scores = before_score_mod(V, d_scores, trail)
-    d_products = product_gradients(P, d_scores, trail).to(buffers.query.dtype)
-    dropped = drop(P, V, weights, stats.dropout_seed, column_seeds).to(buffers.query.dtype)
-    if SLOPES or RELATIVE:
-        if at_edge:
-            row_sums = add_row_sums(row_sums, d_scores, P, seq, tile, True, SLOPES, RELATIVE)
-        else:
-            row_sums = add_row_sums(row_sums, d_scores, P, seq, tile, False, SLOPES, RELATIVE)
-        if P.group > 1:
-            row_sums = _flush_row_sums(P, targets, seq, head.number, row_sums)
-    for_keys = gl.convert_layout(d_products, operand_layout(buffers.query.shape[4]))
-    return (for_keys, gl.convert_layout(dropped, operand_layout(buffers.d_out.shape[4]))), row_sums
-
-
-@gluon.jit
-def _step(
-    state: gl.tuple,
-    P: Problem,
-    V: gl.constexpr,
-    buffers: Buffers,
-    targets: Targets,
-    d_query: tma.tensor_descriptor,
-    own: Columns,
-    places: gl.tuple,
-    step: gl.tensor,
-    GROUP: gl.constexpr,
-    IS_FIRST: gl.constexpr,
-) -> gl.tuple:
-    sums, row_sums = state
-    slot, rows_left = await_slot(buffers.query_ring, step), own.seq.q_len - places[1].tile * QUERIES
-    if P.cu_seqlens_q is not None:  # noqa: SIM102  (one test is made at compile time, the other at run time)
-        if rows_left < QUERIES:
-            _scrub_queries(buffers, rows_left, slot)
-    keys = _held(buffers.key, 0, step).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    zeros = gl.zeros([GROUP_ROWS, QUERIES], gl.float32, product_layout(QUERIES))
-    queries, d_out = matrix(buffers.query, slot).permute((1, 0)), matrix(buffers.d_out, slot).permute((1, 0))
-    products = (
-        warpgroup_mma(keys, queries, zeros, use_acc=False, is_async=True),
-        warpgroup_mma(_held(buffers.value, GROUP, step), d_out, zeros, use_acc=False, is_async=True),
-    )
-    factors, row_sums = _find_factors(products, row_sums, P, V, buffers, targets, own, places[1], step, GROUP)
-    if not IS_FIRST:
-        d_queries = _start_d_queries(buffers, step - 1, GROUP)
-    pending = _start_sums(sums, factors, buffers, step)
-
-    buffers.d_scores.index(step & 1).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(
-        gl.convert_layout(factors[0], product_layout(QUERIES))
-    )
-    fence_async_shared()
-    if not IS_FIRST:
-        d_queries = warpgroup_mma_wait(2, deps=[d_queries])
-        tma.store_wait(0)
-    # Only now, as this also tells the other warpgroup that the other slot has been read.
-    sync_warpgroup()
-    mbarrier.arrive(buffers.d_scores_ready.index(step & 1))
-    if not IS_FIRST:
-        position = tile_position(P, own.seq, own.job.head, places[0])
-        _add_d_queries(P, own.seq, buffers, d_query, d_queries, position, GROUP)
-    return _finish_sums(pending, factors, buffers, step), row_sums
 
 
 @gluon.jit
@@ -305,35 +75,54 @@ def _visit_queries(
     sums: gl.tuple,
     P: Problem,
     V: gl.constexpr,
+    K: gl.constexpr,
     buffers: Buffers,
     targets: Targets,
-    d_query: tma.tensor_descriptor,
+    halves: gl.tuple,
     own: Columns,
-    counts: gl.tuple,
+    jobs: gl.tensor,
+    end: gl.tensor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    held, first_step, end = counts
-    await_slot(buffers.key_ring, held)
-    if V.may_hold_garbage:  # noqa: SIM102
-        if (own.first < own.job.usable_start) | (own.first + GROUP_ROWS > own.job.usable_end):
-            _scrub_keys(P, V, buffers, own.seq, own.first, GROUP)
+    slot, start = await_slot(buffers.key_ring, jobs), own.first_step
+    by_key = whole_panels(buffers.key, slot, V.head_size) + whole_panels(buffers.value, slot, V.value_size)
+    scrub_keys(P, V, own.job, own.seq, rows_of_group(by_key, GROUP), own.first)
+    held = hold(V, K, buffers, slot, GROUP)
     zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, product_layout(QUERIES)))
-    place, state = first_place(P, own.seq, own.job.tiles), (sums, (zeros, zeros, zeros))
-    state = _step(state, P, V, buffers, targets, d_query, own, (place, place), first_step, GROUP, True)
-    for step in range(first_step + 1, end):
-        places = place, next_place(P, own.job.tiles, place)
-        state = _step(state, P, V, buffers, targets, d_query, own, places, step, GROUP, False)
-        place = places[1]
+    place, state = first_place(P, own.seq, own.job.tiles), (sums[0], sums[1], (zeros, zeros, zeros))
+    places = place, place, place
+    if K.groups == 2:  # the first step has no earlier one whose query gradient it could find
+        state = take_step(state, held, P, V, K, buffers, targets, halves, own, places, start, GROUP, True)
+        places, start = (place, place, next_place(P, own.job.tiles, place)), start + 1
+    for step in range(start, end):
+        state = take_step(state, held, P, V, K, buffers, targets, halves, own, places, step, GROUP, False)
+        places = places[1], places[2], next_place(P, own.job.tiles, places[2])
 
-    sums, row_sums = state
-    d_queries = warpgroup_mma_wait(0, deps=[_start_d_queries(buffers, end - 1, GROUP)])
-    tma.store_wait(0)
-    sync_warpgroup()
-    release(buffers.key_ring, held)
-    position = tile_position(P, own.seq, own.job.head, place)
-    _add_d_queries(P, own.seq, buffers, d_query, d_queries, position, GROUP)
-    _flush_row_sums(P, targets, own.seq, position[1].to(gl.int64), row_sums)
-    return sums[0] * P.scale, sums[1] if P.dropout_keys is None else sums[1] * P.keep_scale
+    if K.defers:
+        hand_on(P, V, K, buffers, halves, own, places[0], end - 1, GROUP)
+    if count_pieces(V.head_size, K.groups, GROUP):
+        piece = start_piece(V, buffers, slot, end - 1, GROUP)
+        position = tile_position(P, own.seq, own.job.head, places[1])
+        await_staging()
+        stage_pieces(piece, P, V, buffers, halves, own.seq, slot, position, end - 1, GROUP, 0)
+        publish()
+        add_last_piece(V, buffers, halves, position, GROUP)
+    elif K.groups == 2:
+        await_slot(buffers.score_ring, end - 1)
+    release(buffers.key_ring, jobs)
+    head = own.job.head * P.group + places[1].member
+    flush_row_sums(P, targets, own.seq, head.to(gl.int64), state[2])
+    return state[0], state[1]
+
+
+@gluon.jit
+def _store_sums(target: Operand, own: Columns, sums: gl.tuple, factor: gl.tensor, SIZE: gl.constexpr) -> None:
+    start = row_pointers(target, own.seq.entry, own.job.head, own.seq.k_start + own.first, 0)
+    for i in gl.static_range(len(sums)):
+        column = i * sums[0].shape[1]
+        store_product(
+            start + column, target.row_stride, own.seq.k_len - own.first, sums[i] * factor, SIZE - column
+        )
 
 
 @gluon.jit
@@ -341,33 +130,26 @@ def _compute(
     P: Problem,
     buffers: Buffers,
     targets: Targets,
-    d_query: tma.tensor_descriptor,
+    halves: gl.tuple,
     V: gl.constexpr,
+    K: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    HEAD: gl.constexpr = buffers.key.shape[4]
-    VALUE: gl.constexpr = buffers.value.shape[4]
     job, done, held, step = receive_job(buffers.mailbox, gl.to_tensor(0)), 0, 0, 0
+    has_peaks = gl.load(targets.has_peaks) != 0
     while job.sequence >= 0:
-        seq, first = find_sequence(P, job.sequence, True), job.first + GROUP * GROUP_ROWS
-        end = step + (job.tiles.end - job.tiles.first) * P.group
-        sums = (
-            gl.zeros([GROUP_ROWS, HEAD], gl.float32, product_layout(HEAD)),
-            gl.zeros([GROUP_ROWS, VALUE], gl.float32, product_layout(VALUE)),
+        own = Columns(
+            job, find_sequence(P, job.sequence, True), job.first + GROUP * GROUP_ROWS, step, has_peaks
         )
+        end = step + (job.tiles.end - job.tiles.first) * P.group
+        sums = zero_sums(V.head_size, buffers.key.shape[4]), zero_sums(V.value_size, buffers.value.shape[4])
         if step < end:
-            own = Columns(job, seq, first)
-            sums = _visit_queries(sums, P, V, buffers, targets, d_query, own, (held, step, end), GROUP)
+            sums = _visit_queries(sums, P, V, K, buffers, targets, halves, own, held, end, GROUP)
             held += 1
-        for i in gl.static_range(2):
-            start = row_pointers(targets[i], seq.entry, job.head, seq.k_start + first, 0)
-            store_product(
-                start,
-                targets[i].row_stride,
-                seq.k_len - first,
-                sums[i],
-                V.head_size if i == 0 else V.value_size,
-            )
+        _store_sums(targets.d_key, own, sums[0], P.scale, V.head_size)
+        _store_sums(
+            targets.d_value, own, sums[1], 1.0 if P.dropout_keys is None else P.keep_scale, V.value_size
+        )
         done, step = done + 1, end
         job = receive_job(buffers.mailbox, done)
     tma.store_wait(0)
@@ -377,6 +159,7 @@ def _compute(
 def hopper_gradients(
     P: Problem,
     queue: Queue,
+    tail: Tail,
     targets: Targets,
     queries: tma.tensor_descriptor,
     keys: tma.tensor_descriptor,
@@ -384,31 +167,53 @@ def hopper_gradients(
     d_out: tma.tensor_descriptor,
     records: tma.tensor_descriptor,
     term: tma.tensor_descriptor,
+    addends: tma.tensor_descriptor,
     d_query_left: tma.tensor_descriptor,
     d_query_right: tma.tensor_descriptor,
     V: gl.constexpr,
-    STAGES: gl.constexpr,
+    K: gl.constexpr,
 ) -> None:
     buffers = Buffers(
-        allocate_tiles(keys, 1),
-        allocate_tiles(values, 2),
-        allocate_tiles(queries, STAGES),
-        allocate_tiles(d_out, STAGES),
-        allocate_tiles(records, STAGES),
-        None if term is None else allocate_tiles(term, STAGES * 2),
+        allocate_panels(keys, K.key_stages, V.head_size),
+        allocate_panels(values, K.key_stages, V.value_size),
+        allocate_panels(queries, K.stages, V.head_size),
+        allocate_panels(d_out, K.stages, V.value_size),
+        allocate_tiles(records, K.stages),
+        None if addends is None else allocate_tiles(addends, K.stages),
+        None if term is None else allocate_tiles(term, K.stages * 2),
         gl.allocate_shared_memory(queries.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16)),
-        allocate_tiles(d_query_left, 2),
-        make_ring(1, 2),
-        make_ring(STAGES, 2),
-        barriers(2, 2),
-        make_mailbox(2),
+        allocate_like(d_query_left, 2, QUERIES, min(keys.block_shape[3], PIECE)),
+        make_ring(K.key_stages, K.groups),
+        make_ring(K.stages, 2),
+        BufferRing(barriers(2, 2), barriers(2, 1)),
+        make_mailbox(K.groups),
     )
-    gl.warp_specialize(
-        [
-            (_compute, (P, buffers, targets, d_query_left, V, 0)),
-            (_compute, (P, buffers, targets, d_query_right, V, 1)),
-            (load_tiles, (P, queue, buffers, (queries, keys, values, d_out, records, term), V)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    halves = d_query_left, d_query_right
+    # The loading warp gives up its registers to the warpgroups.
+    if K.groups == 3:
+        gl.warp_specialize(
+            [
+                (_compute, (P, buffers, targets, halves, V, K, 0)),
+                (_compute, (P, buffers, targets, halves, V, K, 1)),
+                (find_query_gradients, (P, buffers, halves, V)),
+                (
+                    load_tiles,
+                    (P, queue, tail, buffers, (queries, keys, values, d_out, records, term, addends), V),
+                ),
+            ],
+            [4, 4, 1],
+            [208, 72, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (P, buffers, targets, halves, V, K, 0)),
+                (_compute, (P, buffers, targets, halves, V, K, 1)),
+                (
+                    load_tiles,
+                    (P, queue, tail, buffers, (queries, keys, values, d_out, records, term, addends), V),
+                ),
+            ],
+            [4, 1],
+            [240, 24],
+        )

@@ -28,6 +28,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_product,
     sync_warpgroup,
 )
+from attnx.backends.triton.hopper.ptx import any_in_warp
 from attnx.backends.triton.kernels.arguments import TERM_VECTOR, Operand, Problem
 from attnx.backends.triton.kernels.bias_gradients import Share, find_share, find_step, load_own_tile
 from attnx.backends.triton.kernels.dropout import dropout_keys
@@ -41,7 +42,7 @@ from attnx.backends.triton.kernels.scores import (
     unhidden_scores,
     within_reach,
 )
-from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
+from attnx.backends.triton.kernels.softmax import RowStats, score_gradients, weights_from
 
 TILE = GROUP_ROWS * 2
 _VECTOR = gl.constexpr(TERM_VECTOR)
@@ -66,6 +67,14 @@ def _key_span(P: Problem, spans: Spans, seq: Sequence, head: gl.tensor) -> gl.tu
 
 
 @gluon.jit
+def _span_at(P: Problem, queue: Queue, share: Share, step: gl.tensor, TERM: gl.constexpr) -> gl.tuple:
+    """A step's span, to be loaded a step ahead. Past the end it is the last one's."""
+    seq, at = find_step(P, queue.order, share.own, gl.maximum(gl.minimum(step, share.end - 1), 0), TERM)
+    span = _key_span(P, queue.spans, seq, at.heads)
+    return gl.to_tensor(span[0]), span[1], gl.to_tensor(span[2]), span[3]
+
+
+@gluon.jit
 def _is_seen(span: gl.tuple, first: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     return (first < span[1]) & (first + KEYS > span[0])
 
@@ -76,7 +85,7 @@ def _load(P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, TER
     work, done, filled = gl.program_id(0), 0, 0
     while work < queue.size:
         post(buffers.mailbox, done, (work,))
-        share = find_share(P, queue.order, work, TILE, TILE, TERM)
+        share = find_share(P, queue.order, work, TILE, TILE, TERM, True)
         for step in range(share.first, share.end):
             seq, at = find_step(P, queue.order, share.own, step, TERM)
             if _is_seen(_key_span(P, queue.spans, seq, at.heads), at.columns * TILE, TILE):
@@ -115,6 +124,7 @@ def _add_panel(
     products: gl.tuple,
     term: gl.tensor,
     stats: RowStats,
+    has_peaks: gl.tensor,
     span: gl.tuple,
     P: Problem,
     V: gl.constexpr,
@@ -130,13 +140,22 @@ def _add_panel(
     NAME: gl.constexpr = TERM.name
     column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
     product = warpgroup_mma_wait(1, deps=[products[0]])
-    weights = probabilities(P, V, unhidden_scores(product, P, V, seq, head, tile, True, term, NAME)[0], stats)
+    scores = unhidden_scores(product, P, V, seq, head, tile, True, term, NAME)[0]
+    if has_peaks:
+        scores -= stats.peak
+    weights = weights_from(P, V, scores, stats.log_total)
     d_dropped = warpgroup_mma_wait(0, deps=[products[1]])
     d_scores = score_gradients(P, weights, d_dropped, stats, column_seeds)
-    if V.has_bool_mask:  # noqa: SIM102  (one test is made at compile time, the other at run time)
-        if (tile.first_column < span[2]) | (tile.first_column + GROUP_ROWS > span[3]):
-            d_scores = hide_masked(d_scores, 0.0, P, V, seq, head, tile)
-    return total + d_scores
+    if not V.has_bool_mask or (tile.first_column >= span[2]) & (tile.first_column + GROUP_ROWS <= span[3]):
+        total += d_scores
+    elif (span[0] == span[2]) & (span[1] == span[3]):  # padding without holes, which need not be loaded
+        is_shown = (tile.columns >= span[0] - tile.first_column) & (
+            tile.columns < span[1] - tile.first_column
+        )
+        total = gl.where(is_shown, total + d_scores, total)
+    else:
+        total += hide_masked(d_scores, 0.0, P, V, seq, head, tile)
+    return total
 
 
 @gluon.jit
@@ -156,11 +175,12 @@ def _add_step(
 ) -> gl.tuple:
     block, found = await_slot(buffers.ring, filled) * 2, ()
     stats = read_stats(matrix(buffers.records, block + GROUP), False)
+    has_peaks = any_in_warp(stats.peak != 0)
     for i in gl.static_range(2):
         total, tile = totals[i], _panel(share, GROUP, i)
         if _is_seen(span, tile.first_column, GROUP_ROWS):
             products = _start_products(buffers, block + GROUP, block + i)
-            total = _add_panel(total, products, terms[i], stats, span, P, V, seq, head, tile, TERM)
+            total = _add_panel(total, products, terms[i], stats, has_peaks, span, P, V, seq, head, tile, TERM)
         found += (total,)
     sync_warpgroup()
     release(buffers.ring, filled)
@@ -191,15 +211,16 @@ def _compute(
 ) -> None:
     work, done, filled = receive(buffers.mailbox, gl.to_tensor(0), 1)[0], 0, 0
     while work >= 0:
-        share = find_share(P, queue.order, work, TILE, TILE, TERM)
+        share = find_share(P, queue.order, work, TILE, TILE, TERM, True)
         own_seq, terms = find_step(P, queue.order, share.own, 0, TERM)[0], ()
         for i in gl.static_range(2):
             terms += (load_own_tile(P, V, own_seq, share.own, _panel(share, GROUP, i), TERM),)
         zeros = gl.zeros([GROUP_ROWS, GROUP_ROWS], gl.float32, product_layout(GROUP_ROWS))
         totals = zeros, zeros
+        next_span = _span_at(P, queue, share, share.first, TERM)
         for step in range(share.first, share.end):
             seq, at = find_step(P, queue.order, share.own, step, TERM)
-            span = _key_span(P, queue.spans, seq, at.heads)
+            span, next_span = next_span, _span_at(P, queue, share, step + 1, TERM)
             if _is_seen(span, at.columns * TILE, TILE):
                 head = load_head(P, V, seq, at.heads)
                 totals = _add_step(totals, terms, span, P, V, buffers, share, seq, head, filled, TERM, GROUP)

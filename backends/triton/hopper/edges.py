@@ -3,7 +3,7 @@
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, TILE_ROWS, by_lane, indices, lane_layout
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, LISTED_ROWS, by_lane, indices, lane_layout
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.edge_bits import LANES
 from attnx.backends.triton.kernels.geometry import Range, is_edge
@@ -17,8 +17,8 @@ def load_edge_bits(P: Problem, tiles: Range, place: gl.tensor, first: gl.tensor)
     """
     words = None
     if P.edge_bits is not None:
-        rows = first % TILE_ROWS + indices(GROUP_ROWS, 0, lane_layout())
-        start = P.edge_bits + place.to(gl.int64) * (TILE_ROWS * LANES)
+        rows = first % LISTED_ROWS + indices(GROUP_ROWS, 0, lane_layout())
+        start = P.edge_bits + place.to(gl.int64) * (LISTED_ROWS * LANES)
         words = gl.load(
             start + (rows * LANES + indices(LANES, 1, lane_layout())), mask=is_edge(P, tiles, place)
         )

@@ -13,7 +13,7 @@ from attnx.backends.triton.hopper.pipeline import (
     indices,
     load_async,
     matrix,
-    scrub_layout,
+    row_layout,
     slot_of,
     sync_warpgroup,
 )
@@ -71,11 +71,13 @@ def load_panels(
     panels: gl.shared_memory_descriptor,
     ring: BufferRing,
     step: gl.tensor,
-) -> None:
-    """Fill the ring's next slot with a tile, which may be cut into several panels."""
+    OTHER_BYTES: gl.constexpr = 0,
+) -> gl.shared_memory_descriptor:
+    """Fill the ring's next slot with a tile, and return its barrier, which awaits OTHER_BYTES too."""
     COUNT: gl.constexpr = panels.shape[0] // ring.ready.shape[0]
     BLOCKS: gl.constexpr = COUNT * len(blocks) * panels.shape[4] // descriptor.block_shape[3]
-    ready, start = acquire(ring, step, BLOCKS * descriptor.block_type.nbytes), slot_of(ring, step) * COUNT
+    ready = acquire(ring, step, BLOCKS * descriptor.block_type.nbytes + OTHER_BYTES)
+    start = slot_of(ring, step) * COUNT
     if BLOCKS <= _MOST_UNROLLED:
         for i in gl.static_range(COUNT):
             _load_panel(descriptor, blocks, i * panels.shape[4], ready, panels.index(start + i))
@@ -83,16 +85,21 @@ def load_panels(
         # This is COUNT too, but LLVM would unroll a loop whose length it knows.
         for i in range(gl.cdiv(descriptor.shape[3], panels.shape[4])):
             _load_panel(descriptor, blocks, i * panels.shape[4], ready, panels.index(start + i))
+    return ready
 
 
 @gluon.jit
 def fetch_queries(P: Problem, V: gl.constexpr, rows: Rows, panels: gl.shared_memory_descriptor) -> None:
     """A warpgroup copies its own queries. TMA could not mix the heads of a group of any size."""
-    heads, tokens, valid = rows_in(P, V, rows, scrub_layout(PANEL))
+    heads, tokens, valid = rows_in(P, V, rows, row_layout(PANEL))
     pointers = row_pointers(P.query, rows.seq.entry, heads, rows.seq.q_start + rows.first, tokens)
     for i in gl.static_range(count_panels(V.head_size)):
-        columns = i * PANEL + indices(PANEL, 1, scrub_layout(PANEL))
-        copy_async(matrix(panels, rows.panel + i), pointers + columns, valid & (columns < V.head_size))
+        columns = i * PANEL + indices(PANEL, 1, row_layout(PANEL))
+        copy_async(
+            matrix(panels, rows.slot * count_panels(V.head_size) + i),
+            pointers + columns,
+            valid & (columns < V.head_size),
+        )
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()

@@ -18,9 +18,9 @@ from attnx.backends.triton.hopper.pipeline import (
     slot_of,
     sync_warpgroup,
 )
-from attnx.backends.triton.kernels.geometry import Range
+from attnx.backends.triton.kernels.geometry import Range, UsableKeys
 
-_FIELDS = gl.constexpr(11)
+_FIELDS = gl.constexpr(12)
 
 
 class Queue(NamedTuple):
@@ -34,8 +34,7 @@ class Job(NamedTuple):
     sequence: Any  # negative when the work is done
     head: Any
     first: Any  # row of the tile that the program holds
-    usable_start: Any
-    usable_end: Any
+    usable: Any  # UsableKeys
     tiles: Any  # a Range of the other axis
 
 
@@ -74,7 +73,7 @@ def post(mailbox: Mailbox, count: gl.tensor, fields: gl.tuple) -> None:
 
 @gluon.jit
 def post_job(mailbox: Mailbox, count: gl.tensor, job: Job) -> None:
-    post(mailbox, count, job[:5] + job.tiles)
+    post(mailbox, count, job[:3] + job.usable + job.tiles)
 
 
 @gluon.jit
@@ -95,4 +94,4 @@ def receive(mailbox: Mailbox, count: gl.tensor, FIELDS: gl.constexpr) -> gl.tupl
 @gluon.jit
 def receive_job(mailbox: Mailbox, count: gl.tensor) -> Job:
     fields = receive(mailbox, count, _FIELDS)
-    return Job(*fields[:5], Range(*fields[5:]))
+    return Job(*fields[:3], UsableKeys(*fields[3:6]), Range(*fields[6:]))

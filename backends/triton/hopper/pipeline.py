@@ -17,8 +17,7 @@ from attnx.backends.triton.kernels.softmax import RowStats
 from attnx.backends.triton.runtime.private import tma_add
 
 GROUP_ROWS = gl.constexpr(64)  # what one warpgroup's matrix instruction covers
-GROUPS = gl.constexpr(2)  # in the forward; a third leaves each too few registers, and was slower
-TILE_ROWS = GROUPS * GROUP_ROWS  # in a tile of the forward
+LISTED_ROWS = GROUP_ROWS * 2  # that a program holds if it has lists of tiles, or mixes heads
 # The forward holds queries and keys in panels this wide, so that a head of 192 costs three and not four.
 PANEL = gl.constexpr(64)
 
@@ -78,6 +77,13 @@ def await_slot(ring: BufferRing, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def release(ring: BufferRing, count: gl.tensor) -> None:
     mbarrier.arrive(ring.free.index(slot_of(ring, count)))
+
+
+@gluon.jit
+def publish() -> None:
+    """Let products and TMA read what the warpgroup has stored in shared memory."""
+    fence_async_shared()
+    sync_warpgroup()
 
 
 @gluon.jit
@@ -200,17 +206,7 @@ def store_in_rows(pointers: gl.tensor, valid: gl.tensor, product: gl.tensor, wid
 
 
 @gluon.constexpr_function
-def scrub_layout(columns: int) -> Any:
+def row_layout(columns: int) -> Any:
+    """A layout in which each thread has 16 bytes of a row."""
     lanes = max(int(columns) // 8, 1)
     return gl.BlockedLayout([1, min(int(columns), 8)], [32 // lanes, lanes], [4, 1], [1, 0])
-
-
-@gluon.jit
-def scrub(rows: gl.shared_memory_descriptor, usable: gl.tensor) -> None:
-    """Zero the rows that are not usable. TMA copied whatever they held, and no weight cancels a NaN.
-
-    Warpgroups that share the buffer all write the same values, so they need not wait for each other.
-    """
-    values = rows.load(usable.type.layout)
-    rows.store(gl.where(usable, values, gl.zeros_like(values)))
-    fence_async_shared()

@@ -4,28 +4,24 @@ from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from attnx.backends.triton.hopper.edges import shown_by
 from attnx.backends.triton.hopper.jobs import Job
+from attnx.backends.triton.hopper.panels import panels_of, start_row_products
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     await_slot,
     by_lane,
     indices,
-    matrix,
+    lane_layout,
     product_layout,
-    scrub,
-    scrub_layout,
     sector_layout,
     store_in_rows,
-    sync_warpgroup,
 )
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.dropout import drop, dropout_keys
 from attnx.backends.triton.kernels.forward import Results, store_softmax
 from attnx.backends.triton.kernels.geometry import (
-    Sequence,
     find_sequence,
     heads_and_tokens,
     is_edge,
@@ -33,8 +29,8 @@ from attnx.backends.triton.kernels.geometry import (
     tokens_in,
 )
 from attnx.backends.triton.kernels.panels import row_pointers
-from attnx.backends.triton.kernels.scores import Tile, load_head, scores_at, usable_keys
-from attnx.backends.triton.kernels.softmax import Frame, decay_between, exponents, frame_at
+from attnx.backends.triton.kernels.scores import Tile, load_head, scores_at
+from attnx.backends.triton.kernels.softmax import Frame, exponents
 
 
 class Rows(NamedTuple):
@@ -46,18 +42,18 @@ class Rows(NamedTuple):
     start: Any  # its first row
     first: Any  # that row's token, which differs from it only where heads are mixed
     dropout_keys: Any
-    panel: Any  # where its queries start in the buffer
+    slot: Any  # of its queries in the buffer
 
 
 @gluon.jit
 def place_rows(
-    P: Problem, V: gl.constexpr, job: Job, start: gl.tensor, panel: gl.tensor, KEYS: gl.constexpr
+    P: Problem, V: gl.constexpr, job: Job, start: gl.tensor, slot: gl.tensor, KEYS: gl.constexpr
 ) -> Rows:
     seq, first = find_sequence(P, job.sequence, False), tokens_in(P, V, start, GROUP_ROWS)[0]
     heads, tokens = heads_and_tokens(P, V, job.head, start, indices(GROUP_ROWS, 0, product_layout(KEYS)))
     head = load_head(P, V, seq, heads)
     return Rows(
-        job, seq, head, start, first, dropout_keys(P, seq, head.number, first, tokens, False, True), panel
+        job, seq, head, start, first, dropout_keys(P, seq, head.number, first, tokens, False, True), slot
     )
 
 
@@ -69,77 +65,69 @@ def rows_in(P: Problem, V: gl.constexpr, rows: Rows, LAYOUT: gl.constexpr) -> gl
 
 
 @gluon.jit
-def start_scores(buffers: gl.tuple, rows: Rows, step: gl.tensor) -> gl.tensor:
+def start_scores(V: gl.constexpr, buffers: gl.tuple, rows: Rows, step: gl.tensor) -> gl.tensor:
     """Begin the product of the queries with a tile of keys, once that has arrived."""
-    PANELS: gl.constexpr = buffers.key.shape[0] // buffers.key_ring.ready.shape[0]
-    KEYS: gl.constexpr = buffers.key.shape[3]
-    slot = await_slot(buffers.key_ring, step)
-    product = gl.zeros([GROUP_ROWS, KEYS], gl.float32, product_layout(KEYS))
-    for i in gl.static_range(PANELS):
-        keys = matrix(buffers.key, slot * PANELS + i).permute((1, 0))
-        product = warpgroup_mma(
-            matrix(buffers.query, rows.panel + i), keys, product, use_acc=i > 0, is_async=True
-        )
-    return product
+    keys = panels_of(buffers.key, await_slot(buffers.key_ring, step), V.head_size)
+    return start_row_products(panels_of(buffers.query, rows.slot, V.head_size), keys)
 
 
 @gluon.jit
-def holds_garbage(job: Job, first: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    return (first < job.usable_start) | (first + KEYS > job.usable_end)
-
-
-@gluon.jit
-def scrub_values(P: Problem, V: gl.constexpr, seq: Sequence, panels: gl.tuple, first: gl.tensor) -> None:
-    PART: gl.constexpr = 2048 // panels[0].shape[1]
-    rows, usable = indices(PART, 0, scrub_layout(panels[0].shape[1])), ()
-    for i in gl.static_range(panels[0].shape[0] // PART):  # all the loads first, so that they overlap
-        usable += (usable_keys(P, V, seq, first + i * PART, rows),)
-    for j in gl.static_range(len(panels)):
-        for i in gl.static_range(len(usable)):
-            scrub(panels[j].slice(i * PART, PART), usable[i])
-    sync_warpgroup()
-
-
-@gluon.jit
-def find_exponents(
+def find_scores(
     product: gl.tensor,
     bits: gl.tensor,
-    frame: Frame,
+    term: gl.tensor,
     P: Problem,
     V: gl.constexpr,
     rows: Rows,
     number: gl.tensor,
-) -> gl.tuple:
-    """The first half of a tile's softmax: its exponents, its frame, and what the earlier sums decay by."""
+) -> gl.tensor:
+    TERM: gl.constexpr = None if term is None else V.aligned_term
     KEYS: gl.constexpr = product.shape[1]
     SCORES: gl.constexpr = product.type.layout
     tokens = rows_in(P, V, rows, SCORES)[1]
     tile = Tile(rows.first, tokens, tile_at(P, number) * KEYS, indices(KEYS, 1, SCORES))
     at_edge = is_edge(P, rows.job.tiles, number)
-    scores = scores_at(product, P, V, rows.seq, rows.head, tile, at_edge, shown_by(bits, product))[0]
-    peak = gl.convert_layout(gl.max(gl.max(gl.max(by_lane(scores), 1), 2), 1), gl.SliceLayout(1, SCORES))
-    new_frame = frame_at(P, V, gl.maximum(frame.peak, peak))
-    return exponents(scores, new_frame), new_frame, decay_between(frame, new_frame)
+    return scores_at(
+        product,
+        P,
+        V,
+        rows.seq,
+        rows.head,
+        tile,
+        at_edge,
+        shown_by(bits, product),
+        rows.job.usable,
+        term,
+        TERM,
+    )[0]
 
 
 @gluon.jit
-def weigh(
-    powers: gl.tensor,
-    decay: gl.tensor,
-    totals: gl.tensor,
-    P: Problem,
-    V: gl.constexpr,
-    rows: Rows,
-    number: gl.tensor,
-) -> gl.tuple:
-    """The second half of a tile's softmax: the weights after dropout, and the new totals."""
-    KEYS: gl.constexpr = powers.shape[1]
+def in_lanes(by_row: gl.tensor) -> gl.tensor:
+    """A value for each row, as a column beside the lanes' totals."""
+    return gl.convert_layout(by_row, gl.SliceLayout(1, lane_layout()), True)[:, None]
+
+
+@gluon.jit
+def peaks_of(scores: gl.tensor) -> gl.tensor:
+    peak = gl.max(gl.max(gl.max(by_lane(scores), 1), 2), 1)
+    return gl.convert_layout(peak, gl.SliceLayout(1, scores.type.layout), True)
+
+
+@gluon.jit
+def column_seeds_of(P: Problem, rows: Rows, number: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     columns = indices(KEYS, 1, product_layout(KEYS))
-    column_seeds = dropout_keys(P, rows.seq, rows.head.number, tile_at(P, number) * KEYS, columns, True, True)
-    weights = gl.exp2(powers)
-    totals *= gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))[:, None]
-    totals += gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), totals.type.layout)
-    return drop(P, V, weights, rows.dropout_keys, column_seeds), totals
+    return dropout_keys(P, rows.seq, rows.head.number, tile_at(P, number) * KEYS, columns, True, True)
+
+
+@gluon.jit
+def weigh_in(
+    scores: gl.tensor, frame: Frame, column_seeds: gl.tensor, P: Problem, V: gl.constexpr, rows: Rows
+) -> gl.tuple:
+    """A tile's weights after dropout, and each lane's sum of those before it."""
+    weights = gl.exp2(exponents(scores, frame))
+    totals = gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), lane_layout(), True)
+    return drop(P, V, weights, rows.dropout_keys, column_seeds).to(P.value.pointer.dtype.element_ty), totals
 
 
 @gluon.jit

@@ -14,7 +14,6 @@ from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_block
 from attnx.backends.triton.hopper.jobs import Job
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
-    GROUPS,
     PANEL,
     acquire,
     allocate_like,
@@ -32,16 +31,18 @@ from attnx.backends.triton.hopper.pipeline import (
 )
 from attnx.backends.triton.hopper.rows import (
     Rows,
-    find_exponents,
+    column_seeds_of,
+    find_scores,
     finish_rows,
-    holds_garbage,
+    in_lanes,
+    peaks_of,
     place_rows,
     rows_in,
-    scrub_values,
     start_scores,
     store_output,
-    weigh,
+    weigh_in,
 )
+from attnx.backends.triton.hopper.scrubbing import scrub_keys
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.forward import Partials, Results, partial_sums
 from attnx.backends.triton.kernels.geometry import (
@@ -58,8 +59,9 @@ from attnx.backends.triton.kernels.geometry import (
     usable_span,
 )
 from attnx.backends.triton.kernels.scores import INFINITY, row_index
-from attnx.backends.triton.kernels.softmax import Frame, frame_at
+from attnx.backends.triton.kernels.softmax import Frame, decay_between, frame_at
 
+GROUPS = gl.constexpr(2)
 KEYS = gl.constexpr(64)  # two tiles of 576 columns and the queries fill the shared memory
 
 
@@ -126,9 +128,7 @@ def _add_values(
     for i in gl.static_range(len(sums)):
         values += (matrix(buffers.value, start + i),)
     if V.may_hold_garbage:
-        first = tile_at(P, rows.job.tiles.first + step) * KEYS
-        if holds_garbage(rows.job, first, KEYS):
-            scrub_values(P, V, rows.seq, values, first)
+        scrub_keys(P, V, rows.job, rows.seq, values, tile_at(P, rows.job.tiles.first + step) * KEYS)
     for i in gl.static_range(len(sums)):
         products += (warpgroup_mma(weights, values[i], decayed[i], is_async=True),)
     products += (weights,)  # whose registers are in use until the end
@@ -215,12 +215,15 @@ def _lead(
     frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, _by_row()))
     totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())
     for step in range(steps):
-        product = warpgroup_mma_wait(0, deps=[start_scores(buffers, rows, step)])
+        product = warpgroup_mma_wait(0, deps=[start_scores(V, buffers, rows, step)])
         if not V.values_in_keys:
             release(buffers.key_ring, step)
-        powers, frame, decay = find_exponents(product, None, frame, P, V, rows, job.tiles.first + step)
-        exact, totals = weigh(powers, decay, totals, P, V, rows, job.tiles.first + step)
-        weights = exact.to(buffers.value.dtype)
+        number = job.tiles.first + step
+        scores = find_scores(product, None, None, P, V, rows, number)
+        moved = frame_at(P, V, gl.maximum(frame.peak, peaks_of(scores)))
+        decay, frame = decay_between(frame, moved), moved
+        weights, added = weigh_in(scores, frame, column_seeds_of(P, rows, number, KEYS), P, V, rows)
+        totals = totals * in_lanes(decay) + added
         _hand_over(buffers, step, decay, weights)
         operand = gl.convert_layout(weights, operand_layout(PANEL))
         sums = _add_values(sums, operand, decay, P, V, buffers, rows, step, 0)
@@ -272,7 +275,7 @@ def hopper_attend_wide(
     number, head, tile = locate(P, order, program, GROUP_ROWS, False, rows_of_token(P, V))
     seq, first = find_sequence(P, number, False), tile * GROUP_ROWS
     tiles = key_range(P, spans, seq, head, tile, tokens_in(P, V, first, GROUP_ROWS), KEYS)
-    job = Job(number, head, first, *usable_span(P, V, spans, seq), share_of(tiles, part, partials.parts))
+    job = Job(number, head, first, usable_span(P, V, spans, seq), share_of(tiles, part, partials.parts))
 
     KEY_PANELS: gl.constexpr = count_panels(V.head_size)
     VALUE_PANELS: gl.constexpr = count_panels(V.value_size)

@@ -8,18 +8,22 @@ import torch
 from attnx._core.call import OPERAND_FIELDS
 from attnx.backends.triton.hopper import bias_gradient
 from attnx.backends.triton.hopper.backward import Targets, hopper_gradients
-from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES
+from attnx.backends.triton.hopper.backward_loads import KEYS, QUERIES, BackwardShape, Tail
+from attnx.backends.triton.hopper.jobs import Queue
 from attnx.backends.triton.hopper.pipeline import GROUP_ROWS
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.backward import Backward, RowPass, TermSum
 from attnx.backends.triton.host.capture_gradients import LearnedLoads
 from attnx.backends.triton.host.hopper_launches import (
-    REGISTERS,
+    aligned_term,
     buffer_width,
     descriptor,
     job_queue,
+    launch_registers,
+    panel_width,
     runs_costly_mod,
     suits_tma,
+    term_descriptor,
     tile_queue,
     widest,
 )
@@ -27,21 +31,52 @@ from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
 from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE
 from attnx.backends.triton.kernels.backward import Saved
-from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Tiles
+from attnx.backends.triton.kernels.split_sum import ADDENDS, BLOCK
+from attnx.backends.triton.runtime.plan import Buffer, Tiles
 
 _ROWS = GROUP_ROWS.value
 _TERM_STAGES = {32: 4, 64: 3}  # by the width of a head's buffer
 
 
-def backward_stages(planner: Planner) -> int:
-    """How many tiles of queries are buffered. Tuned on an H100; a float32 term leaves room for only two."""
-    term = _aligned_term(planner)
-    return 4 if widest(planner.variant) <= 64 and (term is None or term.dtype.itemsize == 2) else 2
+def backward_shape(planner: Planner) -> BackwardShape:
+    """From timings on an H100 (benchmarks/tune_tiles.py)."""
+    problem, variant, term = planner.problem, planner.variant, aligned_term(planner)
+    size, is_light = widest(variant), _has_light_scores(planner)
+    has_room = 32 < size <= 128 and (term is None or term.dtype.itemsize == 2)
+    folds = is_light and has_room and planner.plan.decide(_is_moderate, problem.scale)
+    if size > 64:
+        return BackwardShape(
+            stages=2,
+            key_stages=1,
+            groups=2,
+            holds_keys=False,
+            holds_values=is_light and size <= 96,
+            rounds_early=size > 128,
+            folds_stats=folds,
+            defers=not folds,
+        )
+    return BackwardShape(
+        stages=4 if term is None or size <= 32 else 2,
+        key_stages=2,
+        groups=3,
+        holds_keys=is_light,
+        holds_values=problem.relative_bias is None and variant.score_mod is None,
+        rounds_early=False,
+        folds_stats=folds,
+        defers=False,
+    )
 
 
-def _aligned_term(planner: Planner) -> Buffer | None:
-    name = planner.variant.aligned_term
-    return None if name is None else getattr(planner.call, name)
+def _is_moderate(scale: float) -> bool:
+    """Whether a row's statistics may be divided by the scale."""
+    return 2.0**-40 < abs(scale) < 2.0**40
+
+
+def _has_light_scores(planner: Planner) -> bool:
+    """Whether a score's gradient needs nothing but its weight, and so leaves registers to spare."""
+    problem = planner.problem
+    options = problem.dropout_keys, problem.softcap, problem.relative_bias, planner.variant.score_mod
+    return all(option is None for option in options)
 
 
 def _has_simple_terms(planner: Planner) -> bool:
@@ -50,19 +85,21 @@ def _has_simple_terms(planner: Planner) -> bool:
     varying = [
         x for x in terms if x is not None and x.row_stride is not None and x.pointer.dtype.is_floating_point
     ]
-    term = _aligned_term(planner)
+    term = aligned_term(planner)
     return not varying or (len(varying) == 1 and term is not None and term.dtype.itemsize <= 4)
 
 
 def takes_backward(planner: Planner, d_out: Buffer) -> bool:
-    # Beyond head size 128, the gradients of 64 keys no longer fit a warpgroup's registers.
-    fits = widest(planner.variant) <= 128 and _has_simple_terms(planner) and not runs_costly_mod(planner)
+    variant = planner.variant
+    # Beyond these sizes, the gradients of 64 keys no longer fit a warpgroup's registers.
+    fits = variant.head_size <= (192 if _has_light_scores(planner) else 128) and variant.value_size <= 128
+    fits &= _has_simple_terms(planner) and not runs_costly_mod(planner)
     return fits and suits_tma(planner, *planner.call[:3], d_out)
 
 
 def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
-    mask, variant = planner.problem.mask, planner.variant
-    if not wanted.issuperset(OPERAND_FIELDS) or min(variant.head_size, variant.value_size) <= 32:
+    mask = planner.problem.mask
+    if not wanted.issuperset(OPERAND_FIELDS) or (widest(planner.variant) <= 32 and not planner.is_long()):
         return False
     jobs = *planner.call.key.shape[:3], planner.problem.group, planner.processors
     if planner.is_long() and planner.plan.decide(_has_few_jobs, *jobs):
@@ -92,33 +129,22 @@ def _takes_term_gradient(planner: Planner, name: str) -> bool:
     return is_simple and planner.plan.decide(operator.le, problem.k_rows, MAX_ROW_STRIDE)
 
 
-def _term_descriptor(planner: Planner) -> Descriptor | None:
-    if (term := _aligned_term(planner)) is None:
+def _tail(planner: Planner, queue: Queue) -> Tail | None:
+    if planner.call.cu_seqlens_q is None:
         return None
-    names = " ".join(f"{term}.tma_{part}[{i}]" for part in ("shape", "stride") for i in range(2))
-    (_, _, rows, columns), strides = term.shape, planner.plan.strides_of(term)
-    entries, heads, *outer = planner.plan.compute(names, _without_broadcast, *term.shape[:2], *strides[:3])
-    described = term._replace(shape=(entries, heads, rows, columns), strides=(*outer, *strides[2:]))
-    return Descriptor(described, (1, 1, QUERIES.value, _ROWS), 128)
+    sizes = queue.size, planner.problem.group, planner.call.max_seqlen_q
+    return Tail(*planner.plan.compute("tail_jobs long_rows", _divide_tail, *sizes))
 
 
-def _without_broadcast(
-    entries: int, heads: int, batch_stride: int, head_stride: int, row_stride: int
-) -> tuple[int, ...]:
-    """A term's outer sizes and strides. TMA takes no stride of 0, so such a dimension gets a size of 1."""
-    entries, heads = entries if batch_stride else 1, heads if head_stride else 1
-    return (
-        entries,
-        heads,
-        batch_stride if entries > 1 else row_stride,
-        head_stride if heads > 1 else row_stride,
-    )
+def _divide_tail(jobs: int, group: int, longest: int) -> tuple[int, int]:
+    """A job takes a whole group of heads, so with larger groups the long ones have to start earlier."""
+    return jobs * min(group, 8) // 8, longest // 4
 
 
 class HopperBackward(Backward):
-    def __init__(self, planner: Planner, stages: int | None = None) -> None:
+    def __init__(self, planner: Planner, shape: BackwardShape | None = None) -> None:
         super().__init__(planner)
-        self.stages = stages or backward_stages(planner)
+        self.shape = shape or backward_shape(planner)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
         planner, d_out = self.planner, work.saved.d_out.pointer
@@ -128,18 +154,19 @@ class HopperBackward(Backward):
         slope_sums, relative_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
         if work.slopes or work.relative:
             self.plan.apply("row_sums", torch.Tensor.zero_, work.row_sums, dtype=torch.float32)
-        self.over_queries(work._replace(slopes=False, relative=False), None)
-        head, value = buffer_width(variant.head_size), buffer_width(variant.value_size)
-        d_query = SplitSum(planner, head // 2)
+        head, value = panel_width(variant.head_size), panel_width(variant.value_size)
+        d_query = SplitSum(planner)
+        has_peaks, addends = d_query.prepare(work, self.shape.folds_stats)
         d_key, d_value = self.allocate_gradient("key"), self.allocate_gradient("value")
         descriptors = (
             descriptor(planner, call.query, QUERIES.value, head),
-            descriptor(planner, call.key, KEYS.value, head, swizzle=head),  # splits into halves of columns
-            descriptor(planner, call.value, _ROWS, value),
+            descriptor(planner, call.key, KEYS.value, head),
+            descriptor(planner, call.value, KEYS.value, value),
             descriptor(planner, d_out, QUERIES.value, value),
             descriptor(planner, work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
-            _term_descriptor(planner),
-            *(descriptor(planner, half, QUERIES.value, head // 2) for half in d_query.halves),
+            term_descriptor(planner, _ROWS),
+            None if addends is None else descriptor(planner, addends, QUERIES.value, ADDENDS.value),
+            *(descriptor(planner, half, QUERIES.value, BLOCK.value) for half in d_query.halves),
         )
         problem, variant, queue, programs = tile_queue(planner, KEYS.value, QUERIES.value, True)
         found, sums = {"key": d_key, "value": d_value}, None
@@ -154,17 +181,18 @@ class HopperBackward(Backward):
             relative_sums,
             planner.all_rows,
             sums,
+            has_peaks,
         )
-        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, REGISTERS)
-        arguments = (problem, queue, targets, *descriptors)
-        self.plan.launch(hopper_gradients, programs, tiles, arguments, (variant, self.stages))
+        tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, launch_registers(self.shape.groups))
+        arguments = (problem, queue, _tail(planner, queue), targets, *descriptors)
+        self.plan.launch(hopper_gradients, programs, tiles, arguments, (variant, self.shape))
         return found | {"query": d_query.finish()}
 
     def sum_term(self, saved: Saved, name: str) -> TermSum:
         planner, call, problem = self.planner, self.planner.call, self.planner.problem
         if not (takes_backward(planner, saved.d_out.pointer) and _takes_term_gradient(planner, name)):
             return super().sum_term(saved, name)
-        tiles = Tiles(bias_gradient.TILE.value, bias_gradient.TILE.value, 4, 1, REGISTERS)
+        tiles = Tiles(bias_gradient.TILE.value, bias_gradient.TILE.value, 4, 1, launch_registers(2))
         work = self.divide_term_sum(name, tiles)
         spans = None if problem.mask is None or name == "attn_mask" else planner.spans(1)
         queue, programs = job_queue(planner, work.division, spans, work.programs)

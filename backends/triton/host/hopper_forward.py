@@ -1,13 +1,13 @@
 """Plans the Hopper forwards. The pass runs on the portable kernel where they do not suit."""
 
 import math
+import operator
 from dataclasses import replace
-from typing import NamedTuple
 
 from attnx._core.spec import MOST_DECODE_QUERIES
 from attnx.backends.triton.hopper import wide_forward
-from attnx.backends.triton.hopper.forward import hopper_attend
-from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, PANEL, TILE_ROWS
+from attnx.backends.triton.hopper.forward import ForwardShape, hopper_attend
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, LISTED_ROWS, PANEL
 from attnx.backends.triton.host import forward as portable
 from attnx.backends.triton.host import walks
 from attnx.backends.triton.host.forward import (
@@ -22,38 +22,58 @@ from attnx.backends.triton.host.forward import (
     plan_merge,
 )
 from attnx.backends.triton.host.hopper_launches import (
-    REGISTERS,
-    buffer_width,
+    aligned_term,
     descriptor,
     job_queue,
+    launch_registers,
+    panel_width,
     runs_costly_mod,
     suits_tma,
+    term_descriptor,
     tile_queue,
     widest,
 )
 from attnx.backends.triton.host.planner import Planner, ceil_div
-from attnx.backends.triton.kernels.arguments import Variant
 from attnx.backends.triton.runtime.plan import Descriptor, Tiles
 
 _WIDEST_IN_ONE_WARPGROUP = 256
 _SMALLEST_BLOCK = 16  # keys of one page that TMA loads at once
 _TILES_FOR_A_START = 4  # a program of the wide kernel takes as long to start and end as for this many tiles
+_FEWEST_ROWS_FOR_THREE = 2048
+_FEWEST_KEYS_WITH_TERM = 1024
 _MOST_WAVES = 3  # of programs, for which the keys are shared out
 
 
-class ForwardShape(NamedTuple):
-    keys: int
-    stages: int
-    query_slots: int
+def forward_shape(planner: Planner) -> ForwardShape:
+    """From timings on an H100 (benchmarks/tune_tiles.py)."""
+    variant, size = planner.variant, widest(planner.variant)
+    # With larger heads the products set the pace, and with smaller ones the softmax.
+    takes_turns = size <= 96 and not _has_packed_queries(planner)
+    return ForwardShape(
+        groups=3 if size <= 64 and _suits_three_groups(planner) else 2,
+        keys=64 if variant.value_size > 128 or variant.head_size > 192 else 128,
+        stages=2 if size > 64 else 4 if aligned_term(planner) is None else 3,
+        query_slots=1 if size > 128 or _has_packed_queries(planner) else 2,
+        overlaps=not takes_turns and planner.call.dropout_keys is None,
+        takes_turns=takes_turns,
+    )
 
 
-def forward_shape(variant: Variant) -> ForwardShape:
-    """The forward's tile of keys and its buffers. Tuned on an H100."""
-    if variant.value_size > 128 or variant.head_size > 192:
-        return ForwardShape(64, 2, 1)
-    if variant.head_size > 128:
-        return ForwardShape(128, 2, 1)
-    return ForwardShape(128, 2 if widest(variant) > 64 else 4, 2)
+def _suits_three_groups(planner: Planner) -> bool:
+    """A third warpgroup leaves too few registers for masks, and a short sequence's last tile mostly empty."""
+    problem = planner.problem
+    options = problem.mask, problem.bias, problem.mods, problem.dropout_keys, problem.cu_seqlens_q
+    is_plain = all(option is None for option in options)
+    return is_plain and planner.plan.decide(operator.ge, problem.q_rows, _FEWEST_ROWS_FOR_THREE)
+
+
+def _streams_term(planner: Planner) -> bool:
+    """Whether the call's one dense bias or float mask fits the buffers, and has enough keys to gain."""
+    variant, term = planner.variant, aligned_term(planner)
+    if term is None or term.dtype.itemsize != 2 or (variant.has_bias and variant.has_float_mask):
+        return False
+    fits = 32 < widest(variant) <= 64 and planner.call.cache_seqlens is None
+    return fits and planner.plan.decide(operator.ge, planner.problem.k_rows, _FEWEST_KEYS_WITH_TERM)
 
 
 def plan_forward(planner: Planner, trains: bool) -> Outputs:
@@ -69,9 +89,9 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
 
 def _can_load(planner: Planner) -> bool:
     variant = planner.variant
-    if variant.has_bias or variant.has_float_mask or variant.page_size % _SMALLEST_BLOCK:
+    if (variant.has_bias or variant.has_float_mask) and not _streams_term(planner):
         return False
-    return suits_tma(planner, *planner.call[:3])
+    return variant.page_size % _SMALLEST_BLOCK == 0 and suits_tma(planner, *planner.call[:3])
 
 
 def _is_faster(planner: Planner, trains: bool) -> bool:
@@ -92,7 +112,7 @@ def _has_packed_queries(planner: Planner) -> bool:
 def _has_prefills(bound: int, tokens: int, batch: int, heads: int, group: int, processors: int) -> bool:
     """Whether a packed call over a cache does more than decode, and has jobs for half the GPU."""
     longest = min(bound, tokens - (batch - 1))  # if no sequence is empty
-    jobs = heads // group * (batch - 1 + ceil_div(longest * group, TILE_ROWS.value))
+    jobs = heads // group * (batch - 1 + ceil_div(longest * group, LISTED_ROWS.value))
     return longest > MOST_DECODE_QUERIES and 2 * jobs > processors
 
 
@@ -106,27 +126,27 @@ def _keys_and_values(planner: Planner, keys: int, value_width: int) -> tuple[Des
 
 
 def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
-    outputs, shape = allocate_outputs(planner, trains), shape or forward_shape(planner.variant)
+    outputs, shape = allocate_outputs(planner, trains), shape or forward_shape(planner)
     planner.draw_seeds()
-    tiles = Tiles(TILE_ROWS.value, shape.keys, 4, 1, REGISTERS)
+    tiles = Tiles(shape.groups * GROUP_ROWS.value, shape.keys, 4, 1, launch_registers(shape.groups))
     if _has_packed_queries(planner):
         order, size = mixed_schedule(planner, tiles.queries)
         problem, spans = walks.decoding_walk(planner, tiles)
         queue, programs = job_queue(planner, order, spans, size)
         variant, queries = replace(planner.variant, mixes_heads=True), None
-        shape = shape._replace(query_slots=1)
     else:
         problem, variant, queue, programs = tile_queue(planner, tiles.queries, tiles.keys, False)
         queries = descriptor(planner, planner.call.query, GROUP_ROWS.value, PANEL.value)
-    width = buffer_width(variant.value_size)
+    width = panel_width(variant.value_size)
     arguments = (
         problem,
         queue,
         as_results(planner, outputs),
         queries,
         *_keys_and_values(planner, shape.keys, width),
+        term_descriptor(planner, shape.keys),
     )
-    constants = (variant, shape.keys, width, shape.stages, shape.query_slots)
+    constants = (variant, shape, width)
     planner.plan.launch(hopper_attend, programs, tiles, arguments, constants)
     return outputs
 
@@ -134,7 +154,7 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
 def plan_wide_forward(planner: Planner, trains: bool) -> Outputs:
     problem, outputs = planner.problem, allocate_outputs(planner, trains)
     planner.draw_seeds()
-    tiles, parts = Tiles(GROUP_ROWS.value, wide_forward.KEYS.value, 4, 1, REGISTERS), 1
+    tiles, parts = Tiles(GROUP_ROWS.value, wide_forward.KEYS.value, 4, 1, launch_registers(2)), 1
     if mixes_heads := is_decoding(planner, trains):
         order, jobs = mixed_schedule(planner, tiles.queries)
         walking, spans = walks.decoding_walk(planner, tiles)

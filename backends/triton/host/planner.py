@@ -20,7 +20,7 @@ from attnx.backends.triton.host.problem import (
     operand,
     state_problem,
 )
-from attnx.backends.triton.host.tiles import choose_tiles, for_costly_mod, for_few_queries
+from attnx.backends.triton.host.tiles import choose_tiles, for_costly_mod, for_queries
 from attnx.backends.triton.kernels.arguments import Blocks, Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
 from attnx.backends.triton.kernels.seeds import Draw, draw_all_seeds
@@ -80,7 +80,7 @@ class Planner:
         if self.variant.has_costly_mod:
             self.tiles = for_costly_mod(self.tiles)
         if self._has_long_loops(self.problem.k_rows):  # only then are other kernels worth compiling
-            self.tiles = plan.decide(for_few_queries, self.tiles, self.problem.q_rows)
+            self.tiles = plan.decide(for_queries, self.tiles, self.problem.q_rows)
         self.processors = device.processors or 4
         self._key_spans: Spans | None = None
         self.blocks: Blocks | None = None  # once walks.blocks_of has found them
@@ -166,8 +166,14 @@ class Planner:
         """The number of query rows over the batch and the heads."""
         return self.product("all_rows", *self.call.query.shape[:3])
 
-    def schedule(self, rows: Number, tile: int, heads: Number) -> tuple[Schedule, Number]:
-        """The order of the programs that cover `rows` rows of `heads` heads, and how many there are."""
+    def schedule(
+        self, rows: Number, tile: int, heads: Number, folds: bool = False
+    ) -> tuple[Schedule, Number]:
+        """The order of the programs that cover `rows` rows of `heads` heads, and how many there are.
+
+        With `folds`, the triangles of grouped heads come in sections of one long and one short tile for each
+        processor.
+        """
         problem = self.problem
         terms = [x for x in (problem.bias, problem.mask) if x is not None and x.row_stride is not None]
         shares_bias = self.plan.compute(
@@ -177,7 +183,15 @@ class Planner:
             "tiles section last_section programs",
             _order,
             *(rows, tile, heads, problem.batch, problem.cu_seqlens_q is not None, shares_bias),
-            *(problem.heads, problem.group, problem.k_rows, problem.left, problem.right, self.processors),
+            *(
+                problem.heads,
+                problem.group,
+                problem.k_rows,
+                problem.left,
+                problem.right,
+                self.processors,
+                folds,
+            ),
         )
         return Schedule(tiles, heads, section, last_section, shares_bias), programs
 
@@ -266,6 +280,7 @@ def _order(
     left: int,
     right: int,
     processors: int,
+    folds: bool,
 ) -> tuple[int, int, int, int]:
     """A Schedule's tiles, section and last section, and the number of programs."""
     tiles, slices = (rows // tile + batch + 1, heads) if is_packed else (-(-rows // tile), batch * heads)
@@ -273,6 +288,8 @@ def _order(
     section = min(batch, _MOST_BIAS_SHARERS) if shares_bias else heads * group // query_heads
     is_triangular = right < keys <= 2 * left
     last = -(-_LAST_SECTION_TILES * processors // tiles) if is_triangular else 1
+    if folds and is_triangular and group > 1 and not (shares_bias or is_packed):
+        section = last = max(2 * processors // tiles, 1)
     return tiles, section, max(slices - last, 0) // section * section, tiles * slices
 
 

@@ -24,6 +24,7 @@ class TileSet(NamedTuple):
     ragged_forward: Tiles | None = None  # for a term whose unaligned rows are slow to load
     # For kernels/stored_scores.py: square tiles for the scores, and for the sums that side by one step.
     stored: tuple[Tiles, Tiles] | None = None
+    tall_forward: Tiles | None = None  # for so many queries that little of a taller tile stays empty
 
 
 def _row(*tiles: tuple[Any, ...]) -> TileSet:
@@ -55,7 +56,7 @@ Table = dict[tuple[str, int], TileSet]
 _HOPPER: Table = {
     ("plain", 32):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("plain", 64):  _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (32, 64, 4, 3, 168), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
-    ("half", 32):   _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3), (64, 64, 4, 2, 168)),
+    ("half", 32):   _row((64, 64, 4, 2, 128), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2, 168), (16, 128, 4, 3), (16, 32, 1, 3), (64, 64, 4, 2, 168))._replace(tall_forward=Tiles(128, 32, 4, 3, 168)),
     ("half", 64):   _row((64, 64, 4, 3, 168), (64, 32, 4, 3, 128), (64, 64, 4, 3, 0, True), (64, 64, 4, 2), (16, 128, 4, 3), (16, 32, 1, 3)),
     ("half", 96):   _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 128)),
     ("half", 128):  _row((128, 64, 8, 3), (128, 64, 8, 3), (32, 64, 4, 3), (64, 64, 4, 2), (16, 128, 4, 3), (16, 64, 2, 3), (64, 32, 4, 2, 168)),
@@ -151,8 +152,10 @@ def table_for(device: Device) -> Table:
     return next(table for patterns, table in _TABLES if device.matches(patterns))
 
 
-def for_few_queries(tiles: TileSet, rows: int) -> TileSet:
-    """The tiles, cut down along the queries if the call's rows would leave them mostly empty."""
+def for_queries(tiles: TileSet, rows: int) -> TileSet:
+    """The tiles, cut down along the queries if the call's rows would leave them mostly empty, or taller."""
+    if tiles.tall_forward is not None and rows > 2 * tiles.tall_forward.queries:
+        return tiles._replace(forward=tiles.tall_forward)
     if rows <= tiles.decode.queries and not tiles.forward.chunk:
         narrow = tiles.crowded_decode or tiles.decode
         over_keys = tiles.key_gradients._replace(queries=narrow.queries, stages=1)
@@ -208,7 +211,7 @@ def _row_for(table: Table, variant: Variant) -> TileSet:
         for (row_kind, largest), tiles in table.items():
             if row_kind == kind and size <= largest:
                 return (
-                    tiles._replace(forward=tiles.ragged_forward)
+                    tiles._replace(forward=tiles.ragged_forward, tall_forward=None)
                     if is_ragged and tiles.ragged_forward
                     else tiles
                 )

@@ -245,6 +245,31 @@ def _visit_keys(
 
 
 @triton.jit
+def find_stats(
+    P: Problem,
+    V: tl.constexpr,
+    forward: Results,
+    d_out: tl.tuple,
+    d_lse: tl.tensor,
+    seq: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+) -> tl.tuple:
+    """The RowStats and the lse of a tile of queries."""
+    rows = tl.arange(0, d_out[0].shape[0])[:, None]
+    valid, index = first + rows < seq.q_len, row_index(P, seq, head, first + rows)
+    outputs = load_rows(row_pointers(forward.out, seq.entry, head, seq.q_start + first, rows), valid, V, True)
+    delta = paired_products(outputs, d_out, V)
+    lse = tl.load(forward.lse + index, mask=valid & (forward.has_lse != 0), other=0)
+    if d_lse is not None:
+        delta = with_lse_gradient(delta, lse, d_lse + index, valid)
+    # An infinite sum gives the rows past the end weights of 0.
+    peak = tl.load(forward.stats + index, mask=valid, other=0)
+    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
+    return RowStats(peak, log_total, delta, dropout_keys(P, seq, head, first, rows, False, True)), lse
+
+
+@triton.jit
 def query_gradients(
     P: Problem,
     order: Schedule,
@@ -271,19 +296,9 @@ def query_gradients(
     valid, index = first_row + rows < seq.q_len, row_index(P, seq, head.number, first_row + rows)
     queries, d_out = load_queries(P, V, saved, seq, head.number, first_row, QUERIES, True)
 
-    outputs = load_rows(
-        row_pointers(forward.out, seq.entry, head.number, seq.q_start + first_row, rows), valid, V, True
-    )
-    delta = paired_products(outputs, d_out, V)
-    lse = tl.load(forward.lse + index, mask=valid & (forward.has_lse != 0), other=0)
-    if d_lse is not None:
-        delta = with_lse_gradient(delta, lse, d_lse + index, valid)
-    # An infinite sum gives the rows past the end weights of 0.
-    peak = tl.load(forward.stats + index, mask=valid, other=0)
-    log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
-    stats = RowStats(peak, log_total, delta, dropout_keys(P, seq, head.number, first_row, rows, False, True))
+    stats, lse = find_stats(P, V, forward, d_out, d_lse, seq, head.number, first_row)
     store_record(saved, seq, head.number, first_row, rows, stats)
-    held = queries, d_out, stats
+    held, delta = (queries, d_out, stats), stats.delta
     if V.has_direction:
         U, row_tangents = (
             saved.along.direction,

@@ -93,6 +93,13 @@ def _unravel(
 
 
 @triton.jit
+def _taper(steps: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """The first step of a part."""
+    left = (parts - part).to(tl.float32) / parts
+    return tl.where(part == 0, 0, steps - (steps * left * left).to(tl.int32))
+
+
+@triton.jit
 def find_share(
     P: Problem,
     division: Division,
@@ -100,7 +107,9 @@ def find_share(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     TERM: tl.constexpr,
+    TAPERS: tl.constexpr = False,
 ) -> Share:
+    """With TAPERS the parts get shorter and shorter, so that persistent programs end together."""
     owned, summed, parts = division
     programs = owned.entries * owned.heads * owned.rows * owned.columns
     part = program // programs
@@ -109,9 +118,13 @@ def find_share(
     if TERM.fixed_distances:
         shift = own.columns * KEYS - (own.rows * QUERIES + find_sequence(P, part * 0, False).offset)
         steps = tl.where((shift - QUERIES < P.right) & (shift + KEYS > -P.left), steps, 0)
-    size = ceil_div(steps, parts)
+    if TAPERS:
+        first, end = _taper(steps, part, parts), _taper(steps, part + 1, parts)
+    else:
+        first = part * ceil_div(steps, parts)
+        end = tl.minimum(first + ceil_div(steps, parts), steps)
     plane = (part.to(tl.int64) * owned.entries + own.entries) * owned.heads + own.heads
-    return Share(own, plane, part * size, tl.minimum(part * size + size, steps))
+    return Share(own, plane, first, end)
 
 
 @triton.jit

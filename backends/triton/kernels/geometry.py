@@ -59,6 +59,14 @@ class Range(NamedTuple):
     end: Any
 
 
+class UsableKeys(NamedTuple):
+    """A range of keys that are not past the end, padding or out of reach."""
+
+    start: Any
+    end: Any
+    has_others: Any  # 1 if the padding has holes or was not scanned, so that other keys may be usable too
+
+
 @triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low), high)
@@ -396,13 +404,13 @@ def keys_in_reach(P: Problem, seq: Sequence) -> tl.tuple:
 
 
 @triton.jit
-def usable_span(P: Problem, V: tl.constexpr, spans: Spans, seq: Sequence) -> tl.tuple:
-    """A range of keys that are all `usable_keys`."""
-    start, end = 0, seq.k_len
+def usable_span(P: Problem, V: tl.constexpr, spans: Spans, seq: Sequence) -> UsableKeys:
+    start, end, has_others = 0, seq.k_len, 0
     if V.mask_layout == "padding":
         span = load_span(P, spans, seq, 0, 0)
-        start, end = span[2], span[3]
+        start, end = span[2], tl.minimum(span[3], seq.k_len)
+        has_others = ((span[0] != span[2]) | (span[1] != span[3])).to(tl.int32)
     if V.has_unseen_keys:
         reach = keys_in_reach(P, seq)
         start, end = tl.maximum(start, reach[0]), tl.minimum(end, reach[1])
-    return start, end
+    return UsableKeys(start, end, has_others)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import LARGEST_TILE, OPEN_SIDE, TABLE_MARGIN, Problem, Term
-from attnx.backends.triton.kernels.geometry import Sequence, clamp, keys_in_reach, term_entry
+from attnx.backends.triton.kernels.geometry import Sequence, UsableKeys, clamp, keys_in_reach, term_entry
 from attnx.backends.triton.kernels.scalar_functions import gather, tanh
 
 INFINITY = tl.constexpr(float("inf"))
@@ -166,17 +166,25 @@ def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def within_reach(P: Problem, seq: Sequence, tile: Tile) -> tl.tensor:
-    """Which of the tile's entries are not hidden by causality, the window or the sequence's ends."""
-    shift = tile_shift(seq, tile)
-    last_row, last_column = seq.q_len - 1 - tile.first_row, seq.k_len - 1 - tile.first_column
+def within_reach(P: Problem, seq: Sequence, tile: Tile, keys: tl.tuple = None) -> tl.tensor:
+    """Which of the tile's entries are not hidden by causality, the window or the sequence's ends.
+
+    `keys` is a range within the sequence, outside which all are hidden too.
+    """
+    shift, last_row = tile_shift(seq, tile), seq.q_len - 1 - tile.first_row
+    last_column = (seq.k_len if keys is None else keys[1]) - 1 - tile.first_column
     if tile.rows.shape[1] == 1:
         diagonal = tile.rows - shift
         high = tl.where(tile.rows <= last_row, tl.minimum(diagonal + P.right, last_column), -1)
-        visible = _within(tile.columns, diagonal - P.left, high)
+        low = (
+            diagonal - P.left if keys is None else tl.maximum(diagonal - P.left, keys[0] - tile.first_column)
+        )
+        visible = _within(tile.columns, low, high)
     else:
         diagonal = tile.columns + shift
         high = tl.where(tile.columns <= last_column, tl.minimum(diagonal + P.left, last_row), -1)
+        if keys is not None:
+            high = tl.where(tile.columns >= keys[0] - tile.first_column, high, -1)
         visible = _within(tile.rows, diagonal - P.right, high)
     return visible
 
@@ -227,12 +235,19 @@ def _hide(
     head: Head,
     tile: Tile,
     shown: tl.tensor = None,
+    usable: UsableKeys = None,
 ) -> tl.tensor:
-    if shown is None:
+    if shown is not None:
+        scores = tl.where(shown != 0, scores, -INFINITY)
+    elif usable is not None and V.mask_layout == "padding" and V.mask_mod is None:
+        has_others = usable.has_others != 0
+        keys = tl.where(has_others, 0, usable.start), tl.where(has_others, seq.k_len, usable.end)
+        scores = tl.where(within_reach(P, seq, tile, keys), scores, -INFINITY)
+        if has_others:
+            scores = hide_masked(scores, -INFINITY, P, V, seq, head, tile)
+    else:
         scores = tl.where(within_reach(P, seq, tile), scores, -INFINITY)
         scores = hide_masked(scores, -INFINITY, P, V, seq, head, tile)
-    else:
-        scores = tl.where(shown != 0, scores, -INFINITY)
     return scores
 
 
@@ -378,6 +393,7 @@ def scores_at(
     tile: Tile,
     at_edge: tl.tensor,
     shown: tl.tensor,
+    usable: UsableKeys,
     held: tl.tensor = None,
     HELD: tl.constexpr = None,
 ) -> tl.tuple:
@@ -390,10 +406,10 @@ def scores_at(
         # As an edge, so that a term is never read past its end.
         scores, trail = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
         if at_edge:
-            scores = _hide(scores, P, V, seq, head, tile, shown)
+            scores = _hide(scores, P, V, seq, head, tile, shown, usable)
     elif at_edge:
         scores, trail = unhidden_scores(product, P, V, seq, head, tile, True, held, HELD)
-        scores = _hide(scores, P, V, seq, head, tile, shown)
+        scores = _hide(scores, P, V, seq, head, tile, shown, usable)
     else:
         scores, trail = scores_of(product, P, V, seq, head, tile, False, held, HELD)
     return scores, trail

@@ -86,8 +86,13 @@ def finish_softmax(
 
 @triton.jit
 def probabilities(P: Problem, V: tl.constexpr, scores: tl.tensor, stats: RowStats) -> tl.tensor:
+    return weights_from(P, V, scores - stats.peak, stats.log_total)
+
+
+@triton.jit
+def weights_from(P: Problem, V: tl.constexpr, below_peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
     # Fused by hand, for the kernels in which the compiler may not. A minus sign would cost an instruction.
-    exponent = tl.fma(scores - stats.peak, score_unit(P, V) * LOG2_E, stats.log_total * -1.0)
+    exponent = tl.fma(below_peak, score_unit(P, V) * LOG2_E, log_total * -1.0)
     if not V.is_half:  # a float32 product may round differently when transposed
         exponent = tl.where(exponent > 0, 0.0, exponent)
     return tl.exp2(exponent)

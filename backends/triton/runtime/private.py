@@ -18,6 +18,8 @@ from typing import Any
 import torch
 import triton
 
+from attnx._core import mods, scalars
+
 # For each part of attnx, the names that it needs, as "module:attribute".
 NEEDED = {
     "compiler": (
@@ -63,16 +65,20 @@ def kernel_source(kernel: Any, types: Any, constants: Any, attributes: Any) -> A
         else "triton.compiler:ASTSource"
     )
     source = _find(name)(kernel, types, constants, attributes)
-    # Triton's key for its disk cache covers the kernel's functions, but not the records that they use.
-    key = hashlib.sha256(source.hash().encode() + _digest_of_kernel_files()).hexdigest()
+    # Triton's own key for its disk cache misses the records that a kernel uses. It also depends on which
+    # kernels the process has hashed before, so that the next process would often compile them again.
+    call = f"{kernel.src} {types} {constants} {attributes}"
+    key = hashlib.sha256(call.encode() + _digest_of_kernel_files()).hexdigest()
     source.hash = functools.partial(str, key)
     return source
 
 
 @functools.cache
 def _digest_of_kernel_files() -> bytes:
+    """Of the kernels, and of all that they import."""
     package = Path(__file__).parents[1]
     paths = sorted([*package.glob("kernels/*.py"), *package.glob("hopper/*.py")])
+    paths += map(Path, (__file__, mods.__file__, scalars.__file__))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 

@@ -231,6 +231,20 @@ for private._digest_of_kernel_files in (private._digest_of_kernel_files, lambda:
     assert len(set(done.stdout.split())) == 2, done.stderr
 
 
+def test_a_kernel_has_one_place_in_the_disk_cache_whatever_was_compiled_before_it():
+    script = """
+import sys
+from attnx.backends.triton.kernels import backward, forward
+from attnx.backends.triton.runtime import private
+
+for kernel in (forward.attend, backward.key_gradients)[int(sys.argv[1]) :]:
+    key = private.kernel_source(kernel, {}, {}, {}).hash()
+print(key)
+"""
+    first, second = (run_compiler("-c", script, skipped) for skipped in "01")
+    assert first.stdout == second.stdout != "", first.stderr
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
 def test_a_new_length_compiles_nothing(backend, monkeypatch):

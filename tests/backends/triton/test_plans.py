@@ -93,7 +93,7 @@ def test_a_plan_prints_its_conditions_buffers_and_launches():
     shape, strides = "query.shape[0], query.shape[1], query.shape[2]", "records.stride[0], records.stride[1]"
     assert f"records = allocate(({shape}, 4), ({strides}, 4, 1), float32)" in lines
     kernels = [line.split()[1] for line in lines if line.startswith("launch")]
-    assert kernels == ["query_gradients", "hopper_gradients", "join_halves"]
+    assert kernels == ["prepare_sum", "hopper_gradients", "join_halves"]
     assert lines[-1].startswith("return d_query, d_key, d_value, None")
 
 
