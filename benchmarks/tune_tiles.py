@@ -1,108 +1,124 @@
-"""Time each Triton kernel alone with candidate tiles, to fill the tables in attnx.backends.triton.host.tiles.
+"""Time each Triton kernel alone, with its table's entry and with other candidates.
 
 python -m benchmarks.tune_tiles causal-8k t5-2k
+python -m benchmarks.tune_tiles sinks --tables 'hopper_*'
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
 
 from attnx._core.call import OPERAND_FIELDS, Call
+from attnx._core.derivative import Derivative
 from attnx._core.device import Device, probe
 from attnx._core.dropout import with_dropout_seeds
-from attnx._tools.bench import WORKLOADS, make_inputs, median_ms
+from attnx._tools import bench
+from attnx._tools.bench.workloads import layer
+from attnx.backends.kernel import Forward
+from attnx.backends.triton.backend import HopperBackend, PortableBackend, ShortBackend
+from attnx.backends.triton.host import derivatives
 from attnx.backends.triton.host.ahead_of_time import resources_of
-from attnx.backends.triton.host.backward import Backward
-from attnx.backends.triton.host.forward import plan_forward
-from attnx.backends.triton.host.hopper_backward import HopperBackward
-from attnx.backends.triton.host.hopper_forward import ForwardShape, plan_own_forward
-from attnx.backends.triton.host.passes import Passes
-from attnx.backends.triton.host.planner import Planner
+from attnx.backends.triton.host.short_tiles import most_keys
 from attnx.backends.triton.runtime import private
 from attnx.backends.triton.runtime.compiler import compile_kernel
 from attnx.backends.triton.runtime.launch import Launcher
-from attnx.backends.triton.runtime.plan import Launch, Tiles
+from attnx.backends.triton.runtime.plan import Launch
+from benchmarks.tile_tables import TABLES, Changes
 
-# The kernels that each kind of tile belongs to.
-KERNELS = {
-    "forward": ("attend",),
-    "decode": ("attend", "merge_partials"),
-    "query_gradients": ("query_gradients",),
-    "key_gradients": ("key_gradients",),
-    "bias_gradients": ("term_gradient", "band_gradient"),
-    "hopper_forward": ("hopper_attend",),
-    "hopper_backward": ("hopper_gradients",),
-}
+WORKLOADS = bench.WORKLOADS | {"head-512": layer("head-512", 1, (16, 2), 8192, 512, is_causal=True)}
+_BACKENDS = {"short": ShortBackend, "hopper": HopperBackend}
+_BEST_SHOWN = 3
 
 
 class Trial(NamedTuple):
     workload: str
-    kind: str
-    tiles: tuple[int, ...]
+    table: str
+    changes: Changes  # none for the table's own entry
+
+    def patch(self) -> contextlib.AbstractContextManager[Any]:
+        return TABLES[self.table].patch(self.changes) if self.changes else contextlib.nullcontext()
 
 
 @functools.lru_cache(1)
 def workload_call(name: str, device: str) -> tuple[Call, torch.Tensor]:
-    inputs = make_inputs(WORKLOADS[name], device)
+    inputs = bench.make_inputs(WORKLOADS[name], device)
     options = {field: value for field, value in inputs.dense_options().items() if field in Call._fields}
     options["scale"] = inputs.query.shape[3] ** -0.5
     if inputs.workload.documents:
         options |= {"cu_seqlens_q": inputs.offsets, "cu_seqlens_k": inputs.offsets, "q_offset": None}
+        options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(inputs.workload.key_counts()))
     if inputs.block_table is not None:
         options |= {"cache_seqlens": inputs.key_counts, "block_table": inputs.block_table, "q_offset": None}
     return with_dropout_seeds(Call(inputs.query, inputs.key, inputs.value, **options)), inputs.d_out
 
 
-def passes_of(trial: Trial) -> Passes:
-    """The portable or the Hopper passes, with the trial's tiles in place of the table's."""
-
-    def retiled(planner: Planner) -> Planner:
-        if trial.kind in planner.tiles._fields and trial.tiles:
-            planner.tiles = planner.tiles._replace(**{trial.kind: Tiles(*trial.tiles)})
-        return planner
-
-    def forward(planner: Planner, trains: bool) -> Any:
-        if trial.kind == "hopper_forward":
-            return plan_own_forward(planner, trains, ForwardShape(*trial.tiles))
-        return plan_forward(retiled(planner), trains)
-
-    def backward(planner: Planner) -> Backward:
-        is_hopper = trial.kind == "hopper_backward"
-        return HopperBackward(planner, *trial.tiles) if is_hopper else Backward(retiled(planner))
-
-    return Passes(forward, backward)
-
-
-def wanted_by(trial: Trial, call: Call) -> frozenset[str]:
-    """The gradients of the trial's backward; none if it times a forward."""
-    if trial.kind in ("forward", "decode", "hopper_forward"):
-        return frozenset()
+def _wanted(call: Call) -> frozenset[str]:
     return frozenset((*OPERAND_FIELDS, *filter(call.uses, ("bias", "relative_bias"))))
+
+
+def _second_derivative(call: Call, d_out: torch.Tensor) -> Derivative:
+    return Derivative(
+        call, _wanted(call) | {"out"}, ({x: call.named(x) for x in OPERAND_FIELDS},), {"out": d_out}
+    )
+
+
+def launches_of(trial: Trial, device: Device) -> list[Launch]:
+    """All that the trial launches, of which the table's kernels are timed."""
+    kind, trains = TABLES[trial.table].passes, WORKLOADS[trial.workload].trains
+    passes, (call, d_out) = (
+        _BACKENDS.get(kind, PortableBackend)().passes,
+        workload_call(trial.workload, "meta"),
+    )
+    with trial.patch():
+        launches = passes.forward_plan(call, trains, device).launches
+        if kind == "derivatives":
+            lse = torch.empty(call.query.shape[:3], device="meta")
+            forward = Forward(d_out, lse, torch.stack([lse, lse]))
+            return launches + derivatives.plan_for(_second_derivative(call, d_out), forward, device).launches
+        return launches + (passes.backward_plan(call, _wanted(call), device).launches if trains else [])
+
+
+def timed_launches(trial: Trial, device: Device) -> list[Launch]:
+    return [x for x in launches_of(trial, device) if x.kernel.__name__ in TABLES[trial.table].kernels]
+
+
+def applies(name: str, table: str, device: Device) -> bool:
+    """Whether the workload runs a kernel that gets its tiles from this table."""
+    w, is_half = WORKLOADS[name], WORKLOADS[name].dtype.itemsize == 2
+    size = max(w.head_size, w.value_size)
+    is_possible = {
+        "portable": (table == "decode") == w.decodes,
+        "short": w.kv_len <= most_keys(device, is_half, size) and size <= 256 and w.page_size is None,
+        "hopper": device.sm == 90 and is_half and (size <= 64 or not w.bias),
+        "derivatives": w.trains and size <= 128,
+    }
+    return is_possible[TABLES[table].passes] and bool(timed_launches(Trial(name, table, {}), device))
 
 
 def compile_trial(trial: Trial, device: Device) -> str:
     """Fills Triton's disk cache. Returns what the kernel uses, or why it is unfit, starting with "!"."""
-    passes, (call, _) = passes_of(trial), workload_call(trial.workload, "meta")
-    launches = passes.forward_plan(call, WORKLOADS[trial.workload].trains, device).launches
-    if wanted := wanted_by(trial, call):
-        launches += passes.backward_plan(call, wanted, device).launches
-    launches = [x for x in launches if not trial.tiles or x.kernel.__name__ in KERNELS[trial.kind]]
+    timed = timed_launches(trial, device)
     try:
-        kernels = [compile_kernel(launch, device) for launch in launches]
+        kernels = [
+            compile_kernel(x, device) for x in (timed if trial.changes else launches_of(trial, device))
+        ]
     except (triton.TritonError, RuntimeError) as error:
         return f"! {str(error)[-100:]!r}"
     if torch.cuda.is_available():
         for kernel in kernels:  # each signature has a launcher in C, which is slow to build too
             private.build_launcher(kernel)
-    used = resources_of(launches[0], device)
+    used = resources_of(timed[0], device)
     verdict = "" if used.fits else "! "
     return f"{verdict}{used.shared_memory // 1024} KiB, {used.registers} registers, {used.spilled} spilled"
 
@@ -131,48 +147,50 @@ class Recorder(Launcher):
 
 @torch.no_grad()
 def time_trial(trial: Trial, recorder: Recorder) -> float:
-    recorder.names, recorder.replays = KERNELS[trial.kind], []
-    passes, (call, d_out) = passes_of(trial), workload_call(trial.workload, "cuda")
-    forward = passes.forward(call, WORKLOADS[trial.workload].trains, recorder)
-    if wanted := wanted_by(trial, call):
-        passes.backward(call, forward, d_out, None, wanted, recorder)
-    return median_ms(lambda: [replay() for replay in recorder.replays], torch.device("cuda", 0), 15)
+    table, trains = TABLES[trial.table], WORKLOADS[trial.workload].trains
+    recorder.names, recorder.replays = table.kernels, []
+    passes = _BACKENDS.get(table.passes, PortableBackend)().passes
+    call, d_out = workload_call(trial.workload, "cuda")
+    with trial.patch():
+        forward = passes.forward(call, trains, recorder)
+        if table.passes == "derivatives":
+            fresh = {"launcher_for": lambda _: recorder, "plans": derivatives.PlanCache(derivatives._write)}
+            with mock.patch.multiple(derivatives, **fresh):
+                derivatives.differentiate(_second_derivative(call, d_out), forward)
+        elif trains:
+            passes.backward(call, forward, d_out, None, _wanted(call), recorder)
+    return bench.median_ms(lambda: [replay() for replay in recorder.replays], torch.device("cuda", 0), 15)
 
 
-def sweep(trials: Sequence[Trial]) -> Iterator[tuple[Trial, float | None, str]]:
-    device = probe(torch.device("cuda", 0))
-    # The kernels that run before the timed one have their usual tiles.
-    defaults = [
-        Trial(name, "key_gradients", ()) for name in {x.workload for x in trials if "decode" not in x}
-    ]
+def sweep(trials: Sequence[Trial], device: Device) -> Iterator[tuple[Trial, float, str]]:
+    """The time and the resources of each trial that fits the card."""
     with concurrent.futures.ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
-        notes = list(pool.map(compile_trial, [*defaults, *trials], itertools.repeat(device)))
+        notes = list(pool.map(compile_trial, trials, itertools.repeat(device)))
     recorder = Recorder(device, 0)
-    for trial, note in zip(trials, notes[len(defaults) :], strict=True):
-        yield trial, None if note.startswith("!") else time_trial(trial, recorder), note
-
-
-def candidates(name: str) -> Iterator[Trial]:
-    workload = WORKLOADS[name]
-    if not workload.trains:
-        yield from (
-            Trial(name, "decode", (16, *x)) for x in itertools.product((32, 64, 128), (2, 4), (2, 3, 5))
-        )
-        return
-    kinds = ["forward", "query_gradients", "key_gradients"]
-    for kind in kinds + ["bias_gradients"] * (workload.bias or workload.radius is not None):
-        for tiles in itertools.product((32, 64, 128), (32, 64, 128), (4, 8), (2, 3)):
-            yield Trial(name, kind, tiles)
+    for trial, note in zip(trials, notes, strict=True):
+        if not note.startswith("!"):
+            yield trial, time_trial(trial, recorder), note
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
-    trials = [trial for name in parser.parse_args().workloads for trial in candidates(name)]
-    for (name, kind), results in itertools.groupby(sweep(trials), lambda result: result[0][:2]):
-        print(name, kind)
-        for trial, ms, note in sorted((x for x in results if x[1] is not None), key=lambda x: x[1])[:5]:
-            print(f"  {ms:8.3f} ms  {trial.tiles}  {note}")
+    parser.add_argument("--tables", nargs="+", default=["*"], help=f"patterns for {', '.join(TABLES)}")
+    chosen, device = parser.parse_args(), probe(torch.device("cuda", 0))
+    tables = [table for table in TABLES if any(fnmatch(table, pattern) for pattern in chosen.tables)]
+    trials = [
+        Trial(name, table, changes)
+        for name, table in itertools.product(chosen.workloads, tables)
+        if applies(name, table, device)
+        for changes in ({}, *TABLES[table].candidates)
+    ]
+    for (name, table), group in itertools.groupby(sweep(trials, device), lambda result: result[0][:2]):
+        own, *others = group
+        print(name, table)
+        for trial, ms, note in (own, *sorted(others, key=lambda result: result[1])[:_BEST_SHOWN]):
+            print(f"  {ms:8.3f} ms  {trial.changes or 'as in the table'}  {note}", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,12 +25,12 @@ class Order(NamedTuple):
 _TINY_CALL = 5e9
 _TINY_STEP = 1.5e10  # with a backward
 _TINY_FLOAT32_CALL = 1e9
-_SHORT_CALL = 3e10  # up to which the host's time for flash-attn or our Hopper kernels outweighs their gain
+_SHORT_CALL = 3e10  # up to which the host's time for our Hopper kernels outweighs their gain
 _FLASH_STEP = 1e11  # from which flash-attn's gain outweighs its host time in a backward
-_LONG_CALL = 1.5e11  # from which those lead cuDNN on causal calls
-_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, _FLASH_STEP, _LONG_CALL))
+_WORK_LIMITS = sorted((_TINY_CALL, _TINY_STEP, _TINY_FLOAT32_CALL, _SHORT_CALL, _FLASH_STEP))
 _TILE = 128  # queries, and keys
 _KEYS_FOR_TRAFFIC = 256  # reading a query and writing its output take as long as this many keys
+_FEW_KEYS = 1000  # for each query, or half as many with a backward: see `_has_short_jobs`
 _FEW_ROWS = 256  # over the batch and the heads
 _LARGE_GROUP = 4  # the short kernel reads the keys once for each head, and others once for the group
 _OWN_KERNELS_LEAD = {
@@ -44,17 +44,29 @@ def size_class(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> tuple[in
     work = bisect(_WORK_LIMITS, _work_at(kind, q_rows, q_len, kv_len))
     tiles = bisect((_TILE // 2, _TILE), kv_len - 1)
     rows = bisect((MOST_DECODE_QUERIES, _TILE), q_len - 1)
-    return work, tiles, rows, q_rows * kind.heads <= _FEW_ROWS, kv_len > q_len
+    is_small = q_rows * kind.heads <= _FEW_ROWS
+    return work, tiles, rows, is_small, kv_len > q_len, _has_short_jobs(kind, q_len, kv_len)
 
 
-def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
-    """The multiplications of a forward in whole tiles, and their equivalent for the memory that it moves."""
+def _keys_seen(kind: CallSpec, q_len: int, kv_len: int) -> float:
+    """By an average query."""
     keys: float = kv_len
     if Feature.CAUSAL in kind.features:
         triangle = min(q_len, kv_len) / 2
         keys = triangle if Feature.TOP_LEFT in kind.features else keys - triangle
     if kind.window is not None and kind.window[0] is not None:
         keys = min(keys, kind.window[0] + (kind.window[1] or 0) + 1)
+    return keys
+
+
+def _has_short_jobs(kind: CallSpec, q_len: int, kv_len: int) -> bool:
+    """Whether our Hopper kernels would spend much of each job on starting and ending it."""
+    return q_len <= _TILE or _keys_seen(kind, q_len, kv_len) * (1 + kind.trains) < _FEW_KEYS
+
+
+def _work_at(kind: CallSpec, q_rows: int, q_len: int, kv_len: int) -> float:
+    """The multiplications of a forward in whole tiles, and their equivalent for the memory that it moves."""
+    keys = _keys_seen(kind, q_len, kv_len)
     rows = q_rows / max(q_len, 1) * (q_len + -q_len % _TILE)
     size = max(kind.head_size + kind.value_size, _TILE)  # with smaller heads, the softmax sets the pace
     if q_len <= MOST_DECODE_QUERIES and not kind.trains:  # a group of heads reads its keys once
@@ -111,10 +123,6 @@ def _is_short(spec: CallSpec) -> bool:
     return _work(spec) < _SHORT_CALL
 
 
-def _suits_flash(spec: CallSpec) -> bool:
-    return not spec.trains or _work(spec) >= _FLASH_STEP
-
-
 def _learns_a_large_bias(spec: CallSpec) -> bool:
     return Feature.BIAS_GRAD in spec.features and not _is_tiny(spec)
 
@@ -125,8 +133,16 @@ def _is_short_with_unseen_keys(spec: CallSpec) -> bool:
     return has_unseen_keys and _work(spec) < (_SHORT_CALL if spec.trains else _TINY_STEP)
 
 
-def _suits_own_kernel(spec: CallSpec) -> bool:
-    return not _OWN_KERNELS_LEAD.isdisjoint(spec.features)
+def _suits_cudnn(spec: CallSpec) -> bool:
+    takes_two_passes = spec.trains and (spec.head_size > 192 or spec.value_size > 128)
+    is_plain = _OWN_KERNELS_LEAD.isdisjoint(spec.features)
+    return is_plain and (takes_two_passes or _has_short_jobs(spec, spec.q_len, spec.kv_len))
+
+
+def _suits_flash(spec: CallSpec) -> bool:
+    """Our repeatable backward takes two passes."""
+    is_repeatable = spec.trains and Feature.DETERMINISTIC in spec.features
+    return is_repeatable and _OWN_KERNELS_LEAD.isdisjoint(spec.features) and _work(spec) >= _FLASH_STEP
 
 
 def _has_large_float32_heads(spec: CallSpec) -> bool:
@@ -148,17 +164,9 @@ def _gains_on_huge_heads(spec: CallSpec) -> bool:
     return not spec.trains or _work(spec) >= _TINY_CALL  # our backward's launches take the host longer
 
 
-def _beats_cudnn(spec: CallSpec) -> bool:
-    """Whether our kernels lead by the 3% that make them worth compiling."""
-    size = max(spec.head_size, spec.value_size)
-    if size > 128:  # where our backward takes two passes
-        return not spec.trains and _work(spec) >= _LONG_CALL
-    trains_groups = spec.trains and Feature.GQA in spec.features
-    return size > 64 and Feature.CAUSAL in spec.features and not trains_groups and _work(spec) >= _LONG_CALL
-
-
 _H100 = "measured on an H100"
 _UNTIMED = "from published figures, not measured on this card"
+_FLASH_ON_HOPPER = ("flash.fa4", "flash.fa3")
 _AMD_BUILDS = ("flash.ck", "flash.amd_triton")
 
 # Every row that matches adds its leaders, in turn; the first gives the explanation.
@@ -175,10 +183,9 @@ _ORDERS = (
     Order(("sm_90",), _decodes, f"the order for decoding, {_H100}", ("sdpa.cudnn", "triton")),
     Order(("sm_90",), _is_short_with_unseen_keys, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
-    Order(("sm_90",), _suits_own_kernel, f"the order for these options, {_H100}", ("triton",)),
-    Order(("sm_90",), _suits_flash, f"the order for long calls, {_H100}", ("flash.fa4", "flash.fa3")),
-    Order(("sm_90",), _beats_cudnn, f"the order for long calls, {_H100}", ("triton",)),
-    Order(("sm_90",), _always, f"the order for long calls, {_H100}", ("sdpa.cudnn", "triton")),
+    Order(("sm_90",), _suits_cudnn, f"the order for few keys or large heads, {_H100}", ("sdpa.cudnn",)),
+    Order(("sm_90",), _suits_flash, "its repeatable backward takes one pass", _FLASH_ON_HOPPER),
+    Order(("sm_90",), _always, f"for long calls, {_H100}", ("triton", *_FLASH_ON_HOPPER, "sdpa.cudnn")),
     Order(("sm_75",), _always, "Triton uses no tensor cores on this card", ("sdpa.efficient", "triton")),
     Order(("sm_8?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "triton", "sdpa", "flash")),
     Order(("sm_1[01]?",), _always, _UNTIMED, ("flash.fa4", "sdpa.cudnn", "flash.fa2", "sdpa.flash")),

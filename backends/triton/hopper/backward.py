@@ -116,8 +116,19 @@ def _visit_queries(
 
 
 @gluon.jit
-def _store_sums(target: Operand, own: Columns, sums: gl.tuple, factor: gl.tensor, SIZE: gl.constexpr) -> None:
-    start = row_pointers(target, own.seq.entry, own.job.head, own.seq.k_start + own.first, 0)
+def _store_sums(
+    P: Problem,
+    parts: gl.tensor,
+    target: Operand,
+    own: Columns,
+    sums: gl.tuple,
+    factor: gl.tensor,
+    SIZE: gl.constexpr,
+) -> None:
+    entry, head = own.seq.entry, own.job.head
+    if parts is not None:
+        entry, head = entry + head % parts * (P.batch if P.cu_seqlens_q is None else 1), head // parts
+    start = row_pointers(target, entry, head, own.seq.k_start + own.first, 0)
     for i in gl.static_range(len(sums)):
         column = i * sums[0].shape[1]
         store_product(
@@ -129,6 +140,7 @@ def _store_sums(target: Operand, own: Columns, sums: gl.tuple, factor: gl.tensor
 def _compute(
     P: Problem,
     buffers: Buffers,
+    parts: gl.tensor,
     targets: Targets,
     halves: gl.tuple,
     V: gl.constexpr,
@@ -146,9 +158,15 @@ def _compute(
         if step < end:
             sums = _visit_queries(sums, P, V, K, buffers, targets, halves, own, held, end, GROUP)
             held += 1
-        _store_sums(targets.d_key, own, sums[0], P.scale, V.head_size)
+        _store_sums(P, parts, targets.d_key, own, sums[0], P.scale, V.head_size)
         _store_sums(
-            targets.d_value, own, sums[1], 1.0 if P.dropout_keys is None else P.keep_scale, V.value_size
+            P,
+            parts,
+            targets.d_value,
+            own,
+            sums[1],
+            1.0 if P.dropout_keys is None else P.keep_scale,
+            V.value_size,
         )
         done, step = done + 1, end
         job = receive_job(buffers.mailbox, done)
@@ -160,6 +178,7 @@ def hopper_gradients(
     P: Problem,
     queue: Queue,
     tail: Tail,
+    parts: gl.tensor,
     targets: Targets,
     queries: tma.tensor_descriptor,
     keys: tma.tensor_descriptor,
@@ -173,6 +192,7 @@ def hopper_gradients(
     V: gl.constexpr,
     K: gl.constexpr,
 ) -> None:
+    """Given `parts`, so many of the Problem's key heads stand for one. The results are [parts * B, ...]."""
     buffers = Buffers(
         allocate_panels(keys, K.key_stages, V.head_size),
         allocate_panels(values, K.key_stages, V.value_size),
@@ -193,12 +213,20 @@ def hopper_gradients(
     if K.groups == 3:
         gl.warp_specialize(
             [
-                (_compute, (P, buffers, targets, halves, V, K, 0)),
-                (_compute, (P, buffers, targets, halves, V, K, 1)),
+                (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
+                (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
                 (find_query_gradients, (P, buffers, halves, V)),
                 (
                     load_tiles,
-                    (P, queue, tail, buffers, (queries, keys, values, d_out, records, term, addends), V),
+                    (
+                        P,
+                        queue,
+                        tail,
+                        parts,
+                        buffers,
+                        (queries, keys, values, d_out, records, term, addends),
+                        V,
+                    ),
                 ),
             ],
             [4, 4, 1],
@@ -207,11 +235,19 @@ def hopper_gradients(
     else:
         gl.warp_specialize(
             [
-                (_compute, (P, buffers, targets, halves, V, K, 0)),
-                (_compute, (P, buffers, targets, halves, V, K, 1)),
+                (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
+                (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
                 (
                     load_tiles,
-                    (P, queue, tail, buffers, (queries, keys, values, d_out, records, term, addends), V),
+                    (
+                        P,
+                        queue,
+                        tail,
+                        parts,
+                        buffers,
+                        (queries, keys, values, d_out, records, term, addends),
+                        V,
+                    ),
                 ),
             ],
             [4, 1],

@@ -133,7 +133,13 @@ def _is_due(queue: Queue, tail: Tail, work: gl.tensor, tiles: Range) -> gl.tenso
 
 @gluon.jit
 def load_tiles(
-    P: Problem, queue: Queue, tail: Tail, buffers: Buffers, descriptors: gl.tuple, V: gl.constexpr
+    P: Problem,
+    queue: Queue,
+    tail: Tail,
+    parts: gl.tensor,
+    buffers: Buffers,
+    descriptors: gl.tuple,
+    V: gl.constexpr,
 ) -> None:
     queries, keys, values, d_out, records, term, addends = descriptors
     TERM_BYTES: gl.constexpr = 0 if term is None else 2 * term.block_type.nbytes
@@ -174,7 +180,11 @@ def load_tiles(
                         corner = [entry, head, position[2], own_tile * KEYS + group * GROUP_ROWS]
                         load_async(term, corner, ready, buffers.term.index(slot * 2 + group))
                 if i == 0:  # after the first queries, which have a free buffer sooner
-                    own = position[0], kv_head, seq.k_start + own_tile * KEYS
+                    own = (
+                        position[0],
+                        kv_head if parts is None else kv_head // parts,
+                        seq.k_start + own_tile * KEYS,
+                    )
                     keys_ready, key_slot = (
                         acquire(buffers.key_ring, held, KEY_BYTES),
                         slot_of(buffers.key_ring, held),

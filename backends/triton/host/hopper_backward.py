@@ -29,12 +29,13 @@ from attnx.backends.triton.host.hopper_launches import (
 )
 from attnx.backends.triton.host.planner import Planner, ceil_div
 from attnx.backends.triton.host.split_sum import SplitSum
-from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE
+from attnx.backends.triton.kernels.arguments import MAX_ROW_STRIDE, Problem, Variant
 from attnx.backends.triton.kernels.backward import Saved
 from attnx.backends.triton.kernels.split_sum import ADDENDS, BLOCK
-from attnx.backends.triton.runtime.plan import Buffer, Tiles
+from attnx.backends.triton.runtime.plan import Buffer, Descriptor, Number, Tiles
 
 _ROWS = GROUP_ROWS.value
+_FEWEST_JOBS = 1.9  # for each processor. Under a causal mask the longest job takes twice the mean.
 _TERM_STAGES = {32: 4, 64: 3}  # by the width of a head's buffer
 
 
@@ -101,9 +102,6 @@ def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
     mask = planner.problem.mask
     if not wanted.issuperset(OPERAND_FIELDS) or (widest(planner.variant) <= 32 and not planner.is_long()):
         return False
-    jobs = *planner.call.key.shape[:3], planner.problem.group, planner.processors
-    if planner.is_long() and planner.plan.decide(_has_few_jobs, *jobs):
-        return False
     head_stride = None if mask is None else mask.head_stride
     if walks.has_blocks(planner):
         head_stride = planner.plan.decide(operator.gt, walks.sharing(planner)[1], 1)
@@ -112,9 +110,11 @@ def _takes_one_pass(planner: Planner, wanted: frozenset[str]) -> bool:
     )
 
 
-def _has_few_jobs(entries: int, heads: int, keys: int, group: int, processors: int) -> bool:
-    """Whether groups of heads leave half the GPU idle. Only the portable kernel divides a group."""
-    return group > 1 and 2 * entries * heads * ceil_div(keys, KEYS.value) <= processors
+def _count_parts(entries: int, heads: int, keys: int, group: int, processors: int) -> int:
+    """Into how many equal parts to cut each group of heads, so that a processor gets about two jobs."""
+    jobs = entries * heads * ceil_div(keys, KEYS.value)
+    divisors = (parts for parts in range(1, group) if group % parts == 0)
+    return next((parts for parts in divisors if jobs * parts >= _FEWEST_JOBS * processors), group)
 
 
 def _may_share_keys(deterministic: bool, mask_head_stride: int | None, group: int) -> bool:
@@ -129,10 +129,10 @@ def _takes_term_gradient(planner: Planner, name: str) -> bool:
     return is_simple and planner.plan.decide(operator.le, problem.k_rows, MAX_ROW_STRIDE)
 
 
-def _tail(planner: Planner, queue: Queue) -> Tail | None:
+def _tail(planner: Planner, queue: Queue, group: Number) -> Tail | None:
     if planner.call.cu_seqlens_q is None:
         return None
-    sizes = queue.size, planner.problem.group, planner.call.max_seqlen_q
+    sizes = queue.size, group, planner.call.max_seqlen_q
     return Tail(*planner.plan.compute("tail_jobs long_rows", _divide_tail, *sizes))
 
 
@@ -150,43 +150,63 @@ class HopperBackward(Backward):
         planner, d_out = self.planner, work.saved.d_out.pointer
         if not (takes_backward(planner, d_out) and _takes_one_pass(planner, wanted)):
             return super().operand_gradients(work, wanted)
-        call, variant = planner.call, planner.variant
-        slope_sums, relative_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
         if work.slopes or work.relative:
             self.plan.apply("row_sums", torch.Tensor.zero_, work.row_sums, dtype=torch.float32)
-        head, value = panel_width(variant.head_size), panel_width(variant.value_size)
-        d_query = SplitSum(planner)
+        d_query, parts = SplitSum(planner), self._group_parts()
         has_peaks, addends = d_query.prepare(work, self.shape.folds_stats)
-        d_key, d_value = self.allocate_gradient("key"), self.allocate_gradient("value")
-        descriptors = (
-            descriptor(planner, call.query, QUERIES.value, head),
-            descriptor(planner, call.key, KEYS.value, head),
-            descriptor(planner, call.value, KEYS.value, value),
-            descriptor(planner, d_out, QUERIES.value, value),
-            descriptor(planner, work.saved.records.pointer, QUERIES.value, 4, swizzle=0),
-            term_descriptor(planner, _ROWS),
-            None if addends is None else descriptor(planner, addends, QUERIES.value, ADDENDS.value),
-            *(descriptor(planner, half, QUERIES.value, BLOCK.value) for half in d_query.halves),
-        )
-        problem, variant, queue, programs = tile_queue(planner, KEYS.value, QUERIES.value, True)
-        found, sums = {"key": d_key, "value": d_value}, None
+        found = {name: self.allocate_gradient(name) for name in ("key", "value")}
+        sums = {name: x if parts is None else self.allocate_parts(x, parts) for name, x in found.items()}
+        problem, variant, queue, programs = self._jobs(parts)
+        captures = None
         # Sums over a tile's rows or keys cost little here. An atomic addition for each pair would cost much.
         if (learned := LearnedLoads(planner, wanted)).places and not learned.vary_by_pair:
             found |= learned.allocate_gradients()
-            sums, variant = learned.float_sums(found), replace(variant, learned_loads=learned.function())
+            captures, variant = learned.float_sums(found), replace(variant, learned_loads=learned.function())
+        row_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
         targets = Targets(
-            planner.operand(d_key),
-            planner.operand(d_value),
-            slope_sums,
-            relative_sums,
-            planner.all_rows,
-            sums,
-            has_peaks,
+            *map(planner.operand, sums.values()), *row_sums, planner.all_rows, captures, has_peaks
         )
+        descriptors = self._descriptors(work.saved, addends, d_query)
+        arguments = (problem, queue, _tail(planner, queue, problem.group), parts, targets, *descriptors)
         tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, launch_registers(self.shape.groups))
-        arguments = (problem, queue, _tail(planner, queue), targets, *descriptors)
         self.plan.launch(hopper_gradients, programs, tiles, arguments, (variant, self.shape))
+        if parts is not None:
+            for name, x in sums.items():
+                self.add_parts(x, parts, found[name])
         return found | {"query": d_query.finish()}
+
+    def _group_parts(self) -> Number:
+        """Among how many jobs each group of heads is divided. None if one takes them all."""
+        planner = self.planner
+        sizes = *planner.call.key.shape[:3], planner.problem.group, planner.processors
+        parts = self.plan.compute("group_parts", _count_parts, *sizes)
+        return parts if planner.is_long() and self.plan.decide(operator.gt, parts, 1) else None
+
+    def _jobs(self, parts: Number) -> tuple[Problem, Variant, Queue, Number]:
+        """The kernel takes each part of a group for a key head with a smaller group."""
+        planner, heads = self.planner, self.planner.call.key.shape[1]
+        if parts is None:
+            return tile_queue(planner, KEYS.value, QUERIES.value, heads, True)
+        heads = planner.product("part_heads", heads, parts)
+        problem, variant, queue, programs = tile_queue(planner, KEYS.value, QUERIES.value, heads, True)
+        group = self.plan.compute("part_group", operator.floordiv, problem.group, parts)
+        return problem._replace(group=group), variant, queue, programs
+
+    def _descriptors(
+        self, saved: Saved, addends: Buffer | None, d_query: SplitSum
+    ) -> tuple[Descriptor | None, ...]:
+        planner, call, queries = self.planner, self.planner.call, QUERIES.value
+        head, value = panel_width(planner.variant.head_size), panel_width(planner.variant.value_size)
+        return (
+            descriptor(planner, call.query, queries, head),
+            descriptor(planner, call.key, KEYS.value, head),
+            descriptor(planner, call.value, KEYS.value, value),
+            descriptor(planner, saved.d_out.pointer, queries, value),
+            descriptor(planner, saved.records.pointer, queries, 4, swizzle=0),
+            term_descriptor(planner, _ROWS),
+            None if addends is None else descriptor(planner, addends, queries, ADDENDS.value),
+            *(descriptor(planner, half, queries, BLOCK.value) for half in d_query.halves),
+        )
 
     def sum_term(self, saved: Saved, name: str) -> TermSum:
         planner, call, problem = self.planner, self.planner.call, self.planner.problem

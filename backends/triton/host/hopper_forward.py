@@ -39,7 +39,7 @@ from attnx.backends.triton.runtime.plan import Descriptor, Tiles
 _WIDEST_IN_ONE_WARPGROUP = 256
 _SMALLEST_BLOCK = 16  # keys of one page that TMA loads at once
 _TILES_FOR_A_START = 4  # a program of the wide kernel takes as long to start and end as for this many tiles
-_FEWEST_ROWS_FOR_THREE = 2048
+_SHORTEST_FOR_THREE = 2048  # queries and keys, for three warpgroups
 _FEWEST_KEYS_WITH_TERM = 1024
 _MOST_WAVES = 3  # of programs, for which the keys are shared out
 
@@ -60,11 +60,21 @@ def forward_shape(planner: Planner) -> ForwardShape:
 
 
 def _suits_three_groups(planner: Planner) -> bool:
-    """A third warpgroup leaves too few registers for masks, and a short sequence's last tile mostly empty."""
+    """A third warpgroup hides more of the softmax, but leaves few registers for anything else."""
     problem = planner.problem
-    options = problem.mask, problem.bias, problem.mods, problem.dropout_keys, problem.cu_seqlens_q
-    is_plain = all(option is None for option in options)
-    return is_plain and planner.plan.decide(operator.ge, problem.q_rows, _FEWEST_ROWS_FOR_THREE)
+    options = problem.mask, problem.bias, problem.slopes, problem.mods, problem.dropout_keys
+    if any(option is not None for option in (*options, problem.cu_seqlens_q)):
+        return False
+    return planner.plan.decide(
+        _fills_three_groups, problem.q_rows, problem.k_rows, problem.left, problem.right
+    )
+
+
+def _fills_three_groups(rows: int, keys: int, left: int, right: int) -> bool:
+    """Taller tiles waste more at a sequence's end, and far more along a diagonal."""
+    if min(left, right) >= rows + keys:
+        return min(rows, keys) >= _SHORTEST_FOR_THREE
+    return min(rows, keys, 2 * (left + right)) >= 4 * _SHORTEST_FOR_THREE
 
 
 def _streams_term(planner: Planner) -> bool:
@@ -135,7 +145,9 @@ def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None 
         queue, programs = job_queue(planner, order, spans, size)
         variant, queries = replace(planner.variant, mixes_heads=True), None
     else:
-        problem, variant, queue, programs = tile_queue(planner, tiles.queries, tiles.keys, False)
+        problem, variant, queue, programs = tile_queue(
+            planner, tiles.queries, tiles.keys, planner.problem.heads, False
+        )
         queries = descriptor(planner, planner.call.query, GROUP_ROWS.value, PANEL.value)
     width = panel_width(variant.value_size)
     arguments = (

@@ -83,9 +83,9 @@ def job_queue(planner: Planner, order: object, spans: object, size: Number) -> t
 
 
 def tile_queue(
-    planner: Planner, own: int, other: int, by_keys: bool
+    planner: Planner, own: int, other: int, heads: Number, by_keys: bool
 ) -> tuple[Problem, Variant, Queue, Number]:
-    _, heads, rows, _ = (planner.call.key if by_keys else planner.call.query).shape
+    rows = (planner.call.key if by_keys else planner.call.query).shape[2]
     order, size = planner.schedule(rows, own, heads, folds=by_keys)
     if walks.has_room_for_bits(planner):
         (problem, spans), variant = walks.walk_with_bits(planner, own, other, by_keys)

@@ -13,15 +13,16 @@ HOPPER = "triton.hopper"
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(HOPPER not in OWN_KERNELS, reason="needs a Hopper card")]
 
 BASE = Case("", batch=1, q_len=700, stretches=False)
-LONG = replace(BASE, q_len=2100, kv_len=700)  # a third warpgroup joins the forward
+LONG = replace(BASE, q_len=2100, kv_len=2050)  # a third warpgroup joins the forward
 BIASED = replace(BASE, batch=3, q_len=200, kv_len=1032, bias="1HLS", gradients=(*QKV, "bias"))
-GROUPED = replace(BASE, batch=3, heads=24, kv_heads=12, is_causal=True)  # short jobs go upwards
+GROUPED = replace(BASE, batch=4, heads=24, kv_heads=12, is_causal=True)  # short jobs go upwards
 PACKED = Case("", "packed", heads=8, kv_heads=2, q_lengths=(700, 0, 90, 333, 1), spare=7, stretches=False)
 SHAPES = [
     replace(LONG, name="three-groups", return_lse=True),
-    replace(LONG, name="three-groups-causal", kv_len=2100, is_causal=True),
-    replace(LONG, name="three-groups-window", window=(300, 9), out_of_reach="nan", kv_len=2500, sinks=True),
-    replace(LONG, name="three-groups-terms", head_size=24, alibi="H", relative_reach=40, return_max=True),
+    replace(LONG, name="three-groups-causal", heads=1, q_len=8200, kv_len=8200, is_causal=True),
+    replace(LONG, name="three-groups-window", heads=1, q_len=8200, kv_len=8500, window=(4200, 9),
+            out_of_reach="nan", sinks=True),
+    replace(LONG, name="three-groups-terms", head_size=24, softcap=5.0, relative_reach=40, return_max=True),
     replace(BIASED, name="streamed-bias", mask="B11S", mask_kind="right", nan_padding=True),
     replace(BIASED, name="streamed-bias-causal", bias="B1LS", is_causal=True, q_offset=800),
     replace(BIASED, name="streamed-mask", bias=None, mask="BHLS", mask_kind="float", gradients=QKV),
@@ -31,6 +32,10 @@ SHAPES = [
     replace(GROUPED, name="grouped-128", head_size=128, kv_len=900, q_offset="bottom_right"),
     replace(GROUPED, name="grouped-padding", heads=40, mask="B11S", mask_kind="left", kv_heads=20,
             nan_padding=True),
+    replace(GROUPED, name="groups-in-parts", batch=2, heads=12, kv_heads=2, q_len=1300, head_size=96),
+    replace(GROUPED, name="group-of-7", heads=7, kv_heads=1, q_len=1300, alibi="H", dropout_p=0.1,
+            gradients=(*QKV, "alibi_slopes")),
+    replace(PACKED, name="packed-in-parts", heads=32, is_causal=True),
     replace(PACKED, name="packed", is_causal=True, nan_padding=True),
     replace(PACKED, name="packed-192", is_causal=True, head_size=192, value_size=128, nan_padding=True),
     *(
