@@ -89,4 +89,3 @@ class Contestant:
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     quadratic_bytes: int = 0  # an estimate of what it needs for L x S tensors
     on_request: bool = False  # too slow to enter unless it is named
-    chains: bool = True  # False if it would have to be compiled for each layer of a chain

@@ -34,7 +34,7 @@ def torch_contestants(inputs: Inputs) -> Iterator[Contestant]:
         prepare = functools.partial(sdpa_passes, can_use=can_use)
         context = functools.partial(sdpa_kernel, kernel)
         yield Contestant(name, Side.TORCH, prepare, context=context, quadratic_bytes=needed)
-    yield Contestant("flex", Side.TORCH, flex_passes, chains=False)
+    yield Contestant("flex", Side.TORCH, flex_passes)
     if inputs.workload.documents is not None:
         yield Contestant("varlen", Side.TORCH, varlen_passes)
 

@@ -142,7 +142,7 @@ class _Contest:
             if contestant in self.contestants:
                 with self.turn_of(contestant):
                     self.time_once(contestant, samples[contestant.name])
-        self.time_chains([x for x in self.contestants if self.needs_chain(x, samples[x.name]["step_ms"])])
+        self.time_chains([x for x in self.contestants if self.needs_chain(samples[x.name]["step_ms"])])
         if self.job.workload.decodes and not self.job.workload.is_swap and self.device.type == "cuda":
             self.runner.send((Message.FACTS, {"copy_gb_per_s": timing.copy_bandwidth(self.device) / 1e9}))
             for contestant in list(self.contestants):
@@ -151,9 +151,9 @@ class _Contest:
                     milliseconds = timing.graph_ms(forward, self.device, self.job.budget_ms / 2)
                     self.record(contestant, graph_ms=milliseconds)
 
-    def needs_chain(self, contestant: Contestant, step_ms: list[float]) -> bool:
+    def needs_chain(self, step_ms: list[float]) -> bool:
         workload = self.job.workload
-        return contestant.chains and (workload.is_swap or (workload.trains and min(step_ms) < _SHORT_STEP_MS))
+        return workload.is_swap or (workload.trains and min(step_ms) < _SHORT_STEP_MS)
 
     def time_chains(self, contestants: list[Contestant]) -> None:
         layers = chain.layer_inputs(self.inputs) if contestants else []

@@ -30,6 +30,8 @@ from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number, Tiles
 # Tiles in the last section, for each processor, when their lengths differ. Tuned on an H100.
 _LAST_SECTION_TILES = 2
 _MOST_BIAS_SHARERS = 8
+# So many entries stay in the L2 cache in any order. Then heads run together, as their rows are neighbours.
+_CACHED_BIAS = 2**22
 _SPAN_TILES = Tiles(queries=0, keys=0, warps=8, stages=1)
 _SCANNED_AT_ONCE = 2**14  # entries of an aligned mask
 _FEWEST_SKIPPABLE_TILES = 2
@@ -176,8 +178,9 @@ class Planner:
         """
         problem = self.problem
         terms = [x for x in (problem.bias, problem.mask) if x is not None and x.row_stride is not None]
+        sizes = problem.heads, problem.q_rows, problem.k_rows
         shares_bias = self.plan.compute(
-            "shares_bias", _is_any_shared, *[x for term in terms for x in term[1:3]]
+            "shares_bias", _is_any_shared, *sizes, *[x for term in terms for x in term[1:3]]
         )
         tiles, section, last_section, programs = self.plan.compute(
             "tiles section last_section programs",
@@ -262,8 +265,10 @@ def _product(first: int, second: int, third: int) -> int:
     return first * second * third
 
 
-def _is_any_shared(*strides: int) -> int:
-    """1 if a term with these batch and head strides is shared by the batch, but not by the heads."""
+def _is_any_shared(heads: int, rows: int, keys: int, *strides: int) -> int:
+    """1 if a large term with these batch and head strides is shared by the batch, but not by the heads."""
+    if heads * rows * keys <= _CACHED_BIAS:
+        return 0
     return int(any(not batch and head for batch, head in zip(strides[::2], strides[1::2], strict=True)))
 
 
