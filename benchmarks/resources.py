@@ -178,6 +178,7 @@ def launches_of(device: Device, case: str) -> list[Launch]:
         launches += _short_launches(device, dtype, width, options)
     if device.sm != 90 or name == "float32":
         return launches
+    device = replace(device, processors=1)  # for which every call is long
     passes = Passes(hopper_forward.plan_own_forward, hopper_backward.HopperBackward)
     call = sample_call(dtype, int(size), **{name: x for name, x in options.items() if name not in _TERMS})
     own = passes.forward_plan(call, True, device).launches
@@ -186,10 +187,12 @@ def launches_of(device: Device, case: str) -> list[Launch]:
     if int(size) <= 64 and "bias" in options:
         options = options | {"attn_mask": (2, 1, 1, 1024)}  # a mask beside a streamed bias must be of keys
         own += backward(passes, sample_call(dtype, int(size), **options), learned)
+        if size == "64" and load == "biased":  # a sum over a tile's rows takes shared memory too
+            own += backward(passes, sample_call(dtype, 64, **options, mods=_sample_gate()), ["capture0"])
         in_16_bits = options | {"bias": call.query.new_empty(options["bias"])}  # as the forward needs it
         own += passes.forward_plan(sample_call(dtype, int(size), **in_16_bits), True, device).launches
     else:
-        own += backward(passes, call, captures)
+        own += backward(passes, call._replace(value=call.value[..., :128]), captures)
     return launches + [launch for launch in own if launch.kernel.is_gluon()]
 
 

@@ -1,7 +1,7 @@
 """The Hopper forward: one warp loads through TMA, and each warpgroup takes 64 queries of a tile.
 
-The softmax is cut in two, so that a warpgroup always has a product under way: it finds a tile's peak during
-the last tile's weighted sum, and takes the exponentials during the next tile's scores.
+A row keeps the frame of its first tile until its weights grow too large. That saves finding each tile's peak
+and rescaling the sums, which is a third of the softmax's work.
 
 Packed queries over a cache mix heads. Then `queries` is None, and each warpgroup fetches its own.
 """
@@ -40,7 +40,6 @@ from attnx.backends.triton.hopper.pipeline import (
     allocate_like,
     allocate_tiles,
     await_slot,
-    count_panels,
     lane_layout,
     load_async,
     make_ring,
@@ -119,7 +118,7 @@ def _load(
     P: Problem, queue: Queue, buffers: Buffers, descriptors: gl.tuple, V: gl.constexpr, K: gl.constexpr
 ) -> None:
     queries, keys, values, term = descriptors
-    PANELS: gl.constexpr = count_panels(V.head_size)
+    PANELS: gl.constexpr = panels_in(V.head_size, PANEL)
     GROUPS: gl.constexpr = K.groups
     ROWS: gl.constexpr = GROUPS * GROUP_ROWS
     TERM_BYTES: gl.constexpr = 0 if term is None else K.groups * term.block_type.nbytes
@@ -352,7 +351,7 @@ def hopper_attend(
     K: gl.constexpr,
     VALUE_WIDTH: gl.constexpr,
 ) -> None:
-    PANELS: gl.constexpr = count_panels(V.head_size)
+    PANELS: gl.constexpr = panels_in(V.head_size, PANEL)
     buffers = Buffers(
         allocate_like(keys, K.query_slots * K.groups * PANELS, GROUP_ROWS, PANEL),
         allocate_like(keys, K.stages * PANELS, K.keys, PANEL),

@@ -4,12 +4,12 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
+from attnx.backends.triton.hopper.panels import panels_in
 from attnx.backends.triton.hopper.pipeline import (
     PANEL,
     BufferRing,
     acquire,
     copy_async,
-    count_panels,
     indices,
     load_async,
     matrix,
@@ -93,10 +93,10 @@ def fetch_queries(P: Problem, V: gl.constexpr, rows: Rows, panels: gl.shared_mem
     """A warpgroup copies its own queries. TMA could not mix the heads of a group of any size."""
     heads, tokens, valid = rows_in(P, V, rows, row_layout(PANEL))
     pointers = row_pointers(P.query, rows.seq.entry, heads, rows.seq.q_start + rows.first, tokens)
-    for i in gl.static_range(count_panels(V.head_size)):
+    for i in gl.static_range(panels_in(V.head_size, PANEL)):
         columns = i * PANEL + indices(PANEL, 1, row_layout(PANEL))
         copy_async(
-            matrix(panels, rows.slot * count_panels(V.head_size) + i),
+            matrix(panels, rows.slot * panels_in(V.head_size, PANEL) + i),
             pointers + columns,
             valid & (columns < V.head_size),
         )

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma_wait,
 )
 
 from attnx.backends.triton.kernels.backward import split_record
@@ -87,20 +86,6 @@ def publish() -> None:
 
 
 @gluon.jit
-def scheduling_barrier(
-    tensors: gl.tuple, ring: BufferRing, count: gl.tensor, UNDER_WAY: gl.constexpr
-) -> gl.tuple:
-    """Keeps the work on two or more tensors ahead of the next wait, which the compilers would move it past.
-
-    Neither wait here blocks, if the slot is full and no more products than that are under way. The first
-    binds LLVM, and the second's loop binds ptxas.
-    """
-    tensors = warpgroup_mma_wait(UNDER_WAY, deps=tensors)
-    await_slot(ring, count)
-    return tensors
-
-
-@gluon.jit
 def allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return allocate_like(descriptor, COUNT, descriptor.block_shape[2], descriptor.block_shape[3])
 
@@ -116,11 +101,6 @@ def allocate_like(
 @gluon.jit
 def matrix(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     return tiles.index(index).reshape([tiles.shape[3], tiles.shape[4]])
-
-
-@gluon.constexpr_function
-def count_panels(size: int) -> int:
-    return -(-size // PANEL.value)
 
 
 @gluon.constexpr_function

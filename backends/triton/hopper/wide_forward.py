@@ -12,13 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_blocks, load_panels
 from attnx.backends.triton.hopper.jobs import Job
+from attnx.backends.triton.hopper.panels import panels_in
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     PANEL,
     acquire,
     allocate_like,
     await_slot,
-    count_panels,
     lane_layout,
     make_ring,
     matrix,
@@ -277,8 +277,8 @@ def hopper_attend_wide(
     tiles = key_range(P, spans, seq, head, tile, tokens_in(P, V, first, GROUP_ROWS), KEYS)
     job = Job(number, head, first, usable_span(P, V, spans, seq), share_of(tiles, part, partials.parts))
 
-    KEY_PANELS: gl.constexpr = count_panels(V.head_size)
-    VALUE_PANELS: gl.constexpr = count_panels(V.value_size)
+    KEY_PANELS: gl.constexpr = panels_in(V.head_size, PANEL)
+    VALUE_PANELS: gl.constexpr = panels_in(V.value_size, PANEL)
     # Where they are apart, the keys load while the values are in use, and the other way round.
     STAGES: gl.constexpr = 2 if V.values_in_keys else 1
     key, value_ring = allocate_like(keys, STAGES * KEY_PANELS, KEYS, PANEL), make_ring(STAGES, GROUPS)

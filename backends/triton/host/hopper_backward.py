@@ -43,8 +43,13 @@ def backward_shape(planner: Planner) -> BackwardShape:
     """From timings on an H100 (benchmarks/tune_tiles.py)."""
     problem, variant, term = planner.problem, planner.variant, aligned_term(planner)
     size, is_light = widest(variant), _has_light_scores(planner)
-    has_room = 32 < size <= 128 and (term is None or term.dtype.itemsize == 2)
-    folds = is_light and has_room and planner.plan.decide(_is_moderate, problem.scale)
+    has_wide_term = term is not None and term.dtype.itemsize > 2
+    folds = (
+        is_light
+        and 32 < size <= 128
+        and not has_wide_term
+        and planner.plan.decide(_is_moderate, problem.scale)
+    )
     if size > 64:
         return BackwardShape(
             stages=2,
@@ -57,8 +62,8 @@ def backward_shape(planner: Planner) -> BackwardShape:
             defers=not folds,
         )
     return BackwardShape(
-        stages=4 if term is None or size <= 32 else 2,
-        key_stages=2,
+        stages=2 if has_wide_term or (term is not None and size > 32) else 4,
+        key_stages=1 if has_wide_term and size > 32 else 2,
         groups=3,
         holds_keys=is_light,
         holds_values=problem.relative_bias is None and variant.score_mod is None,
@@ -162,10 +167,9 @@ class HopperBackward(Backward):
         if (learned := LearnedLoads(planner, wanted)).places and not learned.vary_by_pair:
             found |= learned.allocate_gradients()
             captures, variant = learned.float_sums(found), replace(variant, learned_loads=learned.function())
-        row_sums = (work.row_sums if flag else None for flag in (work.slopes, work.relative))
-        targets = Targets(
-            *map(planner.operand, sums.values()), *row_sums, planner.all_rows, captures, has_peaks
-        )
+        slope_sums, relative_sums = (work.row_sums if x else None for x in (work.slopes, work.relative))
+        d_key, d_value = map(planner.operand, sums.values())
+        targets = Targets(d_key, d_value, slope_sums, relative_sums, planner.all_rows, captures, has_peaks)
         descriptors = self._descriptors(work.saved, addends, d_query)
         arguments = (problem, queue, _tail(planner, queue, problem.group), parts, targets, *descriptors)
         tiles = Tiles(QUERIES.value, KEYS.value, 4, 1, launch_registers(self.shape.groups))

@@ -131,7 +131,9 @@ def _keys_and_values(planner: Planner, keys: int, value_width: int) -> tuple[Des
     rows = math.gcd(keys, planner.variant.page_size)
     return (
         descriptor(planner, planner.call.key, rows, PANEL.value),
-        descriptor(planner, planner.call.value, rows, value_width if rows == keys else PANEL.value),
+        descriptor(
+            planner, planner.call.value, rows, value_width if rows == keys else min(value_width, PANEL.value)
+        ),
     )
 
 

@@ -67,10 +67,25 @@ def kernel_source(kernel: Any, types: Any, constants: Any, attributes: Any) -> A
     source = _find(name)(kernel, types, constants, attributes)
     # Triton's own key for its disk cache misses the records that a kernel uses. It also depends on which
     # kernels the process has hashed before, so that the next process would often compile them again.
-    call = f"{kernel.src} {types} {constants} {attributes}"
+    call = f"{kernel.src} {types} {constants} {attributes} {_loaded_code(kernel.fn.__module__)}"
     key = hashlib.sha256(call.encode() + _digest_of_kernel_files()).hexdigest()
     source.hash = functools.partial(str, key)
     return source
+
+
+@functools.cache
+def _loaded_code(module: str) -> str:
+    """A digest of the Triton functions and constants that a module can reach, as they were imported.
+
+    The files may have changed since then, and the old code must not be stored under their key.
+    """
+    digest = hashlib.sha256()
+    for name, x in vars(importlib.import_module(module)).items():
+        if isinstance(x, triton.language.constexpr):
+            digest.update(f"{name} = {x}".encode())
+        elif hasattr(x, "src") and (home := x.fn.__module__).startswith("attnx"):
+            digest.update((x.src if home == module else _loaded_code(home)).encode())
+    return digest.hexdigest()
 
 
 @functools.cache

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnx._tools.conformance import Case, build, check, check_problem
-from attnx._tools.conformance.case import QKV
+from attnx._tools.conformance import Case, build, check, check_problem, functions
+from attnx._tools.conformance.case import QKV, captured_names
 from tests.conformance.support import DEVICE, OWN_KERNELS, case_parameters
 
 HOPPER = "triton.hopper"
@@ -28,6 +28,10 @@ SHAPES = [
     replace(BIASED, name="streamed-mask", bias=None, mask="BHLS", mask_kind="float", gradients=QKV),
     replace(BIASED, name="pair-bias", batch=64, heads=4, q_len=384, kv_len=384, head_size=32, mask="B11S",
             mask_kind="right", nan_padding=True),
+    replace(BIASED, name="float32-bias-32", batch=64, heads=4, head_size=32, term_dtype=torch.float32),
+    replace(BIASED, name="float32-bias-gate", term_dtype=torch.float32, score_mod=functions.forgetting,
+            gradients=(*QKV, "bias", *captured_names(functions.forgetting))),
+    Case("paged-32", "cached", q_len=300, kv_lengths=(333, 700), head_size=24, page_size=16, stretches=False),
     replace(GROUPED, name="grouped"),
     replace(GROUPED, name="grouped-128", head_size=128, kv_len=900, q_offset="bottom_right"),
     replace(GROUPED, name="grouped-padding", heads=40, mask="B11S", mask_kind="left", kv_heads=20,

@@ -245,6 +245,20 @@ print(key)
     assert first.stdout == second.stdout != "", first.stderr
 
 
+def test_the_disk_cache_tells_apart_the_code_that_was_imported_from_what_is_in_the_files():
+    script = """
+from attnx.backends.triton.kernels import forward, geometry
+from attnx.backends.triton.runtime import private
+
+print(private.kernel_source(forward.attend, {}, {}, {}).hash())
+geometry.clamp._unsafe_update_src(geometry.clamp.src.replace("low), high", "high), low"))
+private._loaded_code.cache_clear()
+print(private.kernel_source(forward.attend, {}, {}, {}).hash())
+"""
+    done = run_compiler("-c", script)
+    assert len(set(done.stdout.split())) == 2, done.stderr
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [name for name in OWN_KERNELS if name != "triton.short"])
 def test_a_new_length_compiles_nothing(backend, monkeypatch):
