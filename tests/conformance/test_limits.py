@@ -140,7 +140,7 @@ def guard_regions(monkeypatch):
     class Margins(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             made = function(*arguments, **(options or {}))
-            if "empty" not in function.__name__ and "zeros" not in function.__name__:
+            if ("empty" not in function.__name__ and "zeros" not in function.__name__) or made.is_meta:
                 return made
             size = made.untyped_storage().nbytes() // made.element_size()
             buffer = made.new_zeros(size + 2 * GUARD)

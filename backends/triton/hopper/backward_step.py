@@ -309,7 +309,7 @@ def take_step(
     if K.rounds_early:
         dropped = weights.to(buffers.query.dtype)
         d_values = start_sums(d_values, dropped, d_out)
-        d_values += (start_row_products(values, d_out), dropped)
+        d_values += (_start_product(values, d_out, buffers, slot, held, 1), dropped)
         found = warpgroup_mma_wait(0, deps=d_values)
         d_values, d_dropped, weights = found[:-2], found[len(found) - 2], widened(found[len(found) - 1])
     else:
