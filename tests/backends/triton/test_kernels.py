@@ -149,18 +149,20 @@ add.s64 %rd4, %rd1, 8;"""
     assert third == "add.s64 %rd4, %rd1, 8;"
 
 
-@pytest.mark.parametrize(("size", "width"), [(40, 32), (64, 32), (72, 64), (128, 64)])
+@pytest.mark.parametrize(("size", "width"), [(40, 64), (64, 32), (72, 64), (128, 64), (192, 96)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_the_halves_of_a_split_sum_are_joined_in_place(size, width, is_transposed, device):
     sums = torch.randn(2, 3, 37, size, device=device)
     query = sums.half().transpose(1, 2).contiguous().transpose(1, 2) if is_transposed else sums.half()
+    blocks = torch.nn.functional.pad(sums, (0, -size % 32), value=torch.nan).unflatten(-1, (-1, 4, 2, 4))
+    stored = blocks.transpose(-3, -2).flatten(-4)  # the order of the columns in the sum
 
     def fill(left, gradient):
-        left += sums[..., :width]
-        gradient.view(torch.float32)[..., : size - width] += sums[..., width:]
+        left.copy_(stored[..., :width])
+        gradient.view(torch.float32)[..., : stored.shape[-1] - width] = stored[..., width:]
 
     def plan_sum(planner, _trains):
-        split = SplitSum(planner, width)
+        split = SplitSum(planner)
         planner.plan.apply("filled", fill, *split.halves, dtype=torch.float32)
         return split.finish(), None, None
 
