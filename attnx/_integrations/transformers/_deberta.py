@@ -177,16 +177,18 @@ def _attend(
 
     if not may_meet_other_sizes() and query.shape[2] <= reach:
         return attend(query, score_mod=add_distance)
-    parts = [attend(query, score_mod=add_distance, window=(reach - 1, reach - 1), return_lse=True)]
-    for place, offset, window in ((-1, -reach, (None, 0)), (0, reach, (0, None))):
-        # With one embedding, the keys' term is a shift of the query, and the queries' term one of the lse.
-        shifted = query if embeddings.for_keys is None else query + embeddings.for_keys[:, place, None]
-        out, lse = attend(shifted, q_offset=offset, window=window, return_lse=True)
-        if embeddings.for_queries is not None:
-            lse = lse + (query * embeddings.for_queries[:, place, None]).sum(3, dtype=lse.dtype) * scale
-        parts.append((out, lse))
-    outs, lses = zip(*parts, strict=True)
-    lse = torch.stack(lses)
-    shares = lse.clamp(min=torch.finfo(lse.dtype).min).softmax(0)  # a row may see no key in any part
-    near, before, after = (out * share[..., None] for out, share in zip(outs, shares, strict=True))
-    return (near + before + after).to(outs[0].dtype)
+    # With one embedding, the keys' term is a shift of the query, and the queries' term one of the lse.
+    ends, for_later, for_earlier = slice(None, None, 2 * layer.pos_ebd_size - 1), query, query
+    if embeddings.for_keys is not None:
+        for_later, for_earlier = (query.unsqueeze(2) + embeddings.for_keys[:, ends, None]).unbind(2)
+    outs, lses = zip(
+        attend(for_later, q_offset=reach, window=(0, None), return_lse=True),
+        attend(for_earlier, q_offset=-reach, window=(None, 0), return_lse=True),
+        attend(query, score_mod=add_distance, window=(reach - 1, reach - 1), return_lse=True),
+        strict=True,
+    )
+    lse = torch.stack(lses, 3)
+    if by_query is not None:
+        lse = lse + torch.nn.functional.pad(by_query[..., ends], (0, 1))
+    shares = lse.clamp(min=torch.finfo(lse.dtype).min).softmax(3)  # a row may see no key in any part
+    return (torch.stack(outs, 3) * shares[..., None]).sum(3).to(outs[0].dtype)

@@ -145,3 +145,9 @@ def _forget_what_transformers_found() -> None:
     for name, check in list(vars(checks).items()):
         if ("flash_attn" in name or "distribution_mapping" in name) and hasattr(check, "cache_clear"):
             check.cache_clear()
+    if hasattr(checks, "PACKAGE_DISTRIBUTION_MAPPING"):  # as in 5.17, which lists the packages on import
+        from importlib import metadata
+
+        checks.PACKAGE_DISTRIBUTION_MAPPING[package.NAME] = metadata.packages_distributions().get(
+            package.NAME, []
+        )
