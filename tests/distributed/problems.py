@@ -4,6 +4,7 @@ import torch
 
 import attnx
 from attnx._core.call import Call
+from attnx._tools.conformance.tolerance import allowance, compare, rounding_step
 from benchmarks.ring import training_step
 
 BATCH, HEADS, LENGTH = 2, 4, 48
@@ -88,9 +89,18 @@ def single_call(call, d_out):
     return training_step(call, out, d_out)
 
 
-def in_float64(call, d_out):
+def _in_float64(call, d_out):
     floats = {n: x for n, x in call._asdict().items() if torch.is_tensor(x) and x.is_floating_point()}
     wide = call._replace(
         **{n: x.detach().double().requires_grad_(x.requires_grad) for n, x in floats.items()}
     )
     return single_call(wide, d_out.double())
+
+
+def assert_within_rounding(result, problem):
+    """Holds `result(name)`, for the output and each gradient, to the formula in float64."""
+    plain = single_call(*problem)
+    for name, expected in _in_float64(*problem).items():
+        noise = rounding_step(plain[name].dtype) * float(expected.abs().max())
+        comparison = compare(name, result(name), expected, allowance(expected, plain[name], noise))
+        assert not comparison.wrong, str(comparison)

@@ -10,7 +10,6 @@ import torch
 
 import attnx
 from attnx._routing import registry
-from attnx._tools.conformance.tolerance import allowance, compare, rounding_step
 from attnx.backends.chunked import CHUNKED, ChunkedBackend
 from attnx.distributed import _partial, _ring
 from attnx.distributed._blocks import Block, blocks
@@ -19,18 +18,14 @@ from attnx.plugin import Feature
 from benchmarks import ring as benchmark
 from tests.backends.flash.builds import BUILDS, running
 from tests.calls import TRITON_ROUTES
-from tests.distributed.problems import OPTIONS, in_float64, make, single_call
+from tests.distributed.problems import OPTIONS, assert_within_rounding, make
 
 
 def assert_right(problem, backend=None, ranks=2, layout="zigzag"):
     """Returns the names of the backends that ran."""
     ring = benchmark.Simulation(*problem, Layout(layout, ranks), backend)
     ring.run_rounds(benchmark.SETTLING_ROUNDS + 1)
-    plain = single_call(*problem)
-    for name, expected in in_float64(*problem).items():
-        noise = rounding_step(plain[name].dtype) * float(expected.abs().max())
-        comparison = compare(name, ring.result(name), expected, allowance(expected, plain[name], noise))
-        assert not comparison.wrong, str(comparison)
+    assert_within_rounding(ring.result, problem)
     return ring.backends
 
 
