@@ -3,7 +3,9 @@
 import collections
 import functools
 import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,6 +52,7 @@ _STEPS = ("floor", "fmod", "cast", *_COMPARISONS)
 _DEEPEST_SPLIT = 6  # of an index into terms, whose number may double at each level
 _ONE = Node("constant", FLOAT, (1.0,), ())
 _POSITIONS = "batch, head, query, row, key"
+_file_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -171,11 +174,13 @@ def _narrow(place: int) -> str:
 def _compiled(source: str) -> Generated:
     digest = hashlib.sha256(source.encode()).hexdigest()[:32]
     # Triton reads a function's source, and tells functions apart by their names.
-    source, name = source.replace("generated", f"mod_{digest}", 1), f"<attnx function {digest}>"
+    source, name = source.replace("generated", f"mod_{digest}", 1), f"<attnx function {next(_file_numbers)}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     scope = {**vars(scalar_functions), "tl": tl}
     exec(compile(source, name, "exec"), scope)
-    return Generated(digest, triton.jit(scope[f"mod_{digest}"]))
+    function = scope[f"mod_{digest}"]
+    weakref.finalize(function, linecache.cache.pop, name, None)
+    return Generated(digest, triton.jit(function))
 
 
 @functools.lru_cache(256)

@@ -239,7 +239,7 @@ def pass_inputs(
     return names, (structure, precision, *settings), structure.tensors(call) + saved, structure.others(call)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _names(structure: Structure, saved: tuple[str, ...]) -> tuple[str, ...]:
     return *structure.tensor_names, *saved, *structure.other_names
 

@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from attnx._core.cache import BoundedCache
 from attnx._core.device import Device
 from attnx._core.spec import dtype_name
 from attnx.backends.operands import VECTOR_BYTES
@@ -38,6 +39,7 @@ _TYPE_NAMES = {
 }
 _TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which holds its products there
 _MOST_THREADS = 8
+_MOST_KERNELS = 512  # each holds its intermediate code; an older one comes back from Triton's disk cache
 _THREAD_NAME = "attnx-compile"
 _WIDE_INTEGERS = ("stride", "wide", "generator_seed", "generator_counter")  # how their names end
 Path = tuple[int, ...]
@@ -124,7 +126,7 @@ class Compiler:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._kernels: dict[Hashable, Future[Any]] = {}
+        self._kernels: BoundedCache[Hashable, Future[Any]] = BoundedCache(_MOST_KERNELS)
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), _THREAD_NAME)
         private.omit_line_numbers(_THREAD_NAME)
         # Triton builds its driver, and a launcher for each signature, with the C compiler.
@@ -132,10 +134,10 @@ class Compiler:
 
     def start(self, launches: Sequence[Launch]) -> bool:
         """Begin to compile these launches' kernels. False if all had been begun before."""
-        known = len(self._kernels)
-        for launch in launches:
-            self._future(kernel_key(launch), launch)
-        return len(self._kernels) > known
+        new = {key: launch for launch in launches if (key := kernel_key(launch)) not in self._kernels}
+        for key, launch in new.items():
+            self._future(key, launch)
+        return bool(new)
 
     def wait_for(self, launch: Launch) -> Any:
         """The launch's compiled kernel."""
@@ -146,7 +148,7 @@ class Compiler:
 
     def _future(self, key: Hashable, launch: Launch) -> Future[Any]:
         if (future := self._kernels.get(key)) is None:
-            future = self._kernels[key] = self._submit(self._compile, launch)
+            future = self._kernels.keep(key, self._submit(self._compile, launch))
         return future
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:

@@ -61,6 +61,7 @@ class Launcher:
         compiled, constants, index = self._compiler.wait_for(launch), launch.constants, self.index
         with torch.cuda.device(index):
             compiled[1, 1, 1]  # loads the kernel onto the current device
+        private.never_unload(compiled)
         start, handles = private.direct_launcher(compiled) or (None, ())
 
         def run(programs: int, *arguments: Any) -> None:

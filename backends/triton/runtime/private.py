@@ -133,6 +133,17 @@ def build_launcher(compiled: Any) -> None:
         make(compiled.src, compiled.metadata)
 
 
+def never_unload(compiled: Any) -> None:
+    """Later Tritons unload a kernel that Python has let go of, though a CUDA graph may still launch it."""
+    if hasattr(compiled, "__del__") and type(compiled).__module__ != __name__:
+        compiled.__class__ = _without_finalizer(type(compiled))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _without_finalizer(base: type) -> type:
+    return type(base.__name__, (base,), {"__del__": lambda _: None, "__module__": __name__})
+
+
 def direct_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
     """The function behind `compiled[grid]`, and its arguments between the stream and the kernel's own.
 

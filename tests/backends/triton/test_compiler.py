@@ -1,5 +1,7 @@
 """Compiling side by side, and the seeds that kernels draw."""
 
+import gc
+import linecache
 import logging
 import threading
 
@@ -8,13 +10,14 @@ import torch
 
 from attnx._core.call import Call
 from attnx._core.dropout import draw_seeds
+from attnx._mods.tracing import trace
 from attnx._routing import registry
 from tests.conformance.support import DEVICE, OWN_KERNELS
 
 pytest.importorskip("triton")
 
 from attnx.backends.triton.backend import PortableBackend, ShortBackend
-from attnx.backends.triton.host import planner
+from attnx.backends.triton.host import mod_source, planner
 from attnx.backends.triton.runtime import compiler, private
 from attnx.backends.triton.runtime.launch import Launcher
 from tests.backends.triton.test_plans import H100
@@ -89,6 +92,44 @@ def test_a_thread_that_outlives_the_main_one_still_compiles(launcher, monkeypatc
     launcher._compiler._threads.shutdown()  # as Python does before it waits for the other threads
     PortableBackend().passes.forward(small_call(False), False, launcher)
     assert names == ["attend"]
+
+
+def call_with_a_function_of(steps):
+    def function(score, b, h, i, j):
+        return sum([score] * steps)
+
+    call = small_call(False)
+    return call._replace(mods=trace(call.query.device, function, None))
+
+
+def test_functions_of_ever_new_forms_leave_no_kernel_and_no_source_behind(launcher, monkeypatch):
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *_: None)
+    launcher._compiler._kernels.limit, passes = 4, PortableBackend().passes
+    passes.forward_plans.binders.limit = 4
+
+    def sources():
+        mod_source.score_function.cache_clear()  # which is bounded too
+        gc.collect()
+        return {name for name in linecache.cache if name.startswith("<attnx function")}
+
+    before = sources()
+    for steps in range(1, 13):
+        passes.forward(call_with_a_function_of(steps), False, launcher)
+    assert len(launcher._compiler._kernels) == len(sources() - before) == 4
+
+
+def test_a_kernel_stays_loaded_for_cuda_graphs():
+    unloaded = []
+
+    class Kernel:
+        def __del__(self):
+            unloaded.append(self.name)
+
+    kept, other = Kernel(), Kernel()
+    kept.name, other.name = "kept", "other"
+    private.never_unload(kept)
+    del kept, other
+    assert unloaded == ["other"]
 
 
 def philox(key, counter):
