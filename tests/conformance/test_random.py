@@ -19,6 +19,8 @@ from tests.conformance.random_functions import draw_mask_mod, draw_score_mod
 from tests.conformance.support import BACKENDS, DEVICE
 from tests.conformance.untraced import assert_reference_follows_functions
 
+pytestmark = pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
+
 ON_GPU = DEVICE.type == "cuda"
 DRAWS_PER_MIX = 50 if ON_GPU else 2
 DRAWS = int(os.environ.get("ATTNX_TEST_DRAWS", 4 * DRAWS_PER_MIX if ON_GPU else 12))
@@ -67,7 +69,11 @@ def draw_mix(rng):
     )
     if call == "dense" and rng.random() < 0.5:  # keys that fit one tile, all in one class of lengths
         case = replace(case, kv_len=rng.choice([16, 32, 64, 128] if ON_GPU else [16, 32]))
-    return replace(case, gradients=(*QKV, *(name for name in case.term_names if rng.random() < 0.7)))
+    return with_gradients(rng, case)
+
+
+def with_gradients(rng, mix):
+    return replace(mix, gradients=(*QKV, *(name for name in mix.term_names if rng.random() < 0.7)))
 
 
 def draw_length(rng, shortest=1):
@@ -145,9 +151,7 @@ def calls_of(index):
     return [draw_call(rng, mix) for _ in range(DRAWS_PER_MIX)]
 
 
-def calls_with_functions(index, count):
-    rng = random.Random(f"{SEED}-functions-{index}")
-    mix = draw_mix(rng)
+def with_functions(rng, mix):
     has_score, has_mask = rng.choice([(True, True), (True, True), (True, False), (False, True)])
     sides = (rng.choice([TILE, 2 * TILE, rng.randint(3, 3 * TILE)]), rng.choice([2 * TILE, TILE - 3]))
     blocks = Blocks(
@@ -163,11 +167,16 @@ def calls_with_functions(index, count):
         mask_kind="random" if mix.mask_kind == "float" else mix.mask_kind,
         mask="B1LS" if mix.mask and mix.mask_kind == "float" else mix.mask,
     )
-    mix = replace(mix, gradients=(*QKV, *(name for name in mix.term_names if rng.random() < 0.7)))
+    return with_gradients(rng, mix)
+
+
+def calls_with_functions(index, count):
+    rng = random.Random(f"{SEED}-functions-{index}")
+    mix = with_functions(rng, draw_mix(rng))
     return [draw_call(rng, mix) for _ in range(count)]
 
 
-def serving_calls(index, count):
+def serving_calls(index, count, has_functions=False):
     """Cached calls with packed queries, fp8, values within the keys, or large heads."""
     rng = random.Random(f"{SEED}-serving-{index}")
     while (mix := draw_mix(rng)).call != "cached" or mix.dtype == torch.float32:
@@ -183,6 +192,7 @@ def serving_calls(index, count):
         cache_scales=rng.choice([None, "K", "number"]),
         values_in_keys=rng.random() < 0.5,
     )
+    mix = with_functions(rng, mix) if has_functions else mix
     calls = [draw_call(rng, mix) for _ in range(count)]
     if index % 4 == 1:
         return calls
@@ -197,19 +207,42 @@ def serving_calls(index, count):
     ]
 
 
-@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
+def training_calls(index, count):
+    """Dense and packed calls that combine functions, large heads and further derivatives."""
+    rng = random.Random(f"{SEED}-training-{index}")
+    while (mix := draw_mix(rng)).call == "cached":
+        pass
+    mix = with_functions(rng, mix) if rng.random() < 0.6 else mix
+    if rng.random() < 0.4:
+        sizes = rng.choice([(512, 512), (448, 448), (320, 200), (192, 128)] if ON_GPU else [(264, 72)])
+        mix = replace(mix, head_size=sizes[0], value_size=sizes[1])
+    mix = replace(mix, derivative=rng.choice([None, "vmap", "tangent", "second"]))
+    calls = [draw_call(rng, mix) for _ in range(count)]
+    if mix.derivative in ("tangent", "second"):  # torch itself gives an expanded tensor no tangent
+        return [replace(x, kv_layout=None) if x.kv_layout == "shared" else x for x in calls]
+    return calls
+
+
+@pytest.mark.parametrize("index", range(MIXES if ON_GPU else MIXES // 2))
+def test_random_training(index):
+    assert_right_on_every_backend(training_calls(index, 10 if ON_GPU else 1))
+
+
+@pytest.mark.parametrize("index", range(MIXES if ON_GPU else MIXES // 3))
+def test_random_serving_with_functions(index):
+    assert_right_on_every_backend(serving_calls(index, 10 if ON_GPU else 1, has_functions=True))
+
+
 @pytest.mark.parametrize("index", range(2 * MIXES if ON_GPU else MIXES // 2))
 def test_random_serving(index):
     assert_right_on_every_backend(serving_calls(index, 10 if ON_GPU else 1))
 
 
-@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
 @pytest.mark.parametrize("index", range(MIXES))
 def test_random_calls(index):
     assert_right_on_every_backend(calls_of(index))
 
 
-@pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
 @pytest.mark.parametrize("index", range(MIXES))
 def test_random_functions(index):
     assert_right_on_every_backend(calls_with_functions(index, 10 if ON_GPU else 1))

@@ -22,7 +22,7 @@ from attnx._tools.conformance.tolerance import (
 from attnx.backends.math import formula
 
 _SEED = 1234
-_NOISE_DRAWS = 4
+_NOISE_DRAWS, _FURTHER_DRAWS = 4, 32
 
 
 class _Pass(NamedTuple):
@@ -87,11 +87,30 @@ def _compare_derivatives(
         wide = copy.with_leaves(torch.float64)
         return _derivatives(wide, lambda x: _rounding_errors(_by_formula(x, keep), dtype, seed), dtype)
 
-    draws = list(map(errors, range(_NOISE_DRAWS)))
-    for name, expected in exact.items():
-        noise = torch.stack([row_peak(draw[name]) for draw in draws]).amax(0)
-        allowed = allowance(expected, plain[name], noise)
-        yield _compare(name, found[name], expected, plain[name], allowed)
+    def judge(name: str, noise: Tensor) -> Comparison:
+        return _compare(
+            name, found[name], exact[name], plain[name], allowance(exact[name], plain[name], noise)
+        )
+
+    yield from _judge_with_noise(judge, errors)
+
+
+def _judge_with_noise(
+    judge: Callable[[str, Tensor], Comparison], errors: Callable[[int], dict[str, Tensor]]
+) -> list[Comparison]:
+    """Judge each tensor by the largest of a few draws of its rounding `errors`, which take a seed."""
+
+    def row_peaks(seeds: range) -> dict[str, Tensor]:
+        draws = [{name: row_peak(x) for name, x in errors(seed).items()} for seed in seeds]
+        return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
+
+    noise = {name: peaks.amax(0) for name, peaks in row_peaks(range(_NOISE_DRAWS)).items()}
+    comparisons = [judge(name, x) for name, x in noise.items()]
+    if not any(comparison.wrong for comparison in comparisons):
+        return comparisons
+    # In a sum of few terms, random signs can cancel in each of those draws. Many draws show the usual size.
+    further = row_peaks(range(_NOISE_DRAWS, _NOISE_DRAWS + _FURTHER_DRAWS))
+    return [judge(name, x.maximum(further[name].square().mean(0).sqrt())) for name, x in noise.items()]
 
 
 def _rounding_errors(exact: _Pass, dtype: torch.dtype, seed: int) -> _Pass:
@@ -200,18 +219,20 @@ def _compare_gradients(actual: _Pass, exact: _Pass, plain: _Pass) -> Iterator[Co
     d_out = random_like(plain.out)
     d_lse = None if actual.lse is None or plain.lse is None else random_like(plain.lse)
     found, expected, baseline = (run.gradients(d_out, d_lse) for run in (actual, exact, plain))
-    noise = _rounding_noise(exact, d_out, d_lse, generator)
-    for name in expected:
-        allowed = allowance(expected[name], baseline[name], noise[name])
+
+    def judge(name: str, noise: Tensor) -> Comparison:
+        allowed = allowance(expected[name], baseline[name], noise)
         if name in ("key", "value"):  # where a case has put NaN or inf, no query looks: zero exactly
             allowed = allowed * exact.problem.arguments[name].isfinite()
-        yield _compare(f"d_{name}", found[name], expected[name], baseline[name], allowed)
+        return _compare(f"d_{name}", found[name], expected[name], baseline[name], allowed)
+
+    yield from _judge_with_noise(judge, lambda _: _rounding_noise(exact, d_out, d_lse, generator))
 
 
 def _rounding_noise(
     exact: _Pass, d_out: Tensor, d_lse: Tensor | None, generator: torch.Generator
 ) -> dict[str, Tensor]:
-    """How far each gradient's rows move when the terms summed into them are rounded.
+    """One draw of how far each gradient moves when the terms summed into them are rounded.
 
     A gradient whose terms cancel says nothing of their size. A flash-style backward also takes each row's
     sum(d_out * out) from the rounded output, and an error there acts just like a gradient of the lse. So
@@ -225,5 +246,4 @@ def _rounding_noise(
     row_sums = row_sums.T if exact.problem.is_packed else row_sums
     if d_lse is not None:
         row_sums = row_sums + d_lse.abs()
-    draws = [exact.gradients(errors(d_out.double()), errors(row_sums)) for _ in range(_NOISE_DRAWS)]
-    return {name: torch.stack([row_peak(draw[name]) for draw in draws]).amax(0) for name in draws[0]}
+    return exact.gradients(errors(d_out.double()), errors(row_sums))
