@@ -15,6 +15,7 @@ from attnx._core.capabilities import ANOTHER_BACKEND, Capabilities, Limit, Reaso
 from attnx._core.derivative import Derivative, Named
 from attnx._core.device import Device
 from attnx._core.options import Feature
+from attnx._core.scalars import MAX_LENGTH
 from attnx._core.spec import CallSpec
 from attnx.backends.kernel import Forward, KernelBackend
 from attnx.backends.triton.host.short_tiles import most_keys
@@ -60,12 +61,30 @@ _DERIVATIVE_LIMITS = (
         for x in _DERIVATIVES
     ),
 )
+# The kernels count the rows of packed queries, one for each token and head of a group, in 32 bits. Half of
+# that range is left for the tiles that reach past the end.
+_MOST_MIXED_ROWS = 2**30
+
+
+def _has_too_many_mixed_rows(spec: CallSpec) -> bool:
+    group = spec.heads // spec.kv_heads
+    # Small groups are settled by the first test. It reads no length, which keeps their routing quick.
+    return group * MAX_LENGTH > _MOST_MIXED_ROWS and group * spec.q_rows > _MOST_MIXED_ROWS
+
+
 _SIZE_LIMITS = (
     Limit("takes values up to size 512, not {spec.value_size}", when=lambda spec: spec.value_size > 512),
     Limit(
         "has a backward up to head size 512, not {spec.head_size}",
         features={Feature.BACKWARD},
         when=lambda spec: spec.head_size > 512,
+    ),
+    Limit(
+        "takes up to 2^30 for the tokens times the query heads of one key head, "
+        "not {spec.q_rows} times {spec.heads}/{spec.kv_heads}",
+        "split the batch",
+        features={Feature.PACKED_QUERIES},
+        when=_has_too_many_mixed_rows,
     ),
 )
 

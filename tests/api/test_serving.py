@@ -146,6 +146,18 @@ def test_bad_input_is_named_even_after_a_good_call(message):
         kvcache_attention(**arguments(**BAD[message]))
 
 
+@pytest.mark.parametrize("backend", ["triton.portable", "triton.hopper"])
+def test_the_kernels_refuse_more_packed_rows_than_they_can_count(backend):
+    def objections(tokens):
+        query = torch.empty(tokens, 256, 16, dtype=torch.half, device="meta")
+        cache, indices = query.new_empty(2, 2, 64, 16), query.new_empty(3, dtype=torch.int32)
+        options = {"cu_seqlens_q": indices, "device": "sm_90", "assume": {"triton": "3.6.0"}}
+        return attnx.explain(query, cache, cache, indices[:2], **options).rejected.get(backend)
+
+    assert objections(2**23) is None
+    assert "not 8388609 times 256/2; split the batch" in str(objections(2**23 + 1)[0])
+
+
 def test_a_call_of_one_sequence_does_not_vouch_for_more_offsets():
     keys = torch.zeros(1, 3, 8, 16).to(E4M3)
     one = {"key_cache": keys, "value_cache": keys, "cache_seqlens": torch.tensor([8])}
