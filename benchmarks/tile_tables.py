@@ -98,7 +98,6 @@ _BACKWARD_SHAPES = one_at_a_time(
     holds_keys=_EITHER,
     holds_values=_EITHER,
     folds_stats=(False,),
-    defers=_EITHER,
 )
 
 # fmt: off

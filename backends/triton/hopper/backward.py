@@ -98,7 +98,7 @@ def _visit_queries(
         state = take_step(state, held, P, V, K, buffers, targets, halves, own, places, step, GROUP, False)
         places = places[1], places[2], next_place(P, own.job.tiles, places[2])
 
-    if K.defers:
+    if K.groups == 2:
         hand_on(P, V, K, buffers, halves, own, places[0], end - 1, GROUP)
     if count_pieces(V.head_size, K.groups, GROUP):
         piece = start_piece(V, buffers, slot, end - 1, GROUP)
@@ -208,6 +208,7 @@ def hopper_gradients(
         BufferRing(barriers(2, 2), barriers(2, 1)),
         make_mailbox(K.groups),
     )
+    descriptors = queries, keys, values, d_out, records, term, addends
     halves = d_query_left, d_query_right
     # The loading warp gives up its registers to the warpgroups.
     if K.groups == 3:
@@ -216,18 +217,7 @@ def hopper_gradients(
                 (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
                 (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
                 (find_query_gradients, (P, buffers, halves, V)),
-                (
-                    load_tiles,
-                    (
-                        P,
-                        queue,
-                        tail,
-                        parts,
-                        buffers,
-                        (queries, keys, values, d_out, records, term, addends),
-                        V,
-                    ),
-                ),
+                (load_tiles, (P, queue, tail, parts, buffers, descriptors, V)),
             ],
             [4, 4, 1],
             [208, 72, 24],
@@ -237,18 +227,7 @@ def hopper_gradients(
             [
                 (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
                 (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
-                (
-                    load_tiles,
-                    (
-                        P,
-                        queue,
-                        tail,
-                        parts,
-                        buffers,
-                        (queries, keys, values, d_out, records, term, addends),
-                        V,
-                    ),
-                ),
+                (load_tiles, (P, queue, tail, parts, buffers, descriptors, V)),
             ],
             [4, 1],
             [240, 24],

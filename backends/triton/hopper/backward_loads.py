@@ -51,7 +51,6 @@ class BackwardShape:
     # The weights are rounded to 16 bits before their gradient's product starts, which frees 16 registers.
     rounds_early: bool
     folds_stats: bool  # the products subtract each query's statistics: see kernels/split_sum.py
-    defers: bool  # a step's results are handed on while the next step's first products run
 
 
 class Buffers(NamedTuple):

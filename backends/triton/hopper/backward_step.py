@@ -295,7 +295,7 @@ def take_step(
     product = _start_product(keys, queries, buffers, slot, held, 0)
     if not K.rounds_early:
         d_dropped = _start_product(values, d_out, buffers, slot, held, 1)
-    if K.defers and not IS_FIRST:
+    if K.groups == 2 and not IS_FIRST:  # the last step's results, while these products run
         hand_on(P, V, K, buffers, halves, own, places[0], step - 1, GROUP)
 
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
@@ -342,7 +342,7 @@ def take_step(
         AFTER_PIECE: gl.constexpr = len(queries) + (0 if K.rounds_early else len(d_out))
         position = tile_position(P, seq, own.job.head, places[1])
         stage_pieces(piece, P, V, buffers, halves, seq, key_slot, position, step - 1, GROUP, AFTER_PIECE)
-    if not K.defers:
+    if K.groups == 3:
         hand_on(P, V, K, buffers, halves, own, places[1], step, GROUP)
     if not K.rounds_early:
         d_values = finish_sums(d_values, dropped, len(queries))

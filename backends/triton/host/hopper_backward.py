@@ -59,7 +59,6 @@ def backward_shape(planner: Planner) -> BackwardShape:
             holds_values=is_light and size <= 96,
             rounds_early=size > 128,
             folds_stats=folds,
-            defers=True,
         )
     return BackwardShape(
         stages=2 if has_wide_term or (term is not None and size > 32) else 4,
@@ -69,7 +68,6 @@ def backward_shape(planner: Planner) -> BackwardShape:
         holds_values=problem.relative_bias is None and variant.score_mod is None,
         rounds_early=False,
         folds_stats=folds,
-        defers=False,
     )
 
 
