@@ -8,26 +8,27 @@ from torch import Tensor
 from attnx._core.call import empty_like_heads
 
 VECTOR_BYTES = 16  # what a GPU kernel loads at once
+HEAD_MULTIPLE = 8  # head sizes are padded to this, which makes whole vectors of 16-bit rows
 
 # Below this a scale may round to 0 in a kernel's float32, and 0 times a hidden key's -inf is NaN.
 _SMALLEST_SCALE = 1e-30
 
 
-def aligned(x: Tensor, boundary: int = VECTOR_BYTES) -> Tensor:
-    """`x` or a copy: last stride 1, nothing broadcast, and each row on a multiple of `boundary` bytes."""
+def aligned(x: Tensor) -> Tensor:
+    """`x` or a copy: last stride 1, nothing broadcast, and each row on a multiple of VECTOR_BYTES."""
     *outer, last = x.stride()
     bits = 0
     for stride in outer:
         bits |= stride
-    if last == 1 and min(outer) >= x.shape[-1] and not (bits * x.itemsize | x.data_ptr()) % boundary:
+    if last == 1 and min(outer) >= x.shape[-1] and not (bits * x.itemsize | x.data_ptr()) % VECTOR_BYTES:
         return x
     return resized_copy(x, x.shape[-1])
 
 
-def padded(x: Tensor, multiple: int = 8) -> Tensor:
-    """An aligned `x` whose head size is brought to a multiple by zeros, which change no product."""
+def padded(x: Tensor) -> Tensor:
+    """An aligned `x` whose head size is padded to HEAD_MULTIPLE by zeros, which change no product."""
     size = x.shape[-1]
-    return resized_copy(x, size + -size % multiple) if size % multiple else aligned(x)
+    return resized_copy(x, size + -size % HEAD_MULTIPLE) if size % HEAD_MULTIPLE else aligned(x)
 
 
 def with_dense_rows(x: Tensor) -> Tensor:
@@ -38,17 +39,17 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return keeping_shared(x, lambda part: resized_copy(part, size))
 
 
-def with_vector_rows(x: Tensor, multiple: int = 8) -> Tensor:
+def with_vector_rows(x: Tensor) -> Tensor:
     """Like `padded`, for kernels that take a batch or head stride of 0: what is shared stays so."""
     (batch, head, row, last), size = x.stride(), x.shape[3]
     is_dense = last == 1 and row >= size and (head >= size or not head) and (batch >= size or not batch)
     if (
         is_dense
-        and not size % multiple
+        and not size % HEAD_MULTIPLE
         and not ((batch | head | row) * x.itemsize | x.data_ptr()) % VECTOR_BYTES
     ):
         return x
-    return keeping_shared(x, lambda part: resized_copy(part, size + -size % multiple))
+    return keeping_shared(x, lambda part: resized_copy(part, size + -size % HEAD_MULTIPLE))
 
 
 def keeping_shared(x: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:

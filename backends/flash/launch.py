@@ -12,9 +12,7 @@ from torch.nn.functional import pad
 
 from attnx._core.call import Call
 from attnx.backends.flash.packed import may_differ, unseen_keys
-from attnx.backends.operands import aligned, resized_copy, unpadded, with_positive_scale
-
-_HEAD_MULTIPLE = 8
+from attnx.backends.operands import HEAD_MULTIPLE, aligned, resized_copy, unpadded, with_positive_scale
 
 
 class FlashCall(NamedTuple):
@@ -170,4 +168,4 @@ def _to_library(call: Call, rows: Tensor) -> Tensor:
 
 def padded_size(size: int) -> int:
     """The head size, rounded up to one that the kernels take."""
-    return -(-size // _HEAD_MULTIPLE) * _HEAD_MULTIPLE
+    return -(-size // HEAD_MULTIPLE) * HEAD_MULTIPLE

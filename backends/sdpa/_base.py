@@ -16,7 +16,7 @@ from attnx._core.device import Device, probe
 from attnx._core.options import Feature
 from attnx.backends.fast_paths import sets_only
 from attnx.backends.kernel import Forward, KernelBackend
-from attnx.backends.operands import padded, unpadded, with_positive_scale, with_vector_rows
+from attnx.backends.operands import HEAD_MULTIPLE, padded, unpadded, with_positive_scale, with_vector_rows
 from attnx.backends.sdpa._derivative import backward_guard, saves_as_is, with_guarded_backward
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -137,7 +137,7 @@ class GpuKernel(TorchKernel):
     ) -> Gradients:
         assert forward.lse is not None
         out = forward.out
-        if out.shape[3] % 8:
+        if out.shape[3] % HEAD_MULTIPLE:
             out, d_out = padded(out), padded(d_out)
         fitted = _fitted(without_unseen_keys(call))
         gradients = self.run_backward(fitted, out, forward.lse, d_out, forward.extras)

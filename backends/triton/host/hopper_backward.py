@@ -145,9 +145,9 @@ def _divide_tail(jobs: int, group: int, longest: int) -> tuple[int, int]:
 
 
 class HopperBackward(Backward):
-    def __init__(self, planner: Planner, shape: BackwardShape | None = None) -> None:
+    def __init__(self, planner: Planner) -> None:
         super().__init__(planner)
-        self.shape = shape or backward_shape(planner)
+        self.shape = backward_shape(planner)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
         planner, d_out = self.planner, work.saved.d_out.pointer

@@ -137,8 +137,8 @@ def _keys_and_values(planner: Planner, keys: int, value_width: int) -> tuple[Des
     )
 
 
-def plan_own_forward(planner: Planner, trains: bool, shape: ForwardShape | None = None) -> Outputs:
-    outputs, shape = allocate_outputs(planner, trains), shape or forward_shape(planner)
+def plan_own_forward(planner: Planner, trains: bool) -> Outputs:
+    outputs, shape = allocate_outputs(planner, trains), forward_shape(planner)
     planner.draw_seeds()
     tiles = Tiles(shape.groups * GROUP_ROWS.value, shape.keys, 4, 1, launch_registers(shape.groups))
     if _has_packed_queries(planner):

@@ -142,12 +142,10 @@ class Planner:
     def floats(self, name: str, *shape: Number, zeroed: bool = False) -> Buffer:
         return self.plan.allocate(name, shape, torch.float32, zeroed=zeroed)
 
-    def like_heads(
-        self, name: str, like: Buffer, size: int, dtype: torch.dtype | None = None, zeroed: bool = False
-    ) -> Buffer:
+    def like_heads(self, name: str, like: Buffer, size: int, dtype: torch.dtype | None = None) -> Buffer:
         """A new [B, H, L, size], stored as [B, L, H, size] if `like` is."""
         strides = self.strides_like(name, like, size)
-        return self.plan.allocate(name, (*like.shape[:3], size), dtype or like.dtype, strides, zeroed)
+        return self.plan.allocate(name, (*like.shape[:3], size), dtype or like.dtype, strides)
 
     def strides_like(self, name: str, like: Buffer, size: int) -> tuple[Number, ...]:
         names = " ".join(f"{name}.stride[{i}]" for i in range(4))

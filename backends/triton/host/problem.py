@@ -15,7 +15,7 @@ from attnx._core.call import FP8_DTYPES, OPERAND_FIELDS
 from attnx._core.device import Device
 from attnx._core.dropout import keep_scale, keep_threshold
 from attnx._core.scalars import Window
-from attnx.backends.operands import VECTOR_BYTES
+from attnx.backends.operands import HEAD_MULTIPLE, VECTOR_BYTES
 from attnx.backends.triton.kernels.arguments import (
     MAX_ROW_STRIDE,
     OPEN_SIDE,
@@ -33,14 +33,13 @@ from attnx.backends.triton.runtime.plan import Buffer, LaunchPlan, Number, Tiles
 # A Call whose tensors are Buffers and whose numbers are Slots.
 PlannedCall = Any
 
-_HEAD_MULTIPLE = 8
 _FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _SMALLEST_UNIT = 2**-40  # a smaller scale is applied at once, since the scores' unit must be above 0
 
 
 def as_operand(plan: LaunchPlan, x: Buffer, size: int, beside_fp8: bool = False) -> Buffer:
     """`x`, whose rows are `size` long, or a copy if the kernels could not load those in whole vectors."""
-    width = size + -size % (VECTOR_BYTES if beside_fp8 else _HEAD_MULTIPLE)
+    width = size + -size % (VECTOR_BYTES if beside_fp8 else HEAD_MULTIPLE)
     shape = (*x.shape[:3], width)
     if width == size and plan.decide(
         _has_whole_vectors, *plan.strides_of(x), x.misalignment, x.dtype.itemsize
