@@ -76,10 +76,8 @@ def _second_derivative(call: Call, d_out: torch.Tensor) -> Derivative:
 def launches_of(trial: Trial, device: Device) -> list[Launch]:
     """All that the trial launches, of which the table's kernels are timed."""
     kind, trains = TABLES[trial.table].passes, WORKLOADS[trial.workload].trains
-    passes, (call, d_out) = (
-        _BACKENDS.get(kind, PortableBackend)().passes,
-        workload_call(trial.workload, "meta"),
-    )
+    passes = _BACKENDS.get(kind, PortableBackend)().passes
+    call, d_out = workload_call(trial.workload, "meta")
     with trial.patch():
         launches = passes.forward_plan(call, trains, device).launches
         if kind == "derivatives":

@@ -126,7 +126,7 @@ def scaled_dot_product_attention(
     )  # fmt: skip
     if not (score_mod is None and mask_mod is None and block_mask is None and return_max is False):
         raw = with_mods(Call(*fields, forced=forced), score_mod, mask_mod, block_mask, enable_gqa)  # type: ignore[misc]
-        return _attend_with_more(raw, enable_gqa, check_flag("return_max", return_max))
+        return _attend_without_shortcut(raw, enable_gqa, check_flag("return_max", return_max))
     shortcut_key = None
     if not is_dynamo_compiling() and type(q_offset) is int:
         numbers = scale, fields[_FIRST_NUMBER:], enable_gqa, type(enable_gqa), forced
@@ -140,8 +140,8 @@ def scaled_dot_product_attention(
     return (out, lse) if return_lse else out  # type: ignore[return-value]
 
 
-def _attend_with_more(raw: Call, enable_gqa: bool, return_max: bool) -> Any:
-    """The results of a call that takes no shortcut, since it has functions or asks for the rows' maxima."""
+def _attend_without_shortcut(raw: Call, enable_gqa: bool, return_max: bool) -> Any:
+    """The results of a call that has functions or a block mask, or asks for the rows' maxima."""
     return_lse = check_flag("return_lse", raw.return_lse)
     if return_max:
         raw = raw._replace(return_lse=True, return_max=True)

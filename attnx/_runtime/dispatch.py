@@ -8,7 +8,7 @@ from attnx._core.dropout import with_dropout_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
 from attnx._core.spec import has_nothing_to_compute, transform_features
-from attnx._routing import registry, router
+from attnx._routing import router
 from attnx._routing.forcing import AUTOMATIC, forced_names, split_names
 from attnx._runtime import checks, ops
 from attnx._runtime.indices import with_checked_indices
@@ -47,7 +47,7 @@ def _is_unwrapped(call: Call) -> bool:
     features = transform_features(call)
     if not features or Feature.TRANSFORMS in features:
         return False
-    allowed = [registry.backends()[name] for name in allowed_backends(call)]
+    allowed = allowed_backends(call)
     return not (allowed and all(Feature.TRANSFORMS in x.capabilities.features for x in allowed))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from attnx._core.backend import Backend
 from attnx._core.call import OPERAND_FIELDS, Call, differentiable_tensors
 from attnx._core.device import Device, probe
 from attnx._core.spec import CallSpec, describe, needed_gradients
@@ -29,7 +30,7 @@ def candidate_specs(
 
 def routing_spec(call: Call, device: Device | None = None) -> CallSpec:
     """The description by which an eager call is routed."""
-    allowed = [registry.backends()[name] for name in allowed_backends(call)]
+    allowed = allowed_backends(call)
     *foreseen, actual = candidate_specs(call, None, device)
     fitting = (spec for spec in foreseen if not allowed or any(registry.fits(x, spec) for x in allowed))
     return next(fitting, actual)
@@ -40,9 +41,9 @@ def find_route(call: Call, wanted: frozenset[str] | None = None) -> router.Route
     return router.choose(spec, call.forced)
 
 
-def allowed_backends(call: Call) -> list[str]:
+def allowed_backends(call: Call) -> list[Backend]:
     """The backends that the call is forced to; none if it is not forced."""
-    return [member for name in forced_names(call.forced) for member in registry.members(name)]
+    return [registry.backends()[x] for name in forced_names(call.forced) for x in registry.members(name)]
 
 
 def _foreseen_gradients(call: Call) -> Iterator[frozenset[str]]:

@@ -11,7 +11,14 @@ from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import MAX_LENGTH, Window
 from attnx._core.spec import has_nothing_to_compute, needed_gradients
 from attnx._routing.forcing import BackendChoice, forced_by, forced_names
-from attnx._runtime.checks import cast_for_autocast, check_operands, check_scalars, check_tensor, has_shape
+from attnx._runtime.checks import (
+    cast_for_autocast,
+    check_operands,
+    check_scalars,
+    check_tensor,
+    has_shape,
+    is_sharded,
+)
 from attnx._runtime.dispatch import dispatch
 from attnx._runtime.shapes import check_shapes, fold
 from attnx._torch.tensors import in_memory
@@ -132,7 +139,7 @@ def _checked(raw: Call, layout: Layout, device_type: str) -> Call:
 
 
 def _check_slice(name: str, tensor: Tensor, layout: Layout) -> None:
-    if type(tensor).__name__ == "DTensor":  # by name, since its module is slow to import
+    if is_sharded(tensor):
         raise InvalidInputError(
             f"{name} is a DTensor, but must be this rank's slice. Pass {name}.to_local()."
         )

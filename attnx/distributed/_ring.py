@@ -14,7 +14,7 @@ from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._core.spec import needed_gradients
 from attnx._core.structure import structure_of
 from attnx._torch.tensors import in_memory
-from attnx.backends.flash.sinks import share
+from attnx.backends.flash.sinks import share, sinks_gradient
 from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
 from attnx.distributed._partial import Whole, choose_backend, run_backward, run_forward
@@ -160,11 +160,6 @@ def _add(sums: dict[str, Tensor], block: Block, gradients: Gradients) -> None:
         (total[:, :, spans[name]] if name in spans else total).add_(getattr(gradients, name))
 
 
-def _sinks_gradient(sinks: Tensor, whole: Whole) -> Tensor:
-    delta = (whole.out.to(sinks.dtype) * whole.d_out).sum(3)
-    return -(share(sinks[:, None], whole.lse) * delta).sum((0, 2))
-
-
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, plan: RingPlan, *tensors: Tensor) -> Tensor:
@@ -185,5 +180,5 @@ class _RingAttention(torch.autograd.Function):
         whole = Whole(out, lse, in_memory(d_out))
         gradients = _backward(call, ctx.plan, whole, iter(kept)) if ctx.plan.wanted else {}
         if call.sinks is not None and ctx.needs_input_grad[2 + names.index("sinks")]:
-            gradients["sinks"] = _sinks_gradient(call.sinks, whole)
+            gradients["sinks"] = sinks_gradient(call.sinks, *whole, None)
         return None, None, *map(gradients.get, names)

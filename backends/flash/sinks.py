@@ -15,10 +15,10 @@ def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]
 
 
 def sinks_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Tensor:
-    d_rows = -(out.float() * d_out).sum(3)
+    d_rows = -(out.to(lse.dtype) * d_out).sum(3)
     if d_lse is not None:
         d_rows += d_lse
-    return (share(sinks.float()[:, None], lse) * d_rows).sum((0, 2)).to(sinks.dtype)
+    return (share(sinks.to(lse.dtype)[:, None], lse) * d_rows).sum((0, 2)).to(sinks.dtype)
 
 
 def share(part: Tensor, whole: Tensor) -> Tensor:

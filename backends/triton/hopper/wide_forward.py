@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from attnx.backends.triton.hopper.forward_loads import fetch_queries, find_blocks, load_panels
 from attnx.backends.triton.hopper.jobs import Job
-from attnx.backends.triton.hopper.panels import panels_in
+from attnx.backends.triton.hopper.panels import panels_in, zero_sums
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     PANEL,
@@ -97,14 +97,6 @@ def _load(
         load_panels(keys, blocks, buffers.key, buffers.key_ring, step)
         if not V.values_in_keys:
             load_panels(values, blocks, buffers.value, buffers.value_ring, step)
-
-
-@gluon.jit
-def _zero_sums(COUNT: gl.constexpr) -> gl.tuple:
-    sums = ()
-    for _ in gl.static_range(COUNT):
-        sums += (gl.zeros([GROUP_ROWS, PANEL], gl.float32, product_layout(PANEL)),)
-    return sums
 
 
 @gluon.jit
@@ -211,7 +203,7 @@ def _lead(
 ) -> None:
     rows, steps = place_rows(P, V, job, job.first, 0, KEYS), job.tiles.end - job.tiles.first
     fetch_queries(P, V, rows, buffers.query)
-    sums = _zero_sums(OWN_PANELS)
+    sums = zero_sums(OWN_PANELS * PANEL, PANEL)
     frame = frame_at(P, V, gl.full([GROUP_ROWS], -INFINITY, gl.float32, _by_row()))
     totals = gl.zeros([GROUP_ROWS, 4], gl.float32, lane_layout())
     for step in range(steps):
@@ -245,7 +237,7 @@ def _follow(
     OWN_PANELS: gl.constexpr,
 ) -> None:
     rows, steps = place_rows(P, V, job, job.first, 0, KEYS), job.tiles.end - job.tiles.first
-    sums = _zero_sums(OWN_PANELS)
+    sums = zero_sums(OWN_PANELS * PANEL, PANEL)
     for step in range(steps):
         await_slot(buffers.handover, step)
         decay, weights = (
