@@ -85,7 +85,7 @@ def formula(
 
 
 def dropout_mask(call: Call) -> Tensor | None:
-    """The bool [B, H, L, S] of the entries that survive, if the call has its dropout keys."""
+    """The bool [B, H, L, S] of the entries that survive, if the call has its dropout seeds."""
     if call.dropout_keys is None:
         return None
     row_seeds, column_seeds = call.dropout_keys.split([call.query.shape[2], call.key.shape[2]], dim=2)

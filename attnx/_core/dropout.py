@@ -1,8 +1,9 @@
 """The dropout mask that math, chunked and the Triton kernels share.
 
-torch's generator draws one odd 32-bit key for each query row and each key column of each head. An entry is
-kept if the product of its two keys, wrapped to a signed 32-bit integer, reaches a threshold. For a fixed
-odd factor that product is a bijection, so the entries of any row or column are independent and uniform.
+torch's generator draws one odd 32-bit seed for each row and each column of each head's scores. A call holds
+them as `dropout_keys`. An entry is kept if the product of its two seeds, wrapped to a signed 32-bit integer,
+reaches a threshold. For a fixed odd factor that product is a bijection, so the entries of any row or column
+are independent and uniform.
 
 That costs a kernel one multiplication an entry, in any tile order, and holds no generator state: seeding,
 checkpointing, vmap and CUDA graphs act on the draw as on any other torch.randint.
@@ -22,7 +23,7 @@ _PHILOX_WORDS = 4  # that one step of its counter gives
 _BLOCK = 256  # threads, in torch's random kernels
 _MOST_IN_ONE_DRAW = 2**28  # torch cuts up a tensor of 2^31 bytes
 _reserving = threading.Lock()
-_KEYS_FIELD = Call._fields.index("dropout_keys")
+_SEEDS_FIELD = Call._fields.index("dropout_keys")
 
 
 def with_dropout_seeds(call: Call) -> Call:
@@ -35,7 +36,7 @@ def with_dropout_seeds(call: Call) -> Call:
 
 def with_seeds(call: Call, seeds: Tensor) -> Call:
     # `_replace` takes several times as long.
-    return tuple.__new__(Call, (*call[:_KEYS_FIELD], seeds, *call[_KEYS_FIELD + 1 :]))
+    return tuple.__new__(Call, (*call[:_SEEDS_FIELD], seeds, *call[_SEEDS_FIELD + 1 :]))
 
 
 def draw_seeds(shape: tuple[int, ...], device: torch.device) -> Tensor:

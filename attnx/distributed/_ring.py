@@ -60,8 +60,8 @@ def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
     if call.dropout_p == 0:
         return None
     lengths = [x.shape[2] * layout.ranks for x in (call.query, call.key)]
-    keys = draw_seeds((*call.query.shape[:2], sum(lengths)), call.query.device)
-    return torch.cat([layout.take(side, 2, rank) for side in keys.split(lengths, 2)], 2)
+    seeds = draw_seeds((*call.query.shape[:2], sum(lengths)), call.query.device)
+    return torch.cat([layout.take(side, 2, rank) for side in seeds.split(lengths, 2)], 2)
 
 
 def _kv_payload(call: Call) -> dict[str, Tensor]:
@@ -85,15 +85,15 @@ def _circulate(call: Call, ring: Ring) -> Iterator[dict[str, Tensor]]:
 
 
 def _block_call(call: Call, kv_payload: dict[str, Tensor], block: Block) -> Call:
-    mask, keys = kv_payload.get("attn_mask"), call.dropout_keys
-    if keys is not None:
-        keys = torch.cat([keys[:, :, block.rows], kv_payload["dropout_keys"][:, :, block.keys]], 2)
+    mask, seeds = kv_payload.get("attn_mask"), call.dropout_keys
+    if seeds is not None:
+        seeds = torch.cat([seeds[:, :, block.rows], kv_payload["dropout_keys"][:, :, block.keys]], 2)
     return call._replace(
         query=call.query[:, :, block.rows],
         key=kv_payload["key"][:, :, block.keys],
         value=kv_payload["value"][:, :, block.keys],
         attn_mask=None if mask is None else mask[..., block.keys],
-        dropout_keys=keys,
+        dropout_keys=seeds,
         sinks=None,
         q_offset=block.q_offset,
         is_causal=block.is_causal,

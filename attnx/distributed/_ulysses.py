@@ -31,14 +31,13 @@ def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout) -> Tensor:
             x = x.repeat_interleave(ranks // math.gcd(x.shape[1], ranks), dim=1)
         return layout.join(all_to_all(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).unbind(), 2)
 
-    mask, keys = call.attn_mask, None
+    mask, seeds = call.attn_mask, None
     if mask is not None:
         mask = layout.join(all_to_all(mask.expand(ranks, *mask.shape), group).unbind(), 3)
     if call.dropout_p:
         # The draw of a single call: if each rank drew for its heads alone, equal seeds would repeat masks.
-        keys = draw_seeds((batch, heads, (rows + call.key.shape[2]) * ranks), call.query.device)[
-            :, own
-        ].clone()
+        shape = batch, heads, (rows + call.key.shape[2]) * ranks
+        seeds = draw_seeds(shape, call.query.device)[:, own].clone()
     head_terms = {
         option.name: term.narrow(option.axis("H"), own.start, heads // ranks)
         for option in PER_HEAD_OPTIONS
@@ -49,7 +48,7 @@ def run_ulysses(call: Call, group: dist.ProcessGroup, layout: Layout) -> Tensor:
         key=own_heads(call.key),
         value=own_heads(call.value),
         attn_mask=mask,
-        dropout_keys=keys,
+        dropout_keys=seeds,
         **head_terms,
     )
     out, _ = dispatch(whole_sequence)

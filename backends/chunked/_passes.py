@@ -118,9 +118,9 @@ def _softmax(call: Call, tile: SlabTile, query: Tensor, key: Tensor, for_backwar
     return _Softmax(matrices, peak, total.clamp_(min=1), sink_weight, tanh, unmodified, row_max)
 
 
-def kept_in(call: Call, tile: SlabTile, keys: Tensor) -> Tensor:
-    column_seeds = keys[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
-    return kept(keys[tile.row_index], column_seeds[:, :, tile.keys], call.dropout_p)
+def kept_in(call: Call, tile: SlabTile, seeds: Tensor) -> Tensor:
+    column_seeds = seeds[tile.slab.batch, tile.slab.heads, call.query.shape[2] :]
+    return kept(seeds[tile.row_index], column_seeds[:, :, tile.keys], call.dropout_p)
 
 
 def empty_lse(call: Call) -> Tensor:

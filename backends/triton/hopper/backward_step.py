@@ -51,7 +51,7 @@ from attnx.backends.triton.hopper.query_gradient import (
 from attnx.backends.triton.hopper.scrubbing import scrub_last_rows
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.geometry import (
     Sequence,
     is_edge,
@@ -301,7 +301,7 @@ def take_step(
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
     rows, columns = indices(QUERIES, 1, SCORES), indices(GROUP_ROWS, 0, SCORES)
     tile = Tile(tile_at(P, place.tile) * QUERIES, rows, own.first, columns)
-    column_seeds = dropout_keys(P, seq, head.number, own.first, columns, True, True)
+    column_seeds = load_seeds(P, seq, head.number, own.first, columns, True, True)
     AFTER_SCORES: gl.constexpr = 0 if K.rounds_early else len(d_out) + K.folds_stats
     weights, trail = _find_weights(
         product, P, V, K, buffers, own, head, tile, place, step, GROUP, AFTER_SCORES

@@ -31,7 +31,7 @@ from attnx.backends.triton.hopper.pipeline import (
 from attnx.backends.triton.hopper.ptx import any_in_warp
 from attnx.backends.triton.kernels.arguments import TERM_VECTOR, Operand, Problem
 from attnx.backends.triton.kernels.bias_gradients import Share, find_share, find_step, load_own_tile
-from attnx.backends.triton.kernels.dropout import dropout_keys
+from attnx.backends.triton.kernels.dropout import load_seeds
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, load_span
 from attnx.backends.triton.kernels.scores import (
     Head,
@@ -138,7 +138,7 @@ def _add_panel(
     The sum is garbage, NaN included, where it is not `within_reach`.
     """
     NAME: gl.constexpr = TERM.name
-    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
+    column_seeds = load_seeds(P, seq, head.number, tile.first_column, tile.columns, True, True)
     product = warpgroup_mma_wait(1, deps=[products[0]])
     scores = unhidden_scores(product, P, V, seq, head, tile, True, term, NAME)[0]
     if has_peaks:

@@ -19,7 +19,7 @@ from attnx.backends.triton.hopper.pipeline import (
     store_in_rows,
 )
 from attnx.backends.triton.kernels.arguments import Problem
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.forward import Results, store_softmax
 from attnx.backends.triton.kernels.geometry import (
     find_sequence,
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     head: Any
     start: Any  # its first row
     first: Any  # that row's token, which differs from it only where heads are mixed
-    dropout_keys: Any
+    seeds: Any  # for dropout
     slot: Any  # of its queries in the buffer
 
 
@@ -53,7 +53,7 @@ def place_rows(
     heads, tokens = heads_and_tokens(P, V, job.head, start, indices(GROUP_ROWS, 0, product_layout(KEYS)))
     head = load_head(P, V, seq, heads)
     return Rows(
-        job, seq, head, start, first, dropout_keys(P, seq, head.number, first, tokens, False, True), slot
+        job, seq, head, start, first, load_seeds(P, seq, head.number, first, tokens, False, True), slot
     )
 
 
@@ -117,7 +117,7 @@ def peaks_of(scores: gl.tensor) -> gl.tensor:
 @gluon.jit
 def column_seeds_of(P: Problem, rows: Rows, number: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     columns = indices(KEYS, 1, product_layout(KEYS))
-    return dropout_keys(P, rows.seq, rows.head.number, tile_at(P, number) * KEYS, columns, True, True)
+    return load_seeds(P, rows.seq, rows.head.number, tile_at(P, number) * KEYS, columns, True, True)
 
 
 @gluon.jit
@@ -127,7 +127,7 @@ def weigh_in(
     """A tile's weights after dropout, and each lane's sum of those before it."""
     weights = gl.exp2(exponents(scores, frame))
     totals = gl.convert_layout(gl.sum(gl.sum(by_lane(weights), 1), 2), lane_layout(), True)
-    return drop(P, V, weights, rows.dropout_keys, column_seeds).to(P.value.pointer.dtype.element_ty), totals
+    return drop(P, V, weights, rows.seeds, column_seeds).to(P.value.pointer.dtype.element_ty), totals
 
 
 @gluon.jit

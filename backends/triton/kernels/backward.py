@@ -17,7 +17,7 @@ from attnx.backends.triton.kernels.directions import (
     load_row_tangents,
     query_side,
 )
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.forward import Results
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -75,8 +75,8 @@ def split_record(record: tl.tensor) -> RowStats:
     """Split the rows' records [rows, 4] into the four vectors of RowStats."""
     even, odd = tl.split(tl.reshape(record, [record.shape[0], 2, 2]))
     peak, delta = tl.split(even)
-    log_total, key = tl.split(odd)
-    return RowStats(peak, log_total, delta, key.to(tl.int32, bitcast=True))
+    log_total, seed = tl.split(odd)
+    return RowStats(peak, log_total, delta, seed.to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -225,7 +225,7 @@ def _visit_keys(
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
         tile = Tile(first_row, rows, first, columns)
         scores, trail = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, EDGE)
-        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        column_seeds = load_seeds(P, seq, head.number, first, columns, True, EDGE)
         weights = probabilities(P, V, scores, stats)
         d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
         d_scores = before_score_mod(V, d_scores, trail)
@@ -266,7 +266,7 @@ def find_stats(
     # An infinite sum gives the rows past the end weights of 0.
     peak = tl.load(forward.stats + index, mask=valid, other=0)
     log_total = tl.load(forward.stats + forward.stats_stride + index, mask=valid, other=INFINITY)
-    return RowStats(peak, log_total, delta, dropout_keys(P, seq, head, first, rows, False, True)), lse
+    return RowStats(peak, log_total, delta, load_seeds(P, seq, head, first, rows, False, True)), lse
 
 
 @triton.jit
@@ -362,7 +362,7 @@ def _visit_queries(
     DTYPE: tl.constexpr = P.key.pointer.dtype.element_ty
     rows = tl.expand_dims(tl.arange(0, QUERIES), AXIS)
     columns = tl.expand_dims(tl.arange(0, keys[0].shape[0]), 1 - AXIS)
-    column_seeds = dropout_keys(P, seq, head.number, first_column, columns, True, True)
+    column_seeds = load_seeds(P, seq, head.number, first_column, columns, True, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * QUERIES
         queries, d_out = load_queries(P, V, saved, seq, head.number, first, QUERIES, EDGE)

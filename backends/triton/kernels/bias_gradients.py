@@ -18,7 +18,7 @@ from attnx.backends.triton.kernels.directions import (
     load_row_tangents,
     query_side,
 )
-from attnx.backends.triton.kernels.dropout import dropout_keys
+from attnx.backends.triton.kernels.dropout import load_seeds
 from attnx.backends.triton.kernels.geometry import Sequence, Spans, ceil_div, find_sequence, load_span
 from attnx.backends.triton.kernels.panels import load_valid_keys, row_products
 from attnx.backends.triton.kernels.scores import (
@@ -156,7 +156,7 @@ def _tile_gradient(
     keys, values = load_valid_keys(P, V, seq, kv_head, tile.first_column, rows, valid)
     stats = load_stats(V, saved, seq, head.number, tile, True)
     scores, trail = unhidden_scores(row_products(queries, keys, V), P, V, seq, head, tile, True, held, HELD)
-    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, True)
+    column_seeds = load_seeds(P, seq, head.number, tile.first_column, tile.columns, True, True)
     weights = probabilities(P, V, scores, stats)
     d_scores = score_gradients(P, weights, row_products(d_out, values, V), stats, column_seeds)
     if V.has_direction:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Blocks, Problem
 from attnx.backends.triton.kernels.backward import Saved, load_queries, load_stats
-from attnx.backends.triton.kernels.dropout import dropout_keys
+from attnx.backends.triton.kernels.dropout import load_seeds
 from attnx.backends.triton.kernels.geometry import (
     Schedule,
     Sequence,
@@ -143,7 +143,7 @@ def _visit_tile(
     kv_head = head.number.to(tl.int32) // P.group
     keys, values = load_keys(P, V, seq, kv_head, tile.first_column, tile.columns.shape[1], EDGE)
     scores, trail = scores_of(row_products(held[0], keys, V), P, V, seq, head, tile, EDGE)
-    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
+    column_seeds = load_seeds(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
     weights = probabilities(P, V, scores, held[2])
     d_scores = score_gradients(P, weights, row_products(held[1], values, V), held[2], column_seeds)
     d_scores = tl.where((scores != -INFINITY) & (tile.rows < seq.q_len - tile.first_row), d_scores, 0.0)

@@ -10,7 +10,7 @@ _KEEP_PTX = tl.constexpr("{ .reg .pred keep; setp.ge.s32 keep, $2, $3; selp.f32 
 
 
 @triton.jit
-def dropout_keys(
+def load_seeds(
     P: Problem,
     seq: Sequence,
     head: tl.tensor,
@@ -19,16 +19,16 @@ def dropout_keys(
     OF_KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """The dropout keys of some rows or columns, counted from `first`; a placeholder without dropout."""
-    keys = positions
+    """The seeds of some rows or columns, counted from `first`; a placeholder without dropout."""
+    seeds = positions
     if P.dropout_keys is not None:
         start = P.dropout_keys + (seq.entry * P.heads + head) * (P.q_rows + P.k_rows)
         pointers = start + ((P.q_rows + seq.k_start if OF_KEYS else seq.q_start) + first) + positions
         if EDGE:
-            keys = tl.load(pointers, mask=positions < (seq.k_len if OF_KEYS else seq.q_len) - first, other=0)
+            seeds = tl.load(pointers, mask=positions < (seq.k_len if OF_KEYS else seq.q_len) - first, other=0)
         else:
-            keys = tl.load(pointers)
-    return keys
+            seeds = tl.load(pointers)
+    return seeds
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.fp8 import in_float16, scale_of
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -128,7 +128,7 @@ def _visit_keys(
 ) -> tl.tuple:
     sums, frame, total = state
     columns = tl.arange(0, KEYS)[None, :]
-    row_seeds = dropout_keys(P, seq, head.number, first_row, rows, False, True)
+    row_seeds = load_seeds(P, seq, head.number, first_row, rows, False, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         keys, values = load_keys(P, V, seq, kv_head, first, KEYS, EDGE)
@@ -141,7 +141,7 @@ def _visit_keys(
         new_frame = frame_at(P, V, tl.maximum(frame.peak, tl.max(scores, 1)))
         weights, decay = tl.exp2(exponents(scores, new_frame)), decay_between(frame, new_frame)
         frame, total = new_frame, total * decay + tl.sum(weights, 1)
-        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        column_seeds = load_seeds(P, seq, head.number, first, columns, True, EDGE)
         weights = drop(P, V, weights, row_seeds, column_seeds)
         sums = accumulate(scale_rows(sums, decay[:, None]), weights, values, V, True)
     return sums, frame, total

@@ -21,7 +21,7 @@ from attnx.backends.triton.kernels.backward import (
     store_sink_shares,
     with_lse_gradient,
 )
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.forward import Results, store_results
 from attnx.backends.triton.kernels.geometry import Sequence, ceil_div, find_sequence
 from attnx.backends.triton.kernels.panels import (
@@ -100,8 +100,8 @@ def _weights(
 
 @triton.jit
 def _drop(P: Problem, V: tl.constexpr, x: tl.tensor, seq: Sequence, head: Head, tile: Tile) -> tl.tensor:
-    row_seeds = dropout_keys(P, seq, head.number, tile.first_row, tile.rows, False, True)
-    return drop(P, V, x, row_seeds, dropout_keys(P, seq, head.number, 0, tile.columns, True, True))
+    row_seeds = load_seeds(P, seq, head.number, tile.first_row, tile.rows, False, True)
+    return drop(P, V, x, row_seeds, load_seeds(P, seq, head.number, 0, tile.columns, True, True))
 
 
 @triton.jit
@@ -176,7 +176,7 @@ def _visit_queries(
     store_rows(pointers, valid, d_queries, V, False)
 
     if saved.records is not None:
-        seeds = dropout_keys(P, seq, head.number, tile.first_row, tile.rows, False, True)
+        seeds = load_seeds(P, seq, head.number, tile.first_row, tile.rows, False, True)
         store_record(
             saved, seq, head.number, tile.first_row, tile.rows, RowStats(peak, log_total, delta, seeds)
         )

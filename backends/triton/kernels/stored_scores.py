@@ -19,7 +19,7 @@ from attnx.backends.triton.kernels.backward import (
     load_stats,
     store_row_sums,
 )
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.geometry import (
     Sequence,
     Spans,
@@ -167,7 +167,7 @@ def store_scores(
             keys, values = load_keys(P, V, seq, place.head // P.group, first, SIDE, edge == 1)
             tile, in_band = Tile(place.first, rows, first, columns), Tile(band_row, rows, first, columns)
             scores, trail = scores_of(row_products(queries, keys, V), P, V, seq, head, tile, edge == 1)
-            column_seeds = dropout_keys(P, seq, head.number, first, columns, True, edge == 1)
+            column_seeds = load_seeds(P, seq, head.number, first, columns, True, edge == 1)
             weights = probabilities(P, V, scores, stats)
             dropped = drop(P, V, weights, stats.dropout_seed, column_seeds)
             tl.store(_stored(rounds, _WEIGHTS, place.stored_head, in_band), dropped)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Operand, Problem
 from attnx.backends.triton.kernels.directions import Along, QuerySide, key_side, query_side, score_tangents
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
 from attnx.backends.triton.kernels.forward import Results
 from attnx.backends.triton.kernels.geometry import (
     Range,
@@ -69,7 +69,7 @@ def _visit_keys(
     sums, mean, mean_square = state
     rows, columns = tl.arange(0, side.queries[0].shape[0])[:, None], tl.arange(0, KEYS)[None, :]
     kv_head, key_rows = head.number.to(tl.int32) // P.group, tl.arange(0, KEYS)[:, None]
-    row_seeds = dropout_keys(P, seq, head.number, first_row, rows, False, True)
+    row_seeds = load_seeds(P, seq, head.number, first_row, rows, False, True)
     for step in range(count_tiles(tiles, EDGE)):
         first = nth_tile(P, tiles, step, EDGE) * KEYS
         valid = usable_keys(P, V, seq, first, key_rows) if EDGE else None
@@ -82,7 +82,7 @@ def _visit_keys(
         weights = tl.exp2(exponent)
         tangents = score_tangents(U, V, seq, tile, side, other, weights, centre, trail, EDGE)[0]
         moved = weights * tangents
-        column_seeds = dropout_keys(P, seq, head.number, first, columns, True, EDGE)
+        column_seeds = load_seeds(P, seq, head.number, first, columns, True, EDGE)
         mean += tl.sum(moved, 1)
         mean_square += tl.sum(moved * tangents, 1)
         sums = accumulate(sums, drop(P, V, moved, row_seeds, column_seeds), values, V, True)
