@@ -118,11 +118,9 @@ class _Layout:
     def __init__(self, derivative: Derivative) -> None:
         self._structure = structure_of(derivative.call)
         self._others = self._structure.others(derivative.call)
-        self.wanted, self._saved_by, self.is_forward = (
-            derivative.wanted,
-            derivative.saved_by,
-            derivative.is_forward,
-        )
+        self.wanted = derivative.wanted
+        self._saved_by = derivative.saved_by
+        self.is_forward = derivative.is_forward
         groups = *derivative.directions, derivative.cotangents, derivative.saved
         self._groups = [self._structure.tensor_names, *map(tuple, groups)]
         self.names = list(itertools.chain(*self._groups))

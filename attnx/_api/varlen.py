@@ -122,6 +122,8 @@ def packed_call(
     except (AttributeError, IndexError, RuntimeError, TypeError):
         _check_shapes(query, key, value, cu_seqlens_q, cu_seqlens_k)  # says what is wrong with them
         raise
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
     raw = Call(
         *operands,
         scale,  # type: ignore[arg-type]
@@ -134,9 +136,7 @@ def packed_call(
         softcap=softcap,
         dropout_p=dropout_p,
         return_lse=return_lse,
-        deterministic=torch.are_deterministic_algorithms_enabled()
-        if deterministic is None
-        else deterministic,
+        deterministic=deterministic,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,

@@ -55,10 +55,8 @@ def reserve_draw(seeds: Tensor) -> tuple[int, int, int]:
     if not is_known or index != current_device() or torch.cuda.is_current_stream_capturing():
         seeds.random_(_INT32_MIN, _INT32_MAX).bitwise_or_(1)
         return 0, 0, 0
-    generator, threads = (
-        torch.cuda.default_generators[index],
-        min(count + -count % _BLOCK, _resident_threads(index)),
-    )
+    generator = torch.cuda.default_generators[index]
+    threads = min(count + -count % _BLOCK, _resident_threads(index))
     with _reserving:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + -(-count // (2 * threads)) * _PHILOX_WORDS)

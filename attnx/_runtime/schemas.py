@@ -104,11 +104,9 @@ def pack_listed(call: Call, gradients: int) -> tuple[Any, ...]:
             floats.append(x)
     if mods is not None:
         words.append(f"mods:{''.join([str(int(flag)) for flag in mods[1:4]])}:{mods.graph}")
-        tensors, integers, floats = (
-            [*tensors, *mods.tensors],
-            [*integers, *mods.integers],
-            [*floats, *mods.floats],
-        )
+        tensors = [*tensors, *mods.tensors]
+        integers = [*integers, *mods.integers]
+        floats = [*floats, *mods.floats]
     return tensors, integers, floats, " ".join(words), backend, gradients
 
 

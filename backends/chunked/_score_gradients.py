@@ -21,10 +21,8 @@ def pass_back(mods: Mods, pairs: Pairs, scores: Tensor, d_scores: Tensor, sums: 
     values = dict(zip(needed, evaluate(graph, needed, mods, pairs, scores), strict=True))
     is_idle = d_scores == 0  # as at a hidden pair, where a derivative may be NaN
     for load in loads:
-        node, shares = (
-            graph.nodes[load],
-            (d_scores * values[derivatives.of_loads[load]]).masked_fill_(is_idle, 0),
-        )
+        node = graph.nodes[load]
+        shares = (d_scores * values[derivatives.of_loads[load]]).masked_fill_(is_idle, 0)
         _add_at(sums[CAPTURE_NAMES[int(node.literals[0])]], [values[x] for x in node.operands], shares)
     if derivatives.of_score is not None:
         d_scores.mul_(values[derivatives.of_score]).masked_fill_(is_idle, 0)

@@ -7,9 +7,7 @@ same two, one step late, so that neither waits for the other.
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import (
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnx.backends.triton.hopper.backward_loads import (
     KEYS,
@@ -29,17 +27,8 @@ from attnx.backends.triton.hopper.backward_step import (
     hold,
     take_step,
 )
-from attnx.backends.triton.hopper.jobs import (
-    Queue,
-    make_mailbox,
-    receive_job,
-)
-from attnx.backends.triton.hopper.panels import (
-    allocate_panels,
-    rows_of_group,
-    whole_panels,
-    zero_sums,
-)
+from attnx.backends.triton.hopper.jobs import Queue, make_mailbox, receive_job
+from attnx.backends.triton.hopper.panels import allocate_panels, rows_of_group, whole_panels, zero_sums
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     BufferRing,
@@ -64,9 +53,7 @@ from attnx.backends.triton.hopper.query_gradient import (
 )
 from attnx.backends.triton.hopper.scrubbing import scrub_keys
 from attnx.backends.triton.kernels.arguments import Operand, Problem
-from attnx.backends.triton.kernels.geometry import (
-    find_sequence,
-)
+from attnx.backends.triton.kernels.geometry import find_sequence
 from attnx.backends.triton.kernels.panels import row_pointers
 
 

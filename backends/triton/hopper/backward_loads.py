@@ -6,20 +6,9 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from attnx.backends.triton.hopper.jobs import (
-    Job,
-    Queue,
-    draw_tile,
-    post_end,
-    post_job,
-)
+from attnx.backends.triton.hopper.jobs import Job, Queue, draw_tile, post_end, post_job
 from attnx.backends.triton.hopper.panels import load_tile, panels_in
-from attnx.backends.triton.hopper.pipeline import (
-    GROUP_ROWS,
-    acquire,
-    load_async,
-    slot_of,
-)
+from attnx.backends.triton.hopper.pipeline import GROUP_ROWS, acquire, load_async, slot_of
 from attnx.backends.triton.hopper.terms import term_plane
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.geometry import (
@@ -164,10 +153,8 @@ def load_tiles(
             place = first_place(P, seq, tiles)
             for i in range((tiles.end - tiles.first) * P.group):
                 position = tile_position(P, seq, kv_head, place)
-                ready, slot = (
-                    acquire(buffers.query_ring, step, QUERY_BYTES),
-                    slot_of(buffers.query_ring, step),
-                )
+                ready = acquire(buffers.query_ring, step, QUERY_BYTES)
+                slot = slot_of(buffers.query_ring, step)
                 load_tile(queries, position, ready, buffers.query, slot, V.head_size)
                 load_tile(d_out, position, ready, buffers.d_out, slot, V.value_size)
                 load_async(records, position, ready, buffers.records.index(slot))
@@ -184,10 +171,8 @@ def load_tiles(
                         kv_head if parts is None else kv_head // parts,
                         seq.k_start + own_tile * KEYS,
                     )
-                    keys_ready, key_slot = (
-                        acquire(buffers.key_ring, held, KEY_BYTES),
-                        slot_of(buffers.key_ring, held),
-                    )
+                    keys_ready = acquire(buffers.key_ring, held, KEY_BYTES)
+                    key_slot = slot_of(buffers.key_ring, held)
                     load_tile(keys, own, keys_ready, buffers.key, key_slot, V.head_size)
                     load_tile(values, own, keys_ready, buffers.value, key_slot, V.value_size)
                     held += 1

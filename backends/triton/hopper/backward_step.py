@@ -4,18 +4,9 @@ from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from attnx.backends.triton.hopper.backward_loads import (
-    QUERIES,
-    Buffers,
-    Place,
-    tile_position,
-)
+from attnx.backends.triton.hopper.backward_loads import QUERIES, Buffers, Place, tile_position
 from attnx.backends.triton.hopper.capture_gradients import add_capture_gradients
 from attnx.backends.triton.hopper.edges import load_edge_bits, shown_by
 from attnx.backends.triton.hopper.panels import (
@@ -52,11 +43,7 @@ from attnx.backends.triton.hopper.scrubbing import scrub_last_rows
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
 from attnx.backends.triton.kernels.dropout import drop, load_seeds
-from attnx.backends.triton.kernels.geometry import (
-    Sequence,
-    is_edge,
-    tile_at,
-)
+from attnx.backends.triton.kernels.geometry import Sequence, is_edge, tile_at
 from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
     Head,

@@ -5,11 +5,7 @@ TMA adds each step's share, unscaled, into a SplitSum, in no fixed order.
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import (
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from attnx.backends.triton.hopper.backward_loads import (
     QUERIES,

@@ -240,10 +240,8 @@ def _follow(
     sums = zero_sums(OWN_PANELS * PANEL, PANEL)
     for step in range(steps):
         await_slot(buffers.handover, step)
-        decay, weights = (
-            buffers.factors.load(_by_row()),
-            matrix(buffers.weights, 0).load(operand_layout(PANEL)),
-        )
+        decay = buffers.factors.load(_by_row())
+        weights = matrix(buffers.weights, 0).load(operand_layout(PANEL))
         sync_warpgroup()
         release(buffers.handover, step)
         sums = _add_values(sums, weights, decay, P, V, buffers, rows, step, FIRST_PANEL)

@@ -135,14 +135,7 @@ class Backward:
         if parts is not None:
             programs = planner.product("part_programs", programs, parts)
         problem, spans = walk(planner, tiles.keys, tiles.queries, by_keys=True)
-        arguments = (
-            problem,
-            order,
-            spans,
-            saved,
-            *map(planner.operand, sums),
-            parts,
-        )
+        arguments = (problem, order, spans, saved, *map(planner.operand, sums), parts)
         constants = (tiles.queries, tiles.keys, tiles.query_major)
         planner.launch(kernels.key_gradients, programs, tiles, arguments, *constants)
         if parts is not None:

@@ -108,20 +108,13 @@ def _launch(planner: Planner, saved: Saved, loads: LearnedLoads, sums: Any) -> N
         return
     size, is_packed = min(tiles[:2]), problem.cu_seqlens_q is not None
     blocks = walks.blocks_of(planner) if walks.has_blocks(planner) else None
+    longest = planner.call.max_seqlen_q, planner.call.max_seqlen_k
+    lengths = longest if is_packed else (problem.q_rows, problem.k_rows)
+    differences = is_packed or problem.q_offsets is not None, 0 if blocks is None else blocks.batch_stride
     *division, programs = planner.plan.compute(
         "diagonals stretches entries_together diagonal_programs",
         _divide_diagonals,
-        *(problem.batch, problem.heads, size, planner.processors),
-        *(
-            (planner.call.max_seqlen_q, planner.call.max_seqlen_k)
-            if is_packed
-            else (problem.q_rows, problem.k_rows)
-        ),
-        *(
-            problem.k_rows,
-            is_packed or problem.q_offsets is not None,
-            0 if blocks is None else blocks.batch_stride,
-        ),
+        *(problem.batch, problem.heads, size, planner.processors, *lengths, problem.k_rows, *differences),
     )
     square = tiles._replace(queries=size, keys=size, warps=min(tiles.warps, 4))
     by_diagonal = (problem, Diagonals(*division), blocks, saved, sums)

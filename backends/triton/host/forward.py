@@ -109,18 +109,11 @@ def _plan_decoding(planner: Planner, results: Results) -> None:
         slices = planner.product("slices", problem.batch, planner.call.key.shape[1])
         tiles = crowded if plan.decide(operator.gt, slices, 2 * planner.processors) else tiles
     order, tile_count = mixed_schedule(planner, tiles.queries)
-    parts = plan.compute(
-        "parts",
-        _split_keys,
-        *(tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left),
-        *(
-            has_ragged_keys(problem) and not prefills,
-            _FP8_PROGRAMS if variant.fp8_format else _CACHE_PROGRAMS,
-            planner.device.is_gpu,
-            variant.value_size,
-            planner.processors,
-        ),
-    )
+    sizes = tile_count, tiles.keys, problem.batch, problem.q_rows, problem.k_rows, problem.left
+    is_ragged = has_ragged_keys(problem) and not prefills
+    ragged_programs = _FP8_PROGRAMS if variant.fp8_format else _CACHE_PROGRAMS
+    settings = is_ragged, ragged_programs, planner.device.is_gpu, variant.value_size, planner.processors
+    parts = plan.compute("parts", _split_keys, *sizes, *settings)
     partials, (walking, spans) = allocate_partials(planner, parts), decoding_walk(planner, tiles)
     arguments = (walking, order, spans, results, partials, None)
     programs = planner.product("part_programs", tile_count, parts)

@@ -13,13 +13,7 @@ from attnx._core.device import Device
 from attnx._core.dropout import reserve_draw
 from attnx.backends.triton.host.alignment import with_aligned_rows
 from attnx.backends.triton.host.mods import choose_addressing, with_mods
-from attnx.backends.triton.host.problem import (
-    PlannedCall,
-    as_operand,
-    for_tiles,
-    operand,
-    state_problem,
-)
+from attnx.backends.triton.host.problem import PlannedCall, as_operand, for_tiles, operand, state_problem
 from attnx.backends.triton.host.tiles import choose_tiles, for_costly_mod, for_queries
 from attnx.backends.triton.kernels.arguments import Blocks, Operand
 from attnx.backends.triton.kernels.geometry import Schedule, Spans
@@ -184,15 +178,8 @@ class Planner:
             "tiles section last_section programs",
             _order,
             *(rows, tile, heads, problem.batch, problem.cu_seqlens_q is not None, shares_bias),
-            *(
-                problem.heads,
-                problem.group,
-                problem.k_rows,
-                problem.left,
-                problem.right,
-                self.processors,
-                folds,
-            ),
+            *(problem.heads, problem.group, problem.k_rows, problem.left, problem.right),
+            *(self.processors, folds),
         )
         return Schedule(tiles, heads, section, last_section, shares_bias), programs
 
@@ -299,9 +286,7 @@ def _order(
 def _span_sizes(
     entries: int, heads: int, batch_stride: int, head_stride: int | None, length: int, lines: int
 ) -> tuple[int, ...]:
-    entries, heads, tiles = (
-        entries if batch_stride else 1,
-        heads if head_stride else 1,
-        ceil_div(length, lines),
-    )
+    entries = entries if batch_stride else 1
+    heads = heads if head_stride else 1
+    tiles = ceil_div(length, lines)
     return heads, tiles, entries * heads * tiles, heads * tiles * 4 * (entries > 1), tiles * 4 * (heads > 1)

@@ -42,11 +42,7 @@ def plan_forward(planner: Planner, trains: bool) -> Outputs:
     tiles = _choose(planner, short_tiles.forward_tiles, problem.q_rows, problem.k_rows)
     count = planner.plan.compute("tiles", ceil_div, problem.q_rows, tiles.queries)
     programs = planner.product("programs", count, problem.batch, problem.heads)
-    arguments = (
-        problem,
-        as_results(planner, outputs),
-        planner.draw_seeds(leaves_to_kernel=True),
-    )
+    arguments = (problem, as_results(planner, outputs), planner.draw_seeds(leaves_to_kernel=True))
     planner.plan.launch(
         short_attend, programs, tiles, arguments, (planner.variant, tiles.queries, tiles.keys)
     )

@@ -300,10 +300,8 @@ def query_gradients(
     store_record(saved, seq, head.number, first_row, rows, stats)
     held, delta = (queries, d_out, stats), stats.delta
     if V.has_direction:
-        U, row_tangents = (
-            saved.along.direction,
-            load_row_tangents(saved.along, seq, head.number, first_row, rows),
-        )
+        U = saved.along.direction
+        row_tangents = load_row_tangents(saved.along, seq, head.number, first_row, rows)
         side = query_side(U, V, seq, load_head(U, V, seq, head_number), first_row, queries, True)
         held = queries, d_out, stats, side, row_tangents
         sink_tangent = 0.0 if U.sinks is None else tl.load(U.sinks + head.number)

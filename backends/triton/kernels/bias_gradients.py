@@ -262,9 +262,8 @@ def band_gradient(
     seq = find_sequence(P, number, False)
     head = load_head(P, V, seq, head_number)
     nearest = seq.offset - P.radius + 1
-    lead = diagonal + tl.where(
-        nearest >= 0, nearest // TILE, -ceil_div(-nearest, TILE)
-    )  # key tile - query tile
+    # The key tile's number minus the query tile's.
+    lead = diagonal + tl.where(nearest >= 0, nearest // TILE, -ceil_div(-nearest, TILE))
     shift = lead * TILE - seq.offset
 
     first_key, end_key = 0, seq.k_len

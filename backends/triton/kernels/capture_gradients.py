@@ -25,14 +25,7 @@ from attnx.backends.triton.kernels.geometry import (
     nth_tile,
 )
 from attnx.backends.triton.kernels.panels import load_keys, row_products
-from attnx.backends.triton.kernels.scores import (
-    INFINITY,
-    Head,
-    Tile,
-    load_head,
-    mod_arguments,
-    scores_of,
-)
+from attnx.backends.triton.kernels.scores import INFINITY, Head, Tile, load_head, mod_arguments, scores_of
 from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
 from attnx.backends.triton.kernels.tile_lists import HIDDEN, tile_states
 
@@ -190,11 +183,9 @@ def capture_gradients_by_row(
     """The kernel for indices that vary with the query or the key alone. A program takes a tile of queries."""
     number, head_number, own = locate(P, order, tl.program_id(0), QUERIES, False)
     seq, first_row = find_sequence(P, number, False), own * QUERIES
-    head, rows, columns = (
-        load_head(P, V, seq, head_number),
-        tl.arange(0, QUERIES)[:, None],
-        tl.arange(0, KEYS)[None, :],
-    )
+    head = load_head(P, V, seq, head_number)
+    rows = tl.arange(0, QUERIES)[:, None]
+    columns = tl.arange(0, KEYS)[None, :]
     held = _load_rows(P, V, saved, seq, head, Tile(first_row, rows, own * 0, columns))
     runs = _no_runs(P, V, seq, head, Tile(first_row, rows, own * 0, columns))
     tiles = key_range(P, spans, seq, head_number, own, (first_row, first_row + QUERIES), KEYS)

@@ -206,10 +206,8 @@ def _shown_by_function(P: Problem, V: tl.constexpr, seq: Sequence, head: Head, t
             rows, columns = tile.first_row, tile.first_column
         else:
             rows, columns = tile.first_row + tile.rows, tile.first_column + tile.columns
-        down, across = (
-            tl.minimum(rows, P.q_rows - 1) // blocks.height,
-            tl.minimum(columns, P.k_rows - 1) // blocks.width,
-        )
+        down = tl.minimum(rows, P.q_rows - 1) // blocks.height
+        across = tl.minimum(columns, P.k_rows - 1) // blocks.width
         start = blocks.pointer + seq.entry * blocks.batch_stride + head.number * blocks.head_stride
         state = gather(start + down * blocks.row_stride + across, V)
     return V.mask_mod.function(state, *mod_arguments(seq, head, tile), P.mods, V)

@@ -181,11 +181,9 @@ def _visit_queries(
             saved, seq, head.number, tile.first_row, tile.rows, RowStats(peak, log_total, delta, seeds)
         )
     if targets.row_sums is not None:
-        row_sums, stride, zeros = (
-            targets.row_sums + index,
-            targets.row_sums_stride,
-            tl.zeros([QUERIES], tl.float32),
-        )
+        row_sums = targets.row_sums + index
+        stride = targets.row_sums_stride
+        zeros = tl.zeros([QUERIES], tl.float32)
         if P.sinks is not None:
             store_sink_shares(P, head.number, lse, delta, row_sums, stride, valid)
         shares = add_row_sums(
@@ -209,11 +207,9 @@ def short_gradients(
 ) -> None:
     """The backward kernel. One program takes a key head, and a part of the loop if there is one."""
     program, kv_heads = tl.program_id(0), P.heads // P.group
-    kv_head, part, owner = (
-        program % kv_heads,
-        program // kv_heads % loop.parts,
-        program // kv_heads // loop.parts,
-    )
+    kv_head = program % kv_heads
+    part = program // kv_heads % loop.parts
+    owner = program // kv_heads // loop.parts
     first = part * ceil_div(loop.steps, loop.parts)
     end = tl.minimum(first + ceil_div(loop.steps, loop.parts), loop.steps)
     tile = _tile_at(program * 0, QUERIES, KEYS)
@@ -240,10 +236,8 @@ def short_gradients(
         if DUTIES.loop == "rows":
             sums, tiles = zeros, ceil_div(P.q_rows, QUERIES)
             for step in range(first, end):
-                head, rows = (
-                    kv_head * P.group + step // tiles,
-                    _tile_at(step % tiles * QUERIES, QUERIES, KEYS),
-                )
+                head = kv_head * P.group + step // tiles
+                rows = _tile_at(step % tiles * QUERIES, QUERIES, KEYS)
                 sums = _visit_queries(
                     sums, keys, values, P, V, saved, d_lse, targets, seq, head, rows, DUTIES
                 )[0]

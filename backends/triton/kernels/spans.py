@@ -54,9 +54,8 @@ def find_spans(
     all_start, all_end = length * 0, length  # a float mask is added in every tile, so none needs hiding
     if V.has_bool_mask:
         all_start, all_end = tl.min(all_starts), tl.max(all_ends)
-        all_end = tl.where(
-            tl.sum(all_counts) == all_end - all_start, all_end, all_start
-        )  # none, if it has gaps
+        has_no_gaps = tl.sum(all_counts) == all_end - all_start
+        all_end = tl.where(has_no_gaps, all_end, all_start)
     span = spans + program.to(tl.int64) * 4
     tl.store(span, any_start)
     tl.store(span + 1, any_end)

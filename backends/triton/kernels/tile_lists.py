@@ -69,10 +69,8 @@ def scan_blocks(
     A block that reaches past the end is never full.
     """
     down, across = ceil_div(P.q_rows, ROWS), ceil_div(P.k_rows, KEYS)
-    line, first = (
-        tl.program_id(0) // ceil_div(across, stretch),
-        tl.program_id(0) % ceil_div(across, stretch) * stretch,
-    )
+    line = tl.program_id(0) // ceil_div(across, stretch)
+    first = tl.program_id(0) % ceil_div(across, stretch) * stretch
     seq, first_row = find_sequence(P, line // down // heads, False), line % down * ROWS
     head = load_head(P, V, seq, line // down % heads)
     # Past the end the last row and key are repeated, which is cheaper than a test for each pair.
