@@ -11,7 +11,10 @@ from attnx._routing import registry, router
 from attnx._runtime import checks, prepared, routes
 from attnx.plugin import Limit
 from tests.calls import CALLS, inputs
-from tests.routing.test_routing import _own_registry, add, route  # noqa: F401
+from tests.routing.conftest import own_registry  # noqa: F401
+from tests.routing.support import add, route
+
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 LENGTHS = (1, 2, 3, 4, 5, 8)  # few, so that they often equal each other, the batch or a head size
 
