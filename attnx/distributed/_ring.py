@@ -14,7 +14,7 @@ from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._core.spec import needed_gradients
 from attnx._core.structure import structure_of
 from attnx._torch.tensors import in_memory
-from attnx.backends.flash.sinks import share
+from attnx.backends.flash.sinks import share, sinks_gradient
 from attnx.distributed._blocks import Block, blocks
 from attnx.distributed._layout import Layout
 from attnx.distributed._partial import Whole, choose_backend, run_backward, run_forward
@@ -60,8 +60,8 @@ def _own_dropout_seeds(call: Call, layout: Layout, rank: int) -> Tensor | None:
     if call.dropout_p == 0:
         return None
     lengths = [x.shape[2] * layout.ranks for x in (call.query, call.key)]
-    keys = draw_seeds((*call.query.shape[:2], sum(lengths)), call.query.device)
-    return torch.cat([layout.take(side, 2, rank) for side in keys.split(lengths, 2)], 2)
+    seeds = draw_seeds((*call.query.shape[:2], sum(lengths)), call.query.device)
+    return torch.cat([layout.take(side, 2, rank) for side in seeds.split(lengths, 2)], 2)
 
 
 def _kv_payload(call: Call) -> dict[str, Tensor]:
@@ -85,15 +85,15 @@ def _circulate(call: Call, ring: Ring) -> Iterator[dict[str, Tensor]]:
 
 
 def _block_call(call: Call, kv_payload: dict[str, Tensor], block: Block) -> Call:
-    mask, keys = kv_payload.get("attn_mask"), call.dropout_keys
-    if keys is not None:
-        keys = torch.cat([keys[:, :, block.rows], kv_payload["dropout_keys"][:, :, block.keys]], 2)
+    mask, seeds = kv_payload.get("attn_mask"), call.dropout_keys
+    if seeds is not None:
+        seeds = torch.cat([seeds[:, :, block.rows], kv_payload["dropout_keys"][:, :, block.keys]], 2)
     return call._replace(
         query=call.query[:, :, block.rows],
         key=kv_payload["key"][:, :, block.keys],
         value=kv_payload["value"][:, :, block.keys],
         attn_mask=None if mask is None else mask[..., block.keys],
-        dropout_keys=keys,
+        dropout_keys=seeds,
         sinks=None,
         q_offset=block.q_offset,
         is_causal=block.is_causal,
@@ -160,11 +160,6 @@ def _add(sums: dict[str, Tensor], block: Block, gradients: Gradients) -> None:
         (total[:, :, spans[name]] if name in spans else total).add_(getattr(gradients, name))
 
 
-def _sinks_gradient(sinks: Tensor, whole: Whole) -> Tensor:
-    delta = (whole.out.to(sinks.dtype) * whole.d_out).sum(3)
-    return -(share(sinks[:, None], whole.lse) * delta).sum((0, 2))
-
-
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, plan: RingPlan, *tensors: Tensor) -> Tensor:
@@ -185,5 +180,5 @@ class _RingAttention(torch.autograd.Function):
         whole = Whole(out, lse, in_memory(d_out))
         gradients = _backward(call, ctx.plan, whole, iter(kept)) if ctx.plan.wanted else {}
         if call.sinks is not None and ctx.needs_input_grad[2 + names.index("sinks")]:
-            gradients["sinks"] = _sinks_gradient(call.sinks, whole)
+            gradients["sinks"] = sinks_gradient(call.sinks, *whole, None)
         return None, None, *map(gradients.get, names)

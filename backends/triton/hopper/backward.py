@@ -7,9 +7,7 @@ same two, one step late, so that neither waits for the other.
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import (
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnx.backends.triton.hopper.backward_loads import (
     KEYS,
@@ -29,17 +27,8 @@ from attnx.backends.triton.hopper.backward_step import (
     hold,
     take_step,
 )
-from attnx.backends.triton.hopper.jobs import (
-    Queue,
-    make_mailbox,
-    receive_job,
-)
-from attnx.backends.triton.hopper.panels import (
-    allocate_panels,
-    rows_of_group,
-    whole_panels,
-    zero_sums,
-)
+from attnx.backends.triton.hopper.jobs import Queue, make_mailbox, receive_job
+from attnx.backends.triton.hopper.panels import allocate_panels, rows_of_group, whole_panels, zero_sums
 from attnx.backends.triton.hopper.pipeline import (
     GROUP_ROWS,
     BufferRing,
@@ -64,9 +53,7 @@ from attnx.backends.triton.hopper.query_gradient import (
 )
 from attnx.backends.triton.hopper.scrubbing import scrub_keys
 from attnx.backends.triton.kernels.arguments import Operand, Problem
-from attnx.backends.triton.kernels.geometry import (
-    find_sequence,
-)
+from attnx.backends.triton.kernels.geometry import find_sequence
 from attnx.backends.triton.kernels.panels import row_pointers
 
 
@@ -98,7 +85,7 @@ def _visit_queries(
         state = take_step(state, held, P, V, K, buffers, targets, halves, own, places, step, GROUP, False)
         places = places[1], places[2], next_place(P, own.job.tiles, places[2])
 
-    if K.defers:
+    if K.groups == 2:
         hand_on(P, V, K, buffers, halves, own, places[0], end - 1, GROUP)
     if count_pieces(V.head_size, K.groups, GROUP):
         piece = start_piece(V, buffers, slot, end - 1, GROUP)
@@ -208,6 +195,7 @@ def hopper_gradients(
         BufferRing(barriers(2, 2), barriers(2, 1)),
         make_mailbox(K.groups),
     )
+    descriptors = queries, keys, values, d_out, records, term, addends
     halves = d_query_left, d_query_right
     # The loading warp gives up its registers to the warpgroups.
     if K.groups == 3:
@@ -216,18 +204,7 @@ def hopper_gradients(
                 (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
                 (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
                 (find_query_gradients, (P, buffers, halves, V)),
-                (
-                    load_tiles,
-                    (
-                        P,
-                        queue,
-                        tail,
-                        parts,
-                        buffers,
-                        (queries, keys, values, d_out, records, term, addends),
-                        V,
-                    ),
-                ),
+                (load_tiles, (P, queue, tail, parts, buffers, descriptors, V)),
             ],
             [4, 4, 1],
             [208, 72, 24],
@@ -237,18 +214,7 @@ def hopper_gradients(
             [
                 (_compute, (P, buffers, parts, targets, halves, V, K, 0)),
                 (_compute, (P, buffers, parts, targets, halves, V, K, 1)),
-                (
-                    load_tiles,
-                    (
-                        P,
-                        queue,
-                        tail,
-                        parts,
-                        buffers,
-                        (queries, keys, values, d_out, records, term, addends),
-                        V,
-                    ),
-                ),
+                (load_tiles, (P, queue, tail, parts, buffers, descriptors, V)),
             ],
             [4, 1],
             [240, 24],

@@ -4,18 +4,9 @@ from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from attnx.backends.triton.hopper.backward_loads import (
-    QUERIES,
-    Buffers,
-    Place,
-    tile_position,
-)
+from attnx.backends.triton.hopper.backward_loads import QUERIES, Buffers, Place, tile_position
 from attnx.backends.triton.hopper.capture_gradients import add_capture_gradients
 from attnx.backends.triton.hopper.edges import load_edge_bits, shown_by
 from attnx.backends.triton.hopper.panels import (
@@ -51,12 +42,8 @@ from attnx.backends.triton.hopper.query_gradient import (
 from attnx.backends.triton.hopper.scrubbing import scrub_last_rows
 from attnx.backends.triton.kernels.arguments import Problem
 from attnx.backends.triton.kernels.backward import FAR_LEFT, FAR_RIGHT, SLOPE, add_row_sums
-from attnx.backends.triton.kernels.dropout import drop, dropout_keys
-from attnx.backends.triton.kernels.geometry import (
-    Sequence,
-    is_edge,
-    tile_at,
-)
+from attnx.backends.triton.kernels.dropout import drop, load_seeds
+from attnx.backends.triton.kernels.geometry import Sequence, is_edge, tile_at
 from attnx.backends.triton.kernels.scalar_functions import LOG2_E
 from attnx.backends.triton.kernels.scores import (
     Head,
@@ -295,13 +282,13 @@ def take_step(
     product = _start_product(keys, queries, buffers, slot, held, 0)
     if not K.rounds_early:
         d_dropped = _start_product(values, d_out, buffers, slot, held, 1)
-    if K.defers and not IS_FIRST:
+    if K.groups == 2 and not IS_FIRST:  # the last step's results, while these products run
         hand_on(P, V, K, buffers, halves, own, places[0], step - 1, GROUP)
 
     head = load_head(P, V, seq, own.job.head * P.group + place.member)
     rows, columns = indices(QUERIES, 1, SCORES), indices(GROUP_ROWS, 0, SCORES)
     tile = Tile(tile_at(P, place.tile) * QUERIES, rows, own.first, columns)
-    column_seeds = dropout_keys(P, seq, head.number, own.first, columns, True, True)
+    column_seeds = load_seeds(P, seq, head.number, own.first, columns, True, True)
     AFTER_SCORES: gl.constexpr = 0 if K.rounds_early else len(d_out) + K.folds_stats
     weights, trail = _find_weights(
         product, P, V, K, buffers, own, head, tile, place, step, GROUP, AFTER_SCORES
@@ -342,7 +329,7 @@ def take_step(
         AFTER_PIECE: gl.constexpr = len(queries) + (0 if K.rounds_early else len(d_out))
         position = tile_position(P, seq, own.job.head, places[1])
         stage_pieces(piece, P, V, buffers, halves, seq, key_slot, position, step - 1, GROUP, AFTER_PIECE)
-    if not K.defers:
+    if K.groups == 3:
         hand_on(P, V, K, buffers, halves, own, places[1], step, GROUP)
     if not K.rounds_early:
         d_values = finish_sums(d_values, dropped, len(queries))

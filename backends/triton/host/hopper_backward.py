@@ -59,7 +59,6 @@ def backward_shape(planner: Planner) -> BackwardShape:
             holds_values=is_light and size <= 96,
             rounds_early=size > 128,
             folds_stats=folds,
-            defers=True,
         )
     return BackwardShape(
         stages=2 if has_wide_term or (term is not None and size > 32) else 4,
@@ -69,7 +68,6 @@ def backward_shape(planner: Planner) -> BackwardShape:
         holds_values=problem.relative_bias is None and variant.score_mod is None,
         rounds_early=False,
         folds_stats=folds,
-        defers=False,
     )
 
 
@@ -147,9 +145,9 @@ def _divide_tail(jobs: int, group: int, longest: int) -> tuple[int, int]:
 
 
 class HopperBackward(Backward):
-    def __init__(self, planner: Planner, shape: BackwardShape | None = None) -> None:
+    def __init__(self, planner: Planner) -> None:
         super().__init__(planner)
-        self.shape = shape or backward_shape(planner)
+        self.shape = backward_shape(planner)
 
     def operand_gradients(self, work: RowPass, wanted: frozenset[str]) -> dict[str, Buffer]:
         planner, d_out = self.planner, work.saved.d_out.pointer

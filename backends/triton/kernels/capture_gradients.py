@@ -12,7 +12,7 @@ import triton.language as tl
 
 from attnx.backends.triton.kernels.arguments import Blocks, Problem
 from attnx.backends.triton.kernels.backward import Saved, load_queries, load_stats
-from attnx.backends.triton.kernels.dropout import dropout_keys
+from attnx.backends.triton.kernels.dropout import load_seeds
 from attnx.backends.triton.kernels.geometry import (
     Schedule,
     Sequence,
@@ -25,14 +25,7 @@ from attnx.backends.triton.kernels.geometry import (
     nth_tile,
 )
 from attnx.backends.triton.kernels.panels import load_keys, row_products
-from attnx.backends.triton.kernels.scores import (
-    INFINITY,
-    Head,
-    Tile,
-    load_head,
-    mod_arguments,
-    scores_of,
-)
+from attnx.backends.triton.kernels.scores import INFINITY, Head, Tile, load_head, mod_arguments, scores_of
 from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
 from attnx.backends.triton.kernels.tile_lists import HIDDEN, tile_states
 
@@ -143,7 +136,7 @@ def _visit_tile(
     kv_head = head.number.to(tl.int32) // P.group
     keys, values = load_keys(P, V, seq, kv_head, tile.first_column, tile.columns.shape[1], EDGE)
     scores, trail = scores_of(row_products(held[0], keys, V), P, V, seq, head, tile, EDGE)
-    column_seeds = dropout_keys(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
+    column_seeds = load_seeds(P, seq, head.number, tile.first_column, tile.columns, True, EDGE)
     weights = probabilities(P, V, scores, held[2])
     d_scores = score_gradients(P, weights, row_products(held[1], values, V), held[2], column_seeds)
     d_scores = tl.where((scores != -INFINITY) & (tile.rows < seq.q_len - tile.first_row), d_scores, 0.0)
@@ -190,11 +183,9 @@ def capture_gradients_by_row(
     """The kernel for indices that vary with the query or the key alone. A program takes a tile of queries."""
     number, head_number, own = locate(P, order, tl.program_id(0), QUERIES, False)
     seq, first_row = find_sequence(P, number, False), own * QUERIES
-    head, rows, columns = (
-        load_head(P, V, seq, head_number),
-        tl.arange(0, QUERIES)[:, None],
-        tl.arange(0, KEYS)[None, :],
-    )
+    head = load_head(P, V, seq, head_number)
+    rows = tl.arange(0, QUERIES)[:, None]
+    columns = tl.arange(0, KEYS)[None, :]
     held = _load_rows(P, V, saved, seq, head, Tile(first_row, rows, own * 0, columns))
     runs = _no_runs(P, V, seq, head, Tile(first_row, rows, own * 0, columns))
     tiles = key_range(P, spans, seq, head_number, own, (first_row, first_row + QUERIES), KEYS)
