@@ -62,6 +62,29 @@ def _keeps(layer_class: Any, names: tuple[str, ...]) -> Test:
     return lambda layer: all(getattr(type(layer), x) is methods[x] and x not in layer.__dict__ for x in names)
 
 
+def _forward_attribute(module: Any) -> str:
+    """The name under which an instance would hold a forward of its own. accelerate's hooks move it."""
+    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
+
+
+def rebind_forward(module: Any) -> str | None:
+    """Point an instance's forward at its class's, if it bound that before it was adapted.
+
+    Returns the attribute's name if the instance holds some other forward.
+    """
+    name = _forward_attribute(module)
+    if name not in vars(module):
+        return None
+    held = vars(module)[name]
+    method: Callable[..., Any] | None = type(module).forward
+    while method is not None:
+        if getattr(held, "__func__", None) is method and held.__self__ is module:
+            vars(module)[name] = type(module).forward.__get__(module)
+            return None
+        method = getattr(method, "__wrapped__", None)
+    return name
+
+
 def take_over(layer_class: Any, ours: Callable[..., Any], *skipped: str) -> None:
     """Run `ours` as the forward of layers on attnx, unless that or a `skipped` method is a user's."""
     has_stock_forward, keeps_methods = _is_stock(layer_class.forward), keeps_stock(layer_class, *skipped)
@@ -73,7 +96,7 @@ def take_over(layer_class: Any, ours: Callable[..., Any], *skipped: str) -> None
     diverted = layer_class.forward
 
     def is_sure(layer: Any) -> bool:
-        held = layer.__dict__.get("_old_forward", layer.__dict__.get("forward"))  # accelerate moves it
+        held = layer.__dict__.get(_forward_attribute(layer))
         forward = type(layer).forward if held is None else getattr(held, "__func__", None)
         return forward is diverted and applies(layer)
 

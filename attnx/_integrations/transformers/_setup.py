@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -18,7 +18,7 @@ from attnx._integrations.transformers._adapters import adapt, adapted, calls_att
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._batching import adapt_batching
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._divert import divert, is_on_attnx
+from attnx._integrations.transformers._divert import divert, is_on_attnx, rebind_forward
 from attnx._integrations.transformers._model_call import follow_calls, followed, tensor_mask_parts
 from attnx._integrations.transformers._name import NAME
 
@@ -107,7 +107,7 @@ def _adapt_parts(model: nn.Module, except_configs: Collection[int] = ()) -> None
         if id(getattr(module, "config", None)) not in except_configs:
             _refuse_sparse_attention(model, module)
         adapter = adapted.get(type(module))
-        if adapter is not None and _rebind_forward(module) is not None and adapter.refuses_other_forward:
+        if adapter is not None and rebind_forward(module) is not None and adapter.refuses_other_forward:
             raise InvalidInputError(
                 f"The forward of a {type(module).__name__} has been replaced, which would bypass attnx. "
                 "Call attnx.enable(model) before whatever replaces it."
@@ -134,7 +134,7 @@ def _adapt_model(model: PreTrainedModel) -> None:
         if base is type(model) or (issubclass(base, PreTrainedModel) and "forward" in vars(base)):
             follow_calls(base)
     _adapted_models.add(type(model))
-    if (name := _rebind_forward(model)) is not None:
+    if (name := rebind_forward(model)) is not None:
         vars(model)[name] = followed(model, vars(model)[name])
     part_classes = {type(part) for part in model.modules()}
     if found := set(filter(_bytecode.tests_mask_for_tensor, part_classes.difference(adapted))):
@@ -187,24 +187,6 @@ def _back_to_eager(model: Any, attn_implementation: Any, *unused: Any, **options
         for part in filter(is_on_attnx, model.modules()):
             part.config._attn_implementation_internal = "eager"
     return NotImplemented
-
-
-def _rebind_forward(module: nn.Module) -> str | None:
-    """Point an instance's forward at its class's, if it bound that before it was adapted.
-
-    Returns the attribute's name if the instance holds some other forward.
-    """
-    name = "_old_forward" if "_old_forward" in vars(module) else "forward"  # accelerate's hooks keep it there
-    if name not in vars(module):
-        return None
-    held = vars(module)[name]
-    method: Callable[..., Any] | None = type(module).forward
-    while method is not None:
-        if getattr(held, "__func__", None) is method and held.__self__ is module:
-            vars(module)[name] = type(module).forward.__get__(module)
-            return None
-        method = getattr(method, "__wrapped__", None)
-    return name
 
 
 def _is_reached(model: nn.Module) -> bool:
