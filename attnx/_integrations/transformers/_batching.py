@@ -17,7 +17,7 @@ from transformers.generation.continuous_batching import (
 )
 
 from attnx._integrations.transformers import _bytecode
-from attnx._integrations.transformers._name import NAME
+from attnx._integrations.transformers._name import is_set_to_attnx
 from attnx._integrations.transformers._step import refuse, running_step
 
 
@@ -46,10 +46,6 @@ def _wrap(owner: Any, name: str, replacement: Any) -> None:
     setattr(owner, name, wrapper)
 
 
-def _is_on_attnx(config: Any) -> bool:
-    return getattr(config, "_attn_implementation", None) == NAME
-
-
 def _start_manager(
     stock: Any,
     manager: Any,
@@ -61,7 +57,7 @@ def _start_manager(
 ) -> None:
     """transformers would turn on CUDA graphs wherever there is a GPU, even if the model is not on it."""
     settings = continuous_batching_config
-    is_elsewhere = _is_on_attnx(model.config.get_text_config()) and model.device.type != "cuda"
+    is_elsewhere = is_set_to_attnx(model.config.get_text_config()) and model.device.type != "cuda"
     if is_elsewhere and settings.use_cuda_graph is None:
         settings = copy.copy(settings)
         settings.use_cuda_graph = False
@@ -71,7 +67,7 @@ def _start_manager(
 def _keep_attnx(stock: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """transformers would switch to flash attention, or refuse the name."""
     config = model.config.get_text_config()
-    if not _is_on_attnx(config):
+    if not is_set_to_attnx(config):
         stock(manager, model, *args, **kwargs)
     elif (reason := _obstacle(model, config)) is not None:
         refuse(f"{type(model).__name__} {reason}")
@@ -104,10 +100,10 @@ def _keep_block_table(stock: Any, config: Any, *args: Any, **kwargs: Any) -> Non
     """With a block table, a step that decodes need not list every cached token on the host."""
     kinds = getattr(config, "layer_types", None)
     is_full = set(kinds) == {"full_attention"} if kinds else getattr(config, "sliding_window", None) is None
-    if not (is_full and _is_on_attnx(config)):  # transformers has no table for other layers
+    if not (is_full and is_set_to_attnx(config)):  # transformers has no table for other layers
         stock(config, *args, **kwargs)
 
 
 def _needs_no_mask(stock: Any, config: Any = None, *args: Any, **kwargs: Any) -> bool:
     """Unless a version is named, the answer turns on CUDA graphs and asynchronous batches."""
-    return (_is_on_attnx(config) and not args and not kwargs) or stock(config, *args, **kwargs)
+    return (is_set_to_attnx(config) and not args and not kwargs) or stock(config, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from attnx._integrations.transformers._name import NAME
+from attnx._integrations.transformers._name import is_set_to_attnx
 
 Test = Callable[[Any], bool]
 
@@ -19,7 +19,7 @@ _takes_over: dict[type, Test] = {}  # for each class of `take_over`, whether it 
 
 def is_on_attnx(layer: Any, kwargs: Any = None) -> bool:
     """Whether the layer's config is set to attnx."""
-    return getattr(getattr(layer, "config", None), "_attn_implementation", None) == NAME
+    return is_set_to_attnx(getattr(layer, "config", None))
 
 
 def divert(

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from attnx._integrations.transformers._name import NAME
+from attnx._integrations.transformers._name import NAME, is_set_to_attnx
 
 _MODELING_UTILS = "transformers.modeling_utils"
 _IMPORTS_ATTNX = "_imports_attnx"
@@ -46,17 +46,14 @@ def _watch_for_pickles(base: Any) -> None:
     """Make a pickled model on attnx work in a new process, where no constructor asks for the name."""
     get_state, set_state = base.__getstate__, base.__setstate__
 
-    def is_on_attnx(state: dict[str, Any]) -> bool:
-        return getattr(state.get("config"), "_attn_implementation", None) == NAME
-
     def get_state_with_attnx(model: Any) -> dict[str, Any]:
         state = get_state(model)
         # Loading a reference to one of attnx's functions imports attnx.
-        return {**state, _IMPORTS_ATTNX: register_name} if is_on_attnx(state) else state
+        return {**state, _IMPORTS_ATTNX: register_name} if is_set_to_attnx(state.get("config")) else state
 
     def set_state_with_attnx(model: Any, state: dict[str, Any]) -> None:
         set_state(model, {name: value for name, value in state.items() if name != _IMPORTS_ATTNX})
-        if is_on_attnx(state):
+        if is_set_to_attnx(state.get("config")):
             from attnx._integrations.transformers._setup import restore
 
             restore(model)
