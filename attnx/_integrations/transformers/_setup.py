@@ -18,7 +18,7 @@ from attnx._integrations.transformers._adapters import adapt, adapted, calls_att
 from attnx._integrations.transformers._attend import SPARSE_KEYWORDS, attention_forward, eager_only_layers
 from attnx._integrations.transformers._batching import adapt_batching
 from attnx._integrations.transformers._describe import describe_mask
-from attnx._integrations.transformers._divert import divert, is_on_attnx, rebind_forward
+from attnx._integrations.transformers._divert import is_on_attnx, rebind_forward
 from attnx._integrations.transformers._model_call import follow_calls, followed, tensor_mask_parts
 from attnx._integrations.transformers._name import NAME
 
@@ -165,10 +165,16 @@ def _config_tree(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 
 @functools.cache
 def _register() -> None:
-    """Register attnx's two functions, and have each model built under the name switched when it is done."""
+    """Register attnx's two functions, and wrap what transformers shares between all models."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_mask)
     adapt_batching()
+    _wrap_post_init()
+    _wrap_set_attn_implementation()
+
+
+def _wrap_post_init() -> None:
+    """Have each model that is built under the name switched when it is done."""
     stock = PreTrainedModel.post_init
 
     @functools.wraps(stock)
@@ -178,15 +184,20 @@ def _register() -> None:
         stock(model)
 
     PreTrainedModel.post_init = post_init  # type: ignore[method-assign, assignment]
-    divert(PreTrainedModel, _back_to_eager, lambda model, kwargs: True, "set_attn_implementation")
 
 
-def _back_to_eager(model: Any, attn_implementation: Any, *unused: Any, **options: Any) -> Any:
-    """Do that for every part that is on attnx, since transformers skips those without its interface."""
-    if attn_implementation == "eager":
-        for part in filter(is_on_attnx, model.modules()):
-            part.config._attn_implementation_internal = "eager"
-    return NotImplemented
+def _wrap_set_attn_implementation() -> None:
+    """Make "eager" reach every part that is on attnx. transformers skips those without its interface."""
+    stock = PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(stock)
+    def set_attn_implementation(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+        if attn_implementation == "eager":
+            for part in filter(is_on_attnx, model.modules()):
+                part.config._attn_implementation_internal = "eager"
+        return stock(model, attn_implementation, *args, **kwargs)
+
+    PreTrainedModel.set_attn_implementation = set_attn_implementation  # type: ignore[method-assign, assignment]
 
 
 def _is_reached(model: nn.Module) -> bool:
