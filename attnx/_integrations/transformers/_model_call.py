@@ -98,12 +98,13 @@ _thread = threading.local()  # not a ContextVar, which torch.compile cannot trac
 
 def running_model_call() -> ModelCall | None:
     """The innermost call of a model on attnx in this thread."""
-    return getattr(_thread, "forward", None)
+    return getattr(_thread, "call", None)
 
 
 def follow_calls(model_class: Any) -> None:
     """Wrap the class's forward. For a model that is not set to attnx, the wrapper only passes the call on."""
     stock = model_class.forward
+    # The mark alone does not tell, since another library's wrapper around ours would copy it.
     if getattr(stock, "followed", None) is getattr(stock, "__wrapped__", stock):
         return
     about = _Forward.of(MethodType(stock, model_class))
@@ -151,17 +152,12 @@ def _run(model: Any, bound: Callable[..., Any], about: _Forward, /, *args: Any, 
             kwargs["attention_mask"] = mask
         else:
             args = tuple(mask if x is arguments["attention_mask"] else x for x in args)
-    # A part gets its other options from the model around it, which knows what the part needs.
-    options = _LAYER_OPTIONS if outer is None else ("cu_seq_lens_q",)
-    given = tuple(name for name in options if kwargs.get(name) is not None and name not in about.names)
-    given = kwargs.pop(FROM_CALLER, ()) + given
-    if given and about.takes_any_keyword:
-        kwargs[FROM_CALLER] = given
-    _thread.forward = call
+    _mark_callers_options(kwargs, about, is_part=outer is not None)
+    _thread.call = call
     try:
         result = bound(*args, **kwargs)
     finally:
-        _thread.forward = outer
+        _thread.call = outer
     if documents is outer_documents:
         return result
     _require_honoured(model, documents)
@@ -171,6 +167,16 @@ def _run(model: Any, bound: Callable[..., Any], about: _Forward, /, *args: Any, 
         if is_passed_on or (has_mask and not outer.is_stock and not outer_documents.is_by_offsets):
             outer_documents.is_honoured = True
     return result
+
+
+def _mark_callers_options(kwargs: dict[str, Any], about: _Forward, is_part: bool) -> None:
+    """List under FROM_CALLER, in place, the layers' options that the forward will merely pass on."""
+    # A part gets its other options from the model around it, which knows what the part needs.
+    options = ("cu_seq_lens_q",) if is_part else _LAYER_OPTIONS
+    given = tuple(name for name in options if kwargs.get(name) is not None and name not in about.names)
+    given = kwargs.pop(FROM_CALLER, ()) + given
+    if given and about.takes_any_keyword:
+        kwargs[FROM_CALLER] = given
 
 
 def _describe_call(
