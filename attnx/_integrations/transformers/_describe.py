@@ -11,9 +11,9 @@ from transformers import masking_utils
 
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import Window
-from attnx._integrations.transformers._documents import PAD_INSTEAD, Documents, packing_from_starts
+from attnx._integrations.transformers._documents import PAD_INSTEAD, packing_from_starts
 from attnx._integrations.transformers._mask import Function, Mask
-from attnx._integrations.transformers._model_call import running_model_call
+from attnx._integrations.transformers._model_call import ModelCall, running_model_call
 from attnx._integrations.transformers._recording import may_meet_other_sizes, may_read
 from attnx._mods.tracing import MaskMod, trace
 
@@ -50,6 +50,7 @@ class _Pattern:
         if function is masking_utils.causal_mask_function:
             self.is_causal = True
         elif code is _AND:
+            # A list, so that the known parts are added even after an unknown one.
             return all([self.add(part) for part in _captured(function, "mask_functions")])  # noqa: C419
         elif code is _SLIDING or code is _SLIDING_BOTH_WAYS:
             width = _captured(function, "sliding_window")
@@ -156,8 +157,8 @@ def describe_mask(
     if call is None:
         return mask
     mask.is_for_text = call.is_over_tokens(hints.get("config"), batch_size, q_length)
-    if mask.is_for_text and call.documents is not None and call.documents.fit(batch_size, q_length):
-        _keep_documents_apart(mask, call.documents, offset, call.has_cross_attention, ids is not None, hints)
+    if mask.is_for_text:
+        _keep_documents_apart(mask, call, offset, hints, is_packed=ids is not None)
     return mask.as_tensor() if call.wants_tensors else mask
 
 
@@ -180,17 +181,15 @@ def _as_mask_mod(function: MaskFunction, kv_offset: int, mask: Mask) -> MaskMod 
 
 
 def _keep_documents_apart(
-    mask: Mask,
-    documents: Documents,
-    q_offset: int | Tensor,
-    has_cross_attention: bool,
-    is_packed: bool,
-    hints: dict[str, Any],
+    mask: Mask, call: ModelCall, q_offset: int | Tensor, hints: dict[str, Any], is_packed: bool
 ) -> None:
-    """Narrow a self-attention mask to the documents. `is_packed`: transformers has found them itself."""
+    """Narrow a self-attention mask to the call's documents. `is_packed`: transformers has found them too."""
+    documents = call.documents
+    if documents is None or not documents.fit(mask.shape[0], mask.shape[2]):
+        return
     # Only the makers of bidirectional masks give this hint. Such a mask may be that of cross-attention,
     # which looks like any other when the two lengths happen to agree.
-    if has_cross_attention and "allow_is_bidirectional_skip" in hints and not documents.is_paired:
+    if call.has_cross_attention and "allow_is_bidirectional_skip" in hints and not documents.is_paired:
         return
     documents.is_honoured = True
     if is_packed and documents.packing is None:
