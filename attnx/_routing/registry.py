@@ -17,6 +17,7 @@ from attnx._core.errors import InvalidInputError
 from attnx._core.spec import CallSpec, dtype_name
 
 ENTRY_POINT_GROUP = "attnx.backends"
+INSTALL_IT = "install it"  # the remedy for a library that is assumed to be missing
 
 # Modules of attnx.backends, loaded on first use. Each lists its BACKENDS, and imports no optional package
 # until one of them is probed.
@@ -139,7 +140,7 @@ def installation(backend: Backend, device: Device, assume: Assumptions | None = 
         return Installation(problem=problem)
     if assume and backend.name in assume:
         version = assume[backend.name]
-        return Installation(version, None if version else Reason("assumed to be missing", "install it"))
+        return Installation(version, None if version else Reason("assumed to be missing", INSTALL_IT))
     return _probe(backend, device)
 
 

@@ -14,6 +14,7 @@ from attnx._core.version import VERSION
 from attnx._routing import registry
 from attnx._routing.registry import Assumptions
 from attnx._tools.typical_calls import TypicalRoute, typical_routes
+from attnx.backends.flash.adapter import ASK_THE_DOCTOR
 from attnx.backends.flash.advice import Advice, Toolchain, advice_for
 
 _WIDTH = 100
@@ -38,7 +39,7 @@ class BackendState:
     @property
     def is_absent(self) -> bool:
         """Whether its library is simply not there, as opposed to broken or too old."""
-        return "attnx doctor" in str(self.remedy) or self.remedy == "install it"
+        return self.remedy in (ASK_THE_DOCTOR, registry.INSTALL_IT)
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ def diagnose(device: Device, assume: Assumptions | None = None) -> Diagnosis:
     backends = registry.backends().values()
     states = [_examine(x, device, versions) for x in backends if not x.capabilities.device_refusal(device)]
     calls, advice = typical_routes(device, versions), _missing_build(device, states)
+    after_install = typical_routes(device, versions | {advice.backend: advice.version}) if advice else []
     return Diagnosis(
         attnx=VERSION,
         torch=str(torch.__version__),
@@ -138,9 +140,7 @@ def diagnose(device: Device, assume: Assumptions | None = None) -> Diagnosis:
         install=advice,
         troubles=_backend_troubles(device, states) + _call_troubles(calls),
         calls=calls,
-        calls_after_install=typical_routes(device, versions | {advice.backend: advice.version})
-        if advice
-        else [],
+        calls_after_install=after_install,
     )
 
 

@@ -50,9 +50,12 @@ CACHE_WITHOUT_PADDING = Limit(
 )
 
 
+ASK_THE_DOCTOR = "run `attnx doctor` to see what to install"
+
+
 def missing(problem: str) -> Installation:
     """The state of a build that is not there."""
-    return Installation(problem=Reason(problem, "run `attnx doctor` to see what to install"))
+    return Installation(problem=Reason(problem, ASK_THE_DOCTOR))
 
 
 def installed_version(distribution: str) -> str | None:

@@ -1,5 +1,6 @@
 """`attnx doctor`, and the pages that are generated from the same declarations."""
 
+import importlib.util
 import json
 import shlex
 import subprocess
@@ -222,6 +223,13 @@ def test_it_shows_the_error_of_a_broken_build(doctor, tmp_path):
     assert "undefined symbol" in state_of("flash.fa2", report)["problem"]
     assert "undefined symbol" in report["troubles"][0]
     assert report["install"]["backend"] == "flash.fa2"
+
+
+@pytest.mark.skipif(importlib.util.find_spec("flash_attn") is not None, reason="a real build would be found")
+def test_a_missing_build_is_no_trouble(doctor):
+    report = doctor("--device", "sm_80", "--json")
+    assert state_of("flash.fa2", report)["problem"] == "flash-attn is not installed"
+    assert "flash" not in str(report["troubles"])
 
 
 def test_an_unknown_card_is_an_error(capsys):
