@@ -111,17 +111,37 @@ def _decoding(report: Json) -> _Table:
     return _Table("Decoding in a CUDA graph: attnx, its own kernel and the fastest peer.", header, rows)
 
 
+def _fastest_first(result: Json) -> list[tuple[str, Json]]:
+    return sorted(timed_entries(result).items(), key=lambda pair: pair[1]["step_ms"])
+
+
+def _figures(entry: Json, ours: Json | None) -> dict[str, str]:
+    """A contestant's cells, by their column's title."""
+    ratios = ours and "/".join(f"{entry[f'{x}_ms'] / ours[f'{x}_ms']:.2f}" for x in PASSES)
+    return {
+        "ms forward/step": _both(entry, "ms"),
+        "time over attnx's": ratios or NOTHING,
+        "TFLOP/s": _both(entry, "tflops"),
+        "peak MiB": _number(entry["peak_mib"]),
+        "us in a chain": _number(entry.get("chain_us")),
+        "ms in a graph": _number(entry.get("graph_ms")),
+        "cache GB/s": _number(entry.get("cache_gb_per_s")),
+    }
+
+
+def _contestants(
+    workload: str, result: Json, figures: dict[str, dict[str, str]], titles: list[str]
+) -> _Table:
+    rows = [[name, *(row[title] for title in titles)] for name, row in figures.items()]
+    return _Table(f"{workload}: {result['description']}", ["contestant", *titles], rows)
+
+
 def details(report: Json, markdown: bool = False) -> str:
     """Every contestant that was timed, workload by workload."""
-    tables = []
+    tables, titles = [], ["ms forward/step", "TFLOP/s", "peak MiB", "us in a chain"]
     for workload, result in report["workloads"].items():
-        entries = sorted(timed_entries(result).items(), key=lambda pair: pair[1]["step_ms"])
-        rows = [
-            [name, _both(x, "ms"), _both(x, "tflops"), _number(x["peak_mib"]), _number(x.get("chain_us"))]
-            for name, x in entries
-        ]
-        header = ["contestant", "ms forward/step", "TFLOP/s", "peak MiB", "us in a chain"]
-        tables.append(_Table(f"{workload}: {result['description']}", header, rows))
+        figures = {name: _figures(entry, None) for name, entry in _fastest_first(result)}
+        tables.append(_contestants(workload, result, figures, titles))
     return "\n\n".join(table.render(markdown) for table in tables)
 
 
@@ -155,24 +175,10 @@ def _verdict(ours: Json, peer: tuple[str, Json] | None) -> str:
     return f"{time}: {ratio:.2f} times the speed of the fastest peer, {peer[0]}."
 
 
-def _figures(entry: Json, ours: Json | None) -> dict[str, str]:
-    """A contestant's cells, by their column's title."""
-    ratios = ours and "/".join(f"{entry[f'{x}_ms'] / ours[f'{x}_ms']:.2f}" for x in PASSES)
-    return {
-        "ms forward/step": _both(entry, "ms"),
-        "time over attnx's": ratios or NOTHING,
-        "TFLOP/s": _both(entry, "tflops"),
-        "peak MiB": _number(entry["peak_mib"]),
-        "us in a chain": _number(entry.get("chain_us")),
-        "ms in a graph": _number(entry.get("graph_ms")),
-        "cache GB/s": _number(entry.get("cache_gb_per_s")),
-    }
-
-
 def one_workload(report: Json, markdown: bool = False, brief: bool = False) -> str:
     """The verdict on a report's only workload, and one table. A brief one has attnx and its fastest peer."""
     ((workload, result),) = report["workloads"].items()
-    entries = sorted(timed_entries(result).items(), key=lambda pair: pair[1]["step_ms"])
+    entries = _fastest_first(result)
     ours = next((entry for _, entry in entries if entry["side"] == Side.UNFORCED), None)
     peer = fastest(result, PEERS["all"])
     if brief and ours:
@@ -181,7 +187,6 @@ def one_workload(report: Json, markdown: bool = False, brief: bool = False) -> s
     titles = [
         x for x in next(iter(figures.values()), ()) if any(row[x] != NOTHING for row in figures.values())
     ]
-    rows = [[name, *(row[title] for title in titles)] for name, row in figures.items()]
-    table = _Table(f"{workload}: {result['description']}", ["contestant", *titles], rows)
-    verdict, shown = _verdict(ours, peer) if ours else "", table.render(markdown) if rows else ""
+    table = _contestants(workload, result, figures, titles)
+    verdict, shown = _verdict(ours, peer) if ours else "", table.render(markdown) if table.rows else ""
     return "\n\n".join(filter(None, [verdict, shown, _failures(report), _machine(report)]))
