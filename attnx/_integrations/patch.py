@@ -4,6 +4,7 @@ import collections
 import contextlib
 import sys
 import threading
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -166,8 +167,7 @@ def _mend_causal_bias() -> None:
 
 def _rebind_aliases() -> None:
     for module_name, module in sys.modules.copy().items():
-        if module_name.partition(".")[0] not in ("torch", "attnx") and isinstance(module, type(sys)):
-            for name in [
-                name for name, found in vars(module).copy().items() if found is private.torch_attention
-            ]:
-                _replace(module, name, scaled_dot_product_attention)
+        if module_name.partition(".")[0] not in ("torch", "attnx") and isinstance(module, ModuleType):
+            for name, found in vars(module).copy().items():
+                if found is private.torch_attention:
+                    _replace(module, name, scaled_dot_product_attention)

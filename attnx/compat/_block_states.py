@@ -24,11 +24,11 @@ def find_block_states(
 
         for side in SIDES:
             if block[0] % side == 0 and block[1] % side == 0:
-                return merged(scan_blocks(mods, scores, side, device), block[0] // side, block[1] // side)
+                return _merged(scan_blocks(mods, scores, side, device), block[0] // side, block[1] // side)
     return _test_with_torch(mods, scores, block, device)
 
 
-def merged(states: Tensor, height: int, width: int) -> Tensor:
+def _merged(states: Tensor, height: int, width: int) -> Tensor:
     """The states of larger blocks, each of `height` by `width` of these."""
     rows, columns = states.shape[2:]
     padded = torch.nn.functional.pad(states, (0, -columns % width, 0, -rows % height), value=HIDDEN)
@@ -41,10 +41,8 @@ def _test_with_torch(
 ) -> Tensor:
     graph, (batch, heads, rows, keys), (height, width) = read_graph(mods.graph), scores, block
     assert graph.mask is not None
-    batch, heads = (
-        batch if "batch" in graph.inputs[graph.mask] else 1,
-        heads if "head" in graph.inputs[graph.mask] else 1,
-    )
+    batch = batch if "batch" in graph.inputs[graph.mask] else 1
+    heads = heads if "head" in graph.inputs[graph.mask] else 1
     blocks = max((_CPU_PAIRS if device.type == "cpu" else _GPU_PAIRS) // (batch * heads * height * width), 1)
     states = torch.empty(
         batch, heads, -(-rows // height), -(-keys // width), dtype=torch.uint8, device=device
@@ -59,5 +57,5 @@ def _test_with_torch(
             shown = visibility(mods, Pairs(entries, head_numbers, row, row, key, keys, torch.float32))
             assert shown is not None
             pairs = shown.to(torch.uint8).mul_(FULL).expand(-1, -1, row.shape[2], key.shape[3])
-            states[:, :, top : top + down, left : left + across] = merged(pairs, height, width)
+            states[:, :, top : top + down, left : left + across] = _merged(pairs, height, width)
     return states

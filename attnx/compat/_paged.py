@@ -33,6 +33,7 @@ def paged_attention(
     if scalars.check_dropout("dropout_p", dropout_p) > 0:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but must be 0 with a block_table. {_TO_TRAIN}")
     learned = _needing_gradients(q=q, k=k, v=v, alibi_slopes=options["alibi_slopes"])
+    checks.check_tensor("q", q, q, FLOAT_DTYPES)
     keys, values = _as_pages("k", k, q), _as_pages("v", v, q)
     lengths = _paged_lengths(q, offsets_q, offsets_k, longest_k)
     options |= {"block_table": table, "cu_seqlens_q": offsets_q, "max_seqlen_q": longest_q}
@@ -76,7 +77,6 @@ def _no_derivative(name: str) -> UnsupportedError:
 
 
 def _as_pages(name: str, pages: Tensor, q: Tensor) -> Tensor:
-    checks.check_tensor("q", q, q, FLOAT_DTYPES)
     checks.check_tensor(name, pages, q, FLOAT_DTYPES)
     if pages.dim() != 4:
         raise InvalidInputError(

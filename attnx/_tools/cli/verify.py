@@ -91,7 +91,7 @@ def _selected_cases(patterns: Sequence[str] | None) -> list[Case]:
         if not any(fnmatchcase(case.name.lower(), pattern) for case in CASES):
             kinds = ", ".join(dict.fromkeys(f"{case.name.partition('-')[0]}*" for case in CASES))
             raise InvalidInputError(f"No case is named like {pattern!r}. Try one of {kinds}.")
-    return [case for case in CASES if any(fnmatchcase(case.name.lower(), x) for x in patterns or "*")]
+    return [case for case in CASES if any(fnmatchcase(case.name.lower(), x) for x in patterns or ["*"])]
 
 
 def _environment(device: torch.device) -> dict[str, str | None]:

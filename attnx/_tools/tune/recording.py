@@ -32,7 +32,8 @@ class _TensorSpec(NamedTuple):
     def draw(self, generator: torch.Generator, spread: float) -> Tensor:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         storage = torch.empty(self.offset + last + 1, dtype=self.dtype, device=generator.device)
-        return storage.normal_(0, spread, generator=generator).as_strided(*self[:3])
+        storage.normal_(0, spread, generator=generator)
+        return storage.as_strided(self.shape, self.strides, self.offset)
 
 
 class _Values(NamedTuple):

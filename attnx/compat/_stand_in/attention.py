@@ -57,7 +57,9 @@ class SelfAttention(_Attention):
     def forward(
         self, qkv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None
     ) -> Tensor:
-        return self._attend_padded(qkv[:, :, 0], qkv[:, :, 1:], causal, key_padding_mask, False)
+        return self._attend_padded(
+            qkv[:, :, 0], qkv[:, :, 1:], causal, key_padding_mask, ends_at_last_kept=False
+        )
 
 
 class CrossAttention(_Attention):
@@ -66,7 +68,7 @@ class CrossAttention(_Attention):
     def forward(
         self, q: Tensor, kv: Tensor, causal: bool | None = None, key_padding_mask: Tensor | None = None
     ) -> Tensor:
-        return self._attend_padded(q, kv, causal, key_padding_mask, True)
+        return self._attend_padded(q, kv, causal, key_padding_mask, ends_at_last_kept=True)
 
 
 class _FlashAttention(_Attention):
