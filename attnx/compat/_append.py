@@ -10,7 +10,8 @@ from attnx._routing.forcing import forced_by, forced_names
 from attnx._runtime import indices as index_checks
 from attnx._torch import private
 from attnx._torch.tracing import is_tracing, is_under_transform
-from attnx.compat._cache import NewTokens, Step, Validity
+from attnx.compat._cache import NewTokens, Step
+from attnx.compat._validity import Validity
 
 _MOST_PROGRAMS = 2**24 - 1  # ROCm counts a launch's threads in 32 bits, and a program has 256 there
 
@@ -22,13 +23,13 @@ def append(step: Step, new: NewTokens, validity: Validity) -> Step:
 
         step, validity.mask = _append_kernel.append(step, new)
         return step
-    query, cache, _, padding = step = step.checked(new.keys.shape[1], validity)
-    lengths, keys = step.length_tensor(), new.keys
+    step = step.checked(new.keys.shape[1], validity)
+    query, keys, lengths = step.query, new.keys, step.length_tensor()
     if (rotary := new.rotary) is not None:
         query = rotary.rotate(query, lengths, rotary.query_advances, validity)
         keys = rotary.rotate(keys, lengths, True, validity)
-    cache.append(keys, new.values, lengths, validity)
-    return Step(query, cache, lengths + keys.shape[1], padding)
+    step.cache.append(keys, new.values, lengths, validity)
+    return Step(query, step.cache, lengths + keys.shape[1], step.padding)
 
 
 def _wants_kernel(query: Tensor) -> bool:

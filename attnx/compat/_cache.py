@@ -1,46 +1,16 @@
-"""What flash_attn_with_kvcache does besides attending: finding each sequence's slots, rotating, appending."""
+"""The cache of flash_attn_with_kvcache: each sequence's slots and length, and appending to them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnx._core.call import accumulator_dtype
+from attnx._api.positions import is_traced_size
+from attnx._core import scalars
 from attnx._core.errors import InvalidInputError
 from attnx._runtime import checks
-from attnx._runtime import indices as index_checks
-from attnx._torch.tracing import is_tracing
-from attnx.backends.math import FLOAT_DTYPES
-
-
-class Validity:
-    """Which sequences have sound indices. Where they can be read without waiting, any other is an error."""
-
-    def __init__(self) -> None:
-        self.mask: Tensor | None = None  # bool [B]; None while all are known to be sound
-
-    def within(self, what: str, indices: Tensor, highest: int | Tensor, remedy: str) -> Tensor:
-        """`indices`, [B] or [B, n], clamped to [0, highest]. A sequence with one outside is unsound."""
-        if isinstance(highest, Tensor) and highest.dim():
-            clamped = indices.clamp(min=0).minimum(highest)
-        else:  # beside a number, a size of torch.jit.trace counts as one, and so need not be on the GPU
-            clamped = indices.clamp(0, highest)  # type: ignore[arg-type]
-        is_sound = clamped == indices
-        if is_tracing() or torch.jit.is_tracing() or not index_checks.may_read(indices):
-            is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
-            self.mask = is_sound if self.mask is None else self.mask & is_sound
-        elif not is_sound.all():
-            limit = int(torch.as_tensor(highest, device=indices.device).expand_as(indices)[~is_sound][0])
-            raise InvalidInputError(
-                f"{what} is {int(indices[~is_sound][0])}, but must lie in [0, {limit}]. {remedy}"
-            )
-        return clamped
-
-    def spoil(self, result: Tensor) -> Tensor:
-        """`result` [B, ...] with NaN for each unsound sequence."""
-        if self.mask is None:
-            return result
-        return torch.where(self.mask.view(-1, *[1] * (result.dim() - 1)), result, torch.nan)
+from attnx.compat._rotary import Rotary
+from attnx.compat._validity import Validity
 
 
 class Cache(NamedTuple):
@@ -124,6 +94,26 @@ def find_cache(
     return Cache(keys[: query.shape[0]], values[: query.shape[0]], None)
 
 
+def cached_lengths(given: int | Tensor | None, q: Tensor, cache: Cache, new: int) -> Tensor | int:
+    """[B] lengths that have yet to be checked, or one for all that leaves room for `new` tokens."""
+    room = cache.capacity - new
+    if room < 0:
+        raise InvalidInputError(f"k has too many tokens. {_room_remedy(cache, new)}")
+    if isinstance(given, Tensor) and not is_traced_size(given):
+        if given.dim() == 0:
+            # Filling takes a number on the host as it is, where a copy to the GPU would wait.
+            given = q.new_empty(q.shape[:1], dtype=given.dtype).fill_(given)
+        return per_sequence("cache_seqlens", given, q)
+    length: Any = cache.capacity if given is None else given
+    if not (scalars.is_integer(length) or is_traced_size(length)) or not 0 <= length <= room:
+        raise InvalidInputError(
+            f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {_room_remedy(cache, new)}"
+        )
+    if is_traced_size(length) or is_traced_size(room):  # the graph must check its own sizes again
+        return q.new_ones(q.shape[:1], dtype=torch.int32) * length
+    return length
+
+
 def check_new_tokens(query: Tensor, cache: Cache, keys: Tensor, values: Tensor) -> None:
     if not query.dtype == cache.keys.dtype == cache.values.dtype:
         _check_autocast_reconciles(query, cache)
@@ -150,54 +140,6 @@ def _check_autocast_reconciles(query: Tensor, cache: Cache) -> None:
             "q, k and v, or create the caches in their dtype. Casting a cache for the call would lose the "
             "new tokens."
         )
-
-
-class Rotary(NamedTuple):
-    cos: Tensor  # [positions, rotated size / 2]
-    sin: Tensor
-    is_interleaved: bool
-    query_advances: bool  # or else all of a sequence's queries take the first new position
-
-    def rotate(self, x: Tensor, first: Tensor, advances: bool, validity: Validity) -> Tensor:
-        """Apply the rotary embedding to `x` [B, L, H, D].
-
-        Positions start at `first` [B], and rise by 1 a token if `advances`.
-        """
-        positions = first[:, None] + torch.arange(x.shape[1] if advances else 1, device=x.device)
-        positions = validity.within(
-            "A token's position",
-            positions,
-            self.cos.shape[0] - 1,
-            "Compute rotary_cos and rotary_sin for more positions.",
-        )
-        cos, sin = (table[positions][:, :, None] for table in (self.cos, self.sin))
-        rotated, columns = x.clone(), rotated_columns(x, cos, sin, self.is_interleaved)
-        rotated[..., : columns.shape[3]].copy_(columns)  # no assignment: see append
-        return rotated
-
-
-def check_rotary_tables(tables: dict[str, Tensor], x: Tensor) -> None:
-    """Check the cosines and the sines, given by the caller's names for them, against x [..., D]."""
-    for name, table in tables.items():
-        checks.check_tensor(name, table, x, FLOAT_DTYPES)
-    cos, sin = tables.values()
-    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise InvalidInputError(
-            f"{' and '.join(tables)} have shapes {list(cos.shape)} and {list(sin.shape)}, but must both be "
-            f"[positions, n], with n at most half the head size of {x.shape[-1]}."
-        )
-
-
-def rotated_columns(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
-    """The first 2n columns of `x`, rotated in pairs by `cos` and `sin` [..., n], in float32 at least."""
-    cos, sin = (table.to(accumulator_dtype(x.dtype)) for table in (cos, sin))
-    half = cos.shape[-1]
-    if is_interleaved:
-        real, imaginary = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
-    else:
-        real, imaginary = x[..., :half], x[..., half : 2 * half]
-    parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
-    return torch.stack(parts, -1 if is_interleaved else -2).flatten(-2)
 
 
 class NewTokens(NamedTuple):
@@ -228,7 +170,9 @@ class Step(NamedTuple):
             )
             cache = Cache(cache.keys, cache.values, rows, is_by_rows=True)
         if isinstance(lengths, Tensor):
-            lengths = validity.within("cache_seqlens", lengths, cache.capacity - new, room_remedy(cache, new))
+            lengths = validity.within(
+                "cache_seqlens", lengths, cache.capacity - new, _room_remedy(cache, new)
+            )
         else:
             lengths = self.length_tensor()
         if padding is not None:
@@ -238,6 +182,6 @@ class Step(NamedTuple):
         return Step(query, cache, lengths, padding)
 
 
-def room_remedy(cache: Cache, new: int) -> str:
+def _room_remedy(cache: Cache, new: int) -> str:
     holder = "The cache" if cache.table is None or cache.is_by_rows else "The block_table"
     return f"{holder} holds {cache.capacity} tokens a sequence, and {new} are new. Grow it before it is full."

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from attnx._api.kvcache import kvcache_attention
-from attnx._api.positions import is_traced_size
 from attnx._api.sdpa import scaled_dot_product_attention
 from attnx._api.varlen import varlen_attention
 from attnx._core import scalars
@@ -22,19 +21,10 @@ from attnx._torch.private import may_autocast
 from attnx._torch.tracing import is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.compat._append import append
-from attnx.compat._cache import (
-    Cache,
-    NewTokens,
-    Rotary,
-    Step,
-    Validity,
-    check_new_tokens,
-    check_rotary_tables,
-    find_cache,
-    per_sequence,
-    room_remedy,
-)
+from attnx.compat._cache import NewTokens, Step, cached_lengths, check_new_tokens, find_cache, per_sequence
 from attnx.compat._paged import paged_attention
+from attnx.compat._rotary import Rotary, check_rotary_tables
+from attnx.compat._validity import Validity
 
 __all__ = [
     "flash_attn_func",
@@ -250,10 +240,10 @@ def flash_attn_with_kvcache(
     cache, validity = find_cache(q, k_cache, v_cache, cache_batch_idx, block_table), Validity()
     padding = None if cache_leftpad is None else per_sequence("cache_leftpad", cache_leftpad, q)
     if k is None or v is None:
-        step = Step(q, cache, _cached_lengths(cache_seqlens, q, cache, 0), padding).checked(0, validity)
+        step = Step(q, cache, cached_lengths(cache_seqlens, q, cache, 0), padding).checked(0, validity)
     else:
         check_new_tokens(q, cache, k, v)
-        step, rotary = Step(q, cache, _cached_lengths(cache_seqlens, q, cache, k.shape[1]), padding), None
+        step, rotary = Step(q, cache, cached_lengths(cache_seqlens, q, cache, k.shape[1]), padding), None
         if rotary_cos is not None and rotary_sin is not None:
             query_advances = options["is_causal"] or options["window"] is not None
             rotary = Rotary(rotary_cos, rotary_sin, is_interleaved, query_advances)
@@ -279,26 +269,6 @@ def _keeping_half_precision(q: Any, k: Any, v: Any) -> contextlib.AbstractContex
         if is_at_risk and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != q.dtype:
             return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
-
-
-def _cached_lengths(given: int | Tensor | None, q: Tensor, cache: Cache, new: int) -> Tensor | int:
-    """[B] lengths that have yet to be checked, or one for all that leaves room for `new` tokens."""
-    room = cache.capacity - new
-    if room < 0:
-        raise InvalidInputError(f"k has too many tokens. {room_remedy(cache, new)}")
-    if isinstance(given, Tensor) and not is_traced_size(given):
-        if given.dim() == 0:
-            # Filling takes a number on the host as it is, where a copy to the GPU would wait.
-            given = q.new_empty(q.shape[:1], dtype=given.dtype).fill_(given)
-        return per_sequence("cache_seqlens", given, q)
-    length: Any = cache.capacity if given is None else given
-    if not (scalars.is_integer(length) or is_traced_size(length)) or not 0 <= length <= room:
-        raise InvalidInputError(
-            f"cache_seqlens is {given!r}, but must lie in [0, {room}]. {room_remedy(cache, new)}"
-        )
-    if is_traced_size(length) or is_traced_size(room):  # the graph must check its own sizes again
-        return q.new_ones(q.shape[:1], dtype=torch.int32) * length
-    return length
 
 
 def _length_bound(longest: int | Tensor, tokens: Tensor) -> int:

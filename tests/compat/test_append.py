@@ -11,7 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import attnx
 from attnx.compat import _append
 from attnx.compat import flash_attn as flash
-from attnx.compat._cache import Cache, NewTokens, Rotary, Step, Validity
+from attnx.compat._cache import Cache, NewTokens, Step
+from attnx.compat._rotary import Rotary
+from attnx.compat._validity import Validity
 
 pytest.importorskip("triton")
 from attnx.compat import _append_kernel
@@ -214,7 +216,8 @@ import torch
 from attnx._core.device import find_device
 from attnx.backends.triton.runtime.compiler import compile_kernel
 from attnx.compat._append_kernel import PLANS, plan_inputs
-from attnx.compat._cache import Cache, NewTokens, Rotary, Step
+from attnx.compat._cache import Cache, NewTokens, Step
+from attnx.compat._rotary import Rotary
 
 x = torch.empty(4, 16, 8, 128, dtype=torch.bfloat16, device="meta")
 table = x[:, 0, 0].int()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnx._core.errors import InvalidInputError
-from attnx.compat._cache import rotated_columns
+from attnx.compat._rotary import rotated_columns
 from attnx.compat._stand_in.rotation import Angles, edited, find_angles
 
 

@@ -12,7 +12,8 @@ from attnx._runtime import checks
 from attnx._torch import private
 from attnx._torch.tracing import is_tracing, is_under_transform
 from attnx.backends.math import FLOAT_DTYPES
-from attnx.compat._cache import Validity, check_rotary_tables, rotated_columns
+from attnx.compat._rotary import check_rotary_tables, rotated_columns
+from attnx.compat._validity import Validity
 
 _MORE_POSITIONS = "Compute cos and sin for more positions, or give RotaryEmbedding a larger max_seqlen."
 
