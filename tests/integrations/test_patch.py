@@ -1,4 +1,3 @@
-import subprocess
 import sys
 import threading
 import types
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import attnx
 from attnx._integrations import patch
 from attnx._routing import registry, router
-from attnx._tools.cli import main
 from attnx._tools.cli.run import Summary
 from attnx.backends.math import MathBackend
 
@@ -180,64 +178,3 @@ def test_a_plug_in_that_calls_torch_does_not_recurse(qkv, routes):
     finally:
         registry.unregister_backend("wrapping")
     assert [route.backend.name for route in routes] == ["wrapping"]
-
-
-SCRIPT = """
-import sys, threading, torch, neighbour
-from torch.nn.functional import scaled_dot_product_attention as attend
-
-def late():
-    threading.main_thread().join()
-    attend(x, x, x, dropout_p=0.5)
-
-print(__name__, sys.argv[1:])
-for length in (3, 9, 4):
-    x = torch.randn(1, 2, length, 8)
-    attend(x, x, x)
-threading.Thread(target=late).start()
-sys.exit(7)
-"""
-
-
-def test_run_keeps_arguments_and_status_and_ends_with_a_summary(tmp_path):
-    (tmp_path / "neighbour.py").touch()
-    (tmp_path / "train.py").write_text(SCRIPT)
-    flags = ["--", "-m", "--help"]
-    command = [sys.executable, "-m", "attnx", "run", str(tmp_path / "train.py"), *flags]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (7, f"__main__ {flags}\n"), result.stderr
-    summary = " ".join(result.stderr.split())
-    assert "3 sdpa.cpu cpu float32 B=1 H=2 L=9 S=9 D=8" in summary
-    assert "1 chunked cpu float32 B=1 H=2 L=4 S=4 D=8" in summary
-    assert "not sdpa.cpu: does not support dropout" in summary
-
-
-@pytest.fixture
-def exit_handlers(monkeypatch, tmp_path):
-    """Lets `attnx run` run in this process, in an empty directory."""
-    handlers = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("attnx._tools.cli.run.atexit", types.SimpleNamespace(register=handlers.append))
-    observers = router.observers.copy()
-    yield handlers
-    router.observers[:] = observers
-
-
-def test_run_shows_a_modules_traceback(exit_handlers, tmp_path, capsys):
-    (tmp_path / "failing.py").write_text("import attnx\nattnx.alibi_slopes(0)")
-    assert main(["run", "-m", "failing"]) == 1
-    exit_handlers.pop()()
-    errors = capsys.readouterr().err
-    assert 'failing.py", line 2' in errors
-    assert "saw no attention call" in errors
-
-
-@pytest.mark.parametrize(
-    "arguments", [[], ["missing.py"], ["-m", "missing.train"], ["-m", ".train"]], ids=str
-)
-def test_run_without_a_script(exit_handlers, capsys, arguments):
-    assert main(["run", *arguments]) == 2
-    assert "script" in capsys.readouterr().err
-    assert not exit_handlers

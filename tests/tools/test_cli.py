@@ -5,13 +5,11 @@ import runpy
 import shlex
 import subprocess
 import sys
-import types
 
 import pytest
 import torch
 
 import attnx
-from attnx._routing import router
 from attnx._tools import cli
 from attnx._tools.cli import main
 
@@ -203,30 +201,3 @@ def test_buffered_output_into_a_closed_pipe_leaves_nothing_to_fail_at_exit(line,
     with open(writer, "w") as pipe:  # closing it flushes, as Python's exit does
         monkeypatch.setattr(sys, "stdout", pipe)
         assert run(line) == (1, "", "")
-
-
-@pytest.fixture
-def run_script(run, monkeypatch, tmp_path):
-    """`run` in an empty folder, with whatever `attnx run` changes in the process put back."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    handlers, observers = [], router.observers.copy()
-    at_exit = types.SimpleNamespace(register=handlers.append, unregister=handlers.remove)
-    monkeypatch.setattr("attnx._tools.cli.run.atexit", at_exit)
-    yield run
-    router.observers[:] = observers
-    attnx.unpatch()
-
-
-@pytest.mark.parametrize("error", ["BrokenPipeError", "ImportError", "FileNotFoundError", "MemoryError"])
-def test_a_scripts_own_error_keeps_its_traceback(error, run_script, tmp_path):
-    (tmp_path / "train.py").write_text(f"raise {error}('mine')", encoding="utf-8-sig")
-    code, _, err = run_script("run -- train.py")
-    assert (code, 'train.py", line 1' in err, err.splitlines()[-1]) == (1, True, f"{error}: mine")
-
-
-@pytest.mark.parametrize("line", ["run .", "run -m json.missing", "run -m json", "run python train.py"])
-def test_what_cannot_be_started_is_refused(line, run_script):
-    code, _, err = run_script(line)
-    assert (code, len(err.splitlines()), "Give a script's path" in err) == (2, 1, True)

@@ -1,8 +1,6 @@
 """attnx.tune and its command: what is recorded, checked and followed."""
 
 import json
-import sys
-import types
 import weakref
 
 import pytest
@@ -305,10 +303,8 @@ def test_the_command_tunes_a_shape_which_explain_then_shows(capsys):
     ("ending", "status"),
     [("", 0), ("sys.exit()", 0), ("raise KeyboardInterrupt", 0), ("sys.exit(7)", 7), ("1 / 0", 1)],
 )
+@pytest.mark.usefixtures("exit_handlers")
 def test_the_command_tunes_a_script_unless_it_fails(tmp_path, monkeypatch, capsys, ending, status):
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("attnx._tools.cli.run.atexit", types.SimpleNamespace(register=lambda summary: None))
     monkeypatch.setattr(
         "attnx._tools.cli._flags.default_torch_device", lambda: pytest.fail("this starts CUDA")
     )
@@ -321,9 +317,6 @@ def test_the_command_tunes_a_script_unless_it_fails(tmp_path, monkeypatch, capsy
         found = main(["tune", "--json", str(script), "--shape", "round"])
     except SystemExit as stop:
         found = stop.code
-    finally:
-        attnx.unpatch()
-        router.observers.pop()
     out, errors = capsys.readouterr()
     assert (found, "['--shape', 'round']" in errors) == (status, True)
     assert route() == ("usual" if status else "quick")
@@ -334,9 +327,8 @@ def test_the_command_tunes_a_script_unless_it_fails(tmp_path, monkeypatch, capsy
     "line",
     ["", "--shape 1,1,8,8 train.py", "--causal train.py", "--shape 1,1,8,8 --device sm_90", "missing.py"],
 )
-def test_bad_command_lines(line, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+@pytest.mark.usefixtures("exit_handlers")
+def test_bad_command_lines(line, capsys):
     assert main(["tune", *line.split()]) == 2
     assert capsys.readouterr().err.startswith("attnx: error: ")
 
