@@ -12,6 +12,7 @@ import attnx
 from attnx.backends.chunked import ChunkedBackend
 
 VOCABULARY, LENGTH, TARGET_LENGTH, WINDOW, PADDING = 50, 19, 11, 4, 5
+LENGTHS = (7, 3, 9)  # of the documents in a packed row of LENGTH tokens
 IDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 # Large weights, so that attention is far from uniform and a wrong mask or bias shows.
 BASE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
@@ -160,6 +161,13 @@ def batch(name, padding=None):
     if name in TEXT_TO_TEXT:
         inputs["decoder_input_ids"] = torch.randint(2, VOCABULARY, (2, TARGET_LENGTH))
     return inputs
+
+
+def collated(with_offsets=False, lengths=LENGTHS, **options):
+    """One row of packed documents, as a padding-free collator gives it."""
+    documents = [{"input_ids": torch.randint(2, VOCABULARY, (length,))} for length in lengths]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets, **options)
+    return {name: value for name, value in collate(documents).items() if name != "labels"}
 
 
 def logits_and_gradients(model, inputs):

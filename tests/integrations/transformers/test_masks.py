@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AttentionInterface, DataCollatorWithFlattening
+from transformers import AttentionInterface
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.models.llama.modeling_llama import LlamaAttention
 
@@ -14,12 +14,12 @@ from attnx._integrations.transformers import _attend
 from attnx._integrations.transformers._mask import Mask
 from tests.integrations.transformers.families import (
     LENGTH,
-    VOCABULARY,
     WINDOW,
     assert_close,
     assert_same_step,
     batch,
     build,
+    collated,
     features,
     logits_and_gradients,
     pair,
@@ -74,16 +74,10 @@ def test_a_mask_that_treats_all_queries_alike_suits_any_number_of_them(is_padded
         _attend.attend(query, key, value, mask, {})
 
 
-def collated():
-    documents = [{"input_ids": torch.randint(2, VOCABULARY, (length,)).tolist()} for length in (7, 3, 9)]
-    inputs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
-    return {name: value for name, value in inputs.items() if name != "labels"}
-
-
 @pytest.mark.parametrize("mask", [None, "ones", "4-D"])
 def test_a_collators_boundaries_hold_where_transformers_would_not_detect_packing(mask, calls):
     stock, ours = pair("llama")
-    inputs = collated()
+    inputs = collated(with_offsets=True)
     expected = stock(**inputs, use_cache=False).logits
     masks = {"ones": torch.ones(1, LENGTH), "4-D": torch.full((1, 1, LENGTH, LENGTH), -torch.inf).triu(1)}
     actual = ours(**inputs, attention_mask=masks.get(mask), use_cache=True).logits
@@ -93,7 +87,7 @@ def test_a_collators_boundaries_hold_where_transformers_would_not_detect_packing
 
 def test_a_collators_boundaries_are_refused_after_a_cache():
     model = build("llama", "attnx")
-    inputs = collated()
+    inputs = collated(with_offsets=True)
     cache = model(inputs["input_ids"]).past_key_values
     with pytest.raises(attnx.InvalidInputError, match="19 queries and 38 keys"):
         model(**inputs, past_key_values=cache)

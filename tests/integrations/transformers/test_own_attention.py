@@ -176,12 +176,6 @@ def test_a_copy_is_on_attnx_and_switches_back_alone(name, calls):
     assert len(calls) == 2 * count
 
 
-@pytest.mark.parametrize("name", ["deberta", "mpnet"])
-def test_weights_are_refused(name):
-    with pytest.raises(attnx.InvalidInputError, match="output_attentions"):
-        build(name, "attnx")(**batch(name), output_attentions=True)
-
-
 def sam_encoder(family, implementation, **changes):
     config = getattr(transformers, f"{family}VisionConfig")(
         **SAM | changes, attn_implementation=implementation

@@ -13,24 +13,18 @@ import attnx
 from tests.integrations.transformers.families import (
     ENCODER,
     LENGTH,
+    LENGTHS,
     LLAMA,
     VOCABULARY,
     assert_close,
     assert_same_step,
     batch,
     build,
+    collated,
     features,
     logits_and_gradients,
     pair,
 )
-
-LENGTHS = (7, 3, 9)
-
-
-def collated(with_offsets=False, lengths=LENGTHS, **options):
-    documents = [{"input_ids": torch.randint(2, VOCABULARY, (length,))} for length in lengths]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets, **options)
-    return {name: value for name, value in collate(documents).items() if name != "labels"}
 
 
 def assert_as_if_alone(stock, ours, inputs, **shared):

@@ -221,7 +221,9 @@ def test_a_forward_bound_before_the_switch(calls):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", ["llama", "vit", "whisper", "t5", "umt5", "bloom", "mpt", "falcon"])
+@pytest.mark.parametrize(
+    "name", ["llama", "vit", "whisper", "t5", "umt5", "bloom", "mpt", "falcon", "deberta", "mpnet"]
+)
 def test_output_attentions_is_refused(name):
     with pytest.raises(attnx.InvalidInputError, match="output_attentions"):
         pair(name)[1](**batch(name), output_attentions=True)
