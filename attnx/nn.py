@@ -78,7 +78,7 @@ class DotProductAttention(torch.nn.Module):
                 "A mesh takes no packed sequences. Give each sequence a batch entry of its own, in the "
                 "layout bhsd, bshd or sbhd, and hide its padding with an attn_mask [B, 1, 1, S]."
             )
-        self.softmax_scale = scalars.check_scale("scale", softmax_scale)
+        self.softmax_scale = scalars.check_scale("softmax_scale", softmax_scale)
         self.dropout_p = scalars.check_dropout("dropout_p", dropout_p)
         self.is_causal = scalars.check_flag("is_causal", is_causal)
         self.layout = layout

@@ -79,6 +79,7 @@ def test_slopes_survive_casts_meta_and_inference_mode():
     ("options", "message"),
     [
         ({"norm_factor": 8.0}, "softmax_scale = 1 / norm_factor = 0.125"),
+        ({"softmax_scale": torch.inf}, "softmax_scale is inf"),
         ({"layout": "bsh"}, "layout is 'bsh'"),
         ({"dropout_p": 2}, "dropout_p is 2"),
         ({"window": (-1, 0)}, "window is"),
