@@ -15,7 +15,7 @@ from attnx._core.scalars import Window
 from attnx._routing.forcing import BackendChoice
 from attnx._runtime import checks
 from attnx._torch.private import is_transforming
-from attnx._torch.tracing import is_tracing
+from attnx._torch.tracing import is_recorded
 from attnx.backends.math import FLOAT_DTYPES
 
 if TYPE_CHECKING:
@@ -175,7 +175,7 @@ class DotProductAttention(torch.nn.Module):
             if slopes is not None:
                 raise InvalidInputError("The module has alibi=True and the call alibi_slopes. Give only one.")
             heads = query.shape[self.layout.index("h")]
-            is_traced = is_tracing() or torch.jit.is_tracing() or is_transforming()
+            is_traced = is_recorded() or is_transforming()
             slopes = (
                 positions.alibi_slopes(heads, device=query.device)
                 if is_traced
@@ -194,7 +194,7 @@ class DotProductAttention(torch.nn.Module):
 
     def extra_repr(self) -> str:
         names = ["layout", "softmax_scale", "dropout_p", "is_causal", "alibi", "window", "softcap", "backend"]
-        names += [] if self.mesh is None else ["strategy", "sequence_layout"]
+        names += ["deterministic"] if self.mesh is None else ["deterministic", "strategy", "sequence_layout"]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name))
 
 

@@ -11,7 +11,7 @@ from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._cross_entropy.ops import row_statistics
 from attnx._runtime import checks, indices
-from attnx._torch.tracing import is_tracing
+from attnx._torch.tracing import is_recorded
 from attnx.backends.math import FLOAT_DTYPES
 
 _IGNORED = -1  # every other label that reaches the passes is a class
@@ -76,7 +76,7 @@ def cross_entropy(
     counts = target != ignore_index
     labels = torch.where(counts, target.clamp(0, logits.shape[1] - 1), _IGNORED)
     is_wrong = counts & (labels != target)
-    if not is_tracing() and not torch.jit.is_tracing() and indices.may_read(target) and is_wrong.any():
+    if not is_recorded() and indices.may_read(target) and is_wrong.any():
         raise InvalidInputError(
             f"target holds {int(target[is_wrong][0])}, but must lie in [0, {logits.shape[1] - 1}] or be "
             f"ignore_index, {ignore_index}. Check the size of the vocabulary and the label of padding."

@@ -17,7 +17,7 @@ from attnx._core.errors import UnsupportedError
 from attnx._cross_entropy import passes
 from attnx._torch import private
 from attnx._torch.tensors import is_opaque
-from attnx._torch.tracing import is_tracing, is_under_transform
+from attnx._torch.tracing import is_recorded, is_tracing, is_under_transform
 from attnx.backends.derivatives import needs_transforms
 
 # torch.library.custom_op would add more to the import, and imports the compiler at its first call.
@@ -59,7 +59,7 @@ def _statistics_by_formula(logits: Tensor, labels: Tensor, backend: str | None) 
 
 
 def _is_safe_to_overwrite(logits: Tensor) -> bool:
-    if is_tracing() or torch.jit.is_tracing() or is_opaque(logits):
+    if is_recorded() or is_opaque(logits):
         return False
     # Under saved-tensor hooks, as in checkpointing, autograd would not notice that another node needs them.
     if private.has_saved_tensor_hooks():

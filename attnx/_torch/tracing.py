@@ -19,6 +19,11 @@ def is_tracing() -> bool:
     return is_dynamo_compiling() or private.has_tracing_mode()
 
 
+def is_recorded() -> bool:
+    """Whether any graph is being recorded: as in `is_tracing`, or by torch.jit.trace."""
+    return is_tracing() or torch.jit.is_tracing()
+
+
 def is_known(condition: Any) -> bool:
     """Whether a condition on sizes holds for every size that a traced graph may meet."""
     if is_dynamo_compiling() or isinstance(condition, torch.SymBool):

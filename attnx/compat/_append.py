@@ -9,7 +9,7 @@ from attnx._routing import registry
 from attnx._routing.forcing import forced_by, forced_names
 from attnx._runtime import indices as index_checks
 from attnx._torch import private
-from attnx._torch.tracing import is_tracing, is_under_transform
+from attnx._torch.tracing import is_recorded, is_under_transform
 from attnx.compat._cache import NewTokens, Step
 from attnx.compat._validity import Validity
 
@@ -41,7 +41,7 @@ def _wants_kernel(query: Tensor) -> bool:
 
 
 def _suits_kernel(step: Step, new: NewTokens) -> bool:
-    if is_tracing() or torch.jit.is_tracing() or not _wants_kernel(step.query):
+    if is_recorded() or not _wants_kernel(step.query):
         return False
     query, cache = step.query, step.cache
     sources = [query, new.keys, new.values, *(new.rotary[:2] if new.rotary else ())]

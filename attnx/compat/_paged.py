@@ -10,7 +10,7 @@ from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._runtime import checks
 from attnx._runtime import indices as index_checks
-from attnx._torch.tracing import has_tangent, is_tracing, is_under_transform
+from attnx._torch.tracing import has_tangent, is_recorded, is_under_transform
 from attnx.backends.math import FLOAT_DTYPES
 
 _TO_TRAIN = "To train, gather each sequence's keys and values from its pages, and leave out block_table."
@@ -64,7 +64,7 @@ def _needing_gradients(**inputs: Any) -> dict[str, Tensor]:
     for name, x in tensors.items():
         if has_tangent((x,)):
             raise _no_derivative(name)
-        if name in learned and (is_tracing() or torch.jit.is_tracing() or is_under_transform((x,))):
+        if name in learned and (is_recorded() or is_under_transform((x,))):
             raise _no_derivative(name)
     return learned
 
@@ -92,7 +92,7 @@ def _paged_lengths(q: Tensor, offsets_q: Tensor, offsets_k: Tensor, longest: int
     if not isinstance(longest, Tensor):
         longest = scalars.check_longest("max_seqlen_k", longest)
     lengths = offsets_k.diff()
-    is_readable = not (is_tracing() or torch.jit.is_tracing()) and index_checks.may_read(lengths)
+    is_readable = not is_recorded() and index_checks.may_read(lengths)
     if is_readable and ((lengths < 0) | (lengths > int(longest))).any():
         raise InvalidInputError(
             f"cu_seqlens_k is {offsets_k}, but must never fall, nor rise by more than max_seqlen_k = "

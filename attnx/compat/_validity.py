@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnx._core.errors import InvalidInputError
 from attnx._runtime import indices as index_checks
-from attnx._torch.tracing import is_tracing
+from attnx._torch.tracing import is_recorded
 
 
 class Validity:
@@ -21,7 +21,7 @@ class Validity:
         else:  # beside a number, a size of torch.jit.trace counts as one, and so need not be on the GPU
             clamped = indices.clamp(0, highest)  # type: ignore[arg-type]
         is_sound = clamped == indices
-        if is_tracing() or torch.jit.is_tracing() or not index_checks.may_read(indices):
+        if is_recorded() or not index_checks.may_read(indices):
             is_sound = is_sound if is_sound.dim() == 1 else is_sound.all(1)
             self.mask = is_sound if self.mask is None else self.mask & is_sound
         elif not is_sound.all():

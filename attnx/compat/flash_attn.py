@@ -18,7 +18,7 @@ from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import MAX_LENGTH
 from attnx._runtime import checks
 from attnx._torch.private import may_autocast
-from attnx._torch.tracing import is_tracing
+from attnx._torch.tracing import is_recorded, is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.compat._append import append
 from attnx.compat._cache import NewTokens, Step, cached_lengths, check_new_tokens, find_cache, per_sequence
@@ -283,7 +283,7 @@ def _length_bound(longest: int | Tensor, tokens: Tensor) -> int:
 
 def _flag(name: str, flag: Any) -> bool:
     """The flag as a bool. As in flash-attn, None, 0, 1 and the bools of NumPy and torch will do."""
-    if isinstance(flag, Tensor) and (is_tracing() or torch.jit.is_tracing()):
+    if isinstance(flag, Tensor) and is_recorded():
         raise UnsupportedError(
             f"{name} is a tensor, and the traced graph would keep its present value. Pass a bool that is "
             "right at every size, as causal=True is for one query too."
@@ -323,7 +323,7 @@ def _sides(window_size: Any) -> list[int]:
     """The window's two integers. flash-attn also takes an array or a tensor, for both or for each."""
     is_sequence = isinstance(window_size, tuple | list)
     sides = list(window_size) if is_sequence else [window_size]
-    if any(isinstance(side, Tensor) for side in sides) and (is_tracing() or torch.jit.is_tracing()):
+    if any(isinstance(side, Tensor) for side in sides) and is_recorded():
         raise UnsupportedError(
             "window_size is a tensor or is computed from a size, and the traced graph would keep its present "
             "value. Pass the model's own window as integers. It may be wider than the sequence."

@@ -38,7 +38,7 @@ def test_the_kernel_finds_the_states_that_torch_does():
     from attnx.backends.triton.host.block_mask import scan_blocks
 
     mods, scores = trace(DEVICE, None, prefix_or_window), (2, 2, 70, 100)
-    found = _block_states.merged(scan_blocks(mods, scores, 32, DEVICE), 1, 2)
+    found = _block_states._merged(scan_blocks(mods, scores, 32, DEVICE), 1, 2)
     expected = _block_states._test_with_torch(mods, scores, (32, 64), DEVICE)
     assert torch.equal(found, expected)
     assert expected.unique().tolist() == [0, 1, 2]

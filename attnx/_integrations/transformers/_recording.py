@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers.utils import import_utils
 
-from attnx._torch.tracing import is_exporting, is_tracing
+from attnx._torch.tracing import is_exporting, is_recorded, is_tracing
 
 
 def may_read(tensor: Tensor) -> bool:
@@ -16,4 +16,4 @@ def may_meet_other_sizes() -> bool:
     """Whether a graph is being recorded that will run at other sizes unchecked, unlike torch.compile's."""
     if torch.compiler.is_dynamo_compiling():
         return is_exporting()
-    return torch.jit.is_tracing() or is_tracing()
+    return is_recorded()

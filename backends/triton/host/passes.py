@@ -47,17 +47,15 @@ class Passes:
     ) -> None:
         self._plan_forward, self._backward, self._planner = plan_forward, backward, planner
         self.reads_results = reads_results
-        self.forward_plans, self.backward_plans = (
-            PlanCache(self._write_forward),
-            PlanCache(self._write_backward),
-        )
+        self.forward_plans = PlanCache(self._write_forward)
+        self.backward_plans = PlanCache(self._write_backward)
 
     def forward(self, call: Call, trains: bool, launcher: Launcher | None = None) -> Forward:
         """Run the forward. If it draws dropout's seeds, they are its one extra."""
         if needs_widening(call, launcher := launcher or launcher_for(call.query.device)):
             result = self.forward(Call._make(map(widened, call)), trains, launcher)
             return result._replace(out=result.out.to(call.query.dtype))
-        inputs = pass_inputs(call, (trains, True, _has_values_in_keys(call)))
+        inputs = _forward_inputs(call, trains)
         out, lse, stats, seeds = self._bind_forward(call, trains, launcher, inputs)(*inputs[2])
         return Forward(out, lse, stats, () if seeds is None else (seeds,))
 
@@ -66,7 +64,7 @@ class Passes:
 
         It leaves out the lse unless the backward will read it.
         """
-        inputs = pass_inputs(call, (trains, call.sinks is not None, False))
+        inputs = _forward_inputs(call, trains, needs_lse=call.sinks is not None)
         return self._bind_forward(call, trains, launcher_for(call.query.device), inputs)
 
     def _bind_forward(self, call: Call, trains: bool, launcher: Launcher, inputs: tuple[Any, ...]) -> Run:
@@ -129,7 +127,7 @@ class Passes:
 
     def forward_plan(self, call: Call, trains: bool, device: Device) -> LaunchPlan:
         """The plan that `forward` would run on a card, which need not be present. Meta tensors will do."""
-        return self.forward_plans.plan(device, *pass_inputs(call, (trains, True, _has_values_in_keys(call))))
+        return self.forward_plans.plan(device, *_forward_inputs(call, trains))
 
     def backward_plan(self, call: Call, wanted: frozenset[str], device: Device) -> LaunchPlan:
         """The plan that `backward` would run, given a contiguous d_out and no gradient of the lse."""
@@ -159,13 +157,9 @@ class Passes:
         if values_in_keys:
             planner.variant = with_values_in_keys(planner.variant)
         out, lse, stats = self._plan_forward(planner, trains)
-        is_padded = planner.variant.value_size != planner.value_size
-        plan.results = (
-            unpadded(plan, out, planner.value_size) if is_padded else out,
-            lse,
-            stats,
-            planner.drawn_seeds,
-        )
+        if planner.variant.value_size != planner.value_size:
+            out = unpadded(plan, out, planner.value_size)
+        plan.results = out, lse, stats, planner.drawn_seeds
 
     def _write_backward(
         self,
@@ -189,6 +183,10 @@ class Passes:
     ) -> tuple[Planner, list[Any]]:
         call, others = planned_call(plan, structure)
         return self._planner(plan, call, device, precision), others
+
+
+def _forward_inputs(call: Call, trains: bool, needs_lse: bool = True) -> tuple[Any, ...]:
+    return pass_inputs(call, (trains, needs_lse, _has_values_in_keys(call)))
 
 
 def _has_values_in_keys(call: Call) -> bool:
