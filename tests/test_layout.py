@@ -153,6 +153,23 @@ def test_private_names_of_torch_and_triton_stand_in_one_module_each(pattern, hom
     assert list(filter(has_one, MODULES)) == [home]
 
 
+def decorated(module, decorator):
+    """The module's functions that have such a decorator, as syntax trees."""
+    functions = [
+        x for x in ast.parse(MODULES[module].read_text("utf-8")).body if isinstance(x, ast.FunctionDef)
+    ]
+    return [x for x in functions if any(decorator in ast.unparse(y) for y in x.decorator_list)]
+
+
+def test_no_triton_function_names_any():
+    """Triton reads annotations too, and refuses typing.Any before Python 3.11, where it is no class."""
+    functions = [
+        x for name in MODULES for kind in (".jit", ".constexpr_function") for x in decorated(name, kind)
+    ]
+    assert len(functions) > 100
+    assert [x.name for x in functions if any(getattr(y, "id", "") == "Any" for y in ast.walk(x))] == []
+
+
 # Attempts are recorded too, so that the test means the same where a package is not installed.
 IMPORT_SCRIPT = """
 import json, sys

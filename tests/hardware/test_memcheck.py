@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.conformance.support import OWN_KERNELS
-from tests.test_layout import MODULES, ROOT
+from tests.test_layout import MODULES, ROOT, decorated
 
 SANITIZER = shutil.which("compute-sanitizer")
 CLEAN = "ERROR SUMMARY: 0 errors"
@@ -20,12 +20,8 @@ needs_sanitizer = pytest.mark.skipif(SANITIZER is None, reason="needs compute-sa
 
 def all_kernels():
     """The Triton functions that no other one names. Generated code calls those of scalar_functions."""
-    trees = [ast.parse(x.read_text("utf-8")) for x in MODULES.values() if x.stem != "scalar_functions"]
     functions = [
-        x
-        for tree in trees
-        for x in tree.body
-        if isinstance(x, ast.FunctionDef) and any(".jit" in ast.unparse(y) for y in x.decorator_list)
+        x for name in MODULES if not name.endswith("scalar_functions") for x in decorated(name, ".jit")
     ]
     named = {getattr(x, "id", None) or getattr(x, "attr", None) for y in functions for x in ast.walk(y)}
     return {x.name for x in functions} - named

@@ -44,7 +44,7 @@ class Mailbox(NamedTuple):
 
 
 @gluon.constexpr_function
-def _everywhere(warps: int) -> Any:
+def _everywhere(warps: int) -> gl.constexpr:
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 

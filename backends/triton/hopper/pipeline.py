@@ -99,24 +99,24 @@ def matrix(tiles: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_me
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> Any:
+def product_layout(columns: int) -> gl.constexpr:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
-def operand_layout(result_columns: int) -> Any:
+def operand_layout(result_columns: int) -> gl.constexpr:
     return gl.DotOperandLayout(0, product_layout(result_columns), 2)
 
 
 @gluon.constexpr_function
-def lane_layout() -> Any:
+def lane_layout() -> gl.constexpr:
     """The layout [64, 4] of one value in each of the four lanes that share a row of a product."""
     lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
 
 
 @gluon.constexpr_function
-def sector_layout(columns: int) -> Any:
+def sector_layout(columns: int) -> gl.constexpr:
     """A layout in which a tile is stored in whole memory sectors.
 
     It differs from a product's layout by one exchange between neighbouring lanes.
@@ -133,7 +133,7 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 
 @gluon.constexpr_function
-def _record_layout(transposed: bool) -> Any:
+def _record_layout(transposed: bool) -> gl.constexpr:
     """A layout that gives each thread the whole records of its queries.
 
     The queries are its rows of a product or, if `transposed`, its columns.
@@ -181,7 +181,7 @@ def store_in_rows(pointers: gl.tensor, valid: gl.tensor, product: gl.tensor, wid
 
 
 @gluon.constexpr_function
-def row_layout(columns: int) -> Any:
+def row_layout(columns: int) -> gl.constexpr:
     """A layout in which each thread has 16 bytes of a row."""
     lanes = max(int(columns) // 8, 1)
     return gl.BlockedLayout([1, min(int(columns), 8)], [32 // lanes, lanes], [4, 1], [1, 0])

@@ -77,7 +77,7 @@ class Buffers(NamedTuple):
 
 
 @gluon.constexpr_function
-def _by_row() -> Any:
+def _by_row() -> gl.constexpr:
     return gl.SliceLayout(1, product_layout(KEYS.value))
 
 

@@ -26,7 +26,7 @@ from attnx.backends.triton.kernels.geometry import (
 )
 from attnx.backends.triton.kernels.panels import load_keys, row_products
 from attnx.backends.triton.kernels.scores import INFINITY, Head, Tile, load_head, mod_arguments, scores_of
-from attnx.backends.triton.kernels.softmax import RowStats, probabilities, score_gradients
+from attnx.backends.triton.kernels.softmax import probabilities, score_gradients
 from attnx.backends.triton.kernels.tile_lists import HIDDEN, tile_states
 
 _MOST_RUNNING_SUMS = tl.constexpr(4)  # more would not fit the registers
@@ -162,9 +162,7 @@ def _visit_tile(
 
 
 @triton.jit
-def _load_rows(
-    P: Problem, V: tl.constexpr, saved: Saved, seq: Sequence, head: Head, tile: Tile
-) -> tuple[Any, Any, RowStats]:
+def _load_rows(P: Problem, V: tl.constexpr, saved: Saved, seq: Sequence, head: Head, tile: Tile) -> tl.tuple:
     queries, d_out = load_queries(P, V, saved, seq, head.number, tile.first_row, tile.rows.shape[0], True)
     return queries, d_out, load_stats(V, saved, seq, head.number, tile, True)
 
