@@ -17,7 +17,7 @@ from attnx._core import scalars
 from attnx._core.errors import InvalidInputError, UnsupportedError
 from attnx._core.scalars import MAX_LENGTH
 from attnx._runtime import checks
-from attnx._torch.private import may_autocast
+from attnx._torch.private import compiled_whole_or_not_at_all, may_autocast
 from attnx._torch.tracing import is_recorded, is_tracing
 from attnx.backends.math import FLOAT_DTYPES
 from attnx.compat._append import append
@@ -281,6 +281,7 @@ def _length_bound(longest: int | Tensor, tokens: Tensor) -> int:
     return tokens.shape[0] if is_tracing() else int(longest)
 
 
+@compiled_whole_or_not_at_all
 def _flag(name: str, flag: Any) -> bool:
     """The flag as a bool. As in flash-attn, None, 0, 1 and the bools of NumPy and torch will do."""
     if isinstance(flag, Tensor) and is_recorded():
@@ -319,6 +320,7 @@ def _unstack(name: str, stacked: Tensor, shape: tuple[str | int, ...]) -> tuple[
     return stacked.unbind(-3)
 
 
+@compiled_whole_or_not_at_all
 def _sides(window_size: Any) -> list[int]:
     """The window's two integers. flash-attn also takes an array or a tensor, for both or for each."""
     is_sequence = isinstance(window_size, tuple | list)

@@ -269,6 +269,13 @@ def test_a_compiled_call_follows_a_window_in_a_tensor():
         torch.testing.assert_close(out, batch_formula(x, x, x, window_size=window)[0])
 
 
+def test_a_compiled_call_follows_a_flag_in_a_tensor():
+    x, compiled = torch.randn(1, 6, 2, 8), torch.compile(flash.flash_attn_func, backend="eager")
+    for causal in (True, False):
+        out = compiled(x, x, x, causal=torch.tensor(causal))
+        torch.testing.assert_close(out, batch_formula(x, x, x, causal=causal)[0])
+
+
 @pytest.mark.parametrize("is_on_host", [True, False])
 def test_kvcache_takes_one_length_as_a_tensor_and_any_num_splits(is_on_host, device):
     q, caches, new = torch.randn(2, 1, 4, 8), torch.randn(2, 2, 8, 2, 8), torch.randn(2, 2, 1, 2, 8)
