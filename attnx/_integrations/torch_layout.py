@@ -28,6 +28,12 @@ def as_torch_returns(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) 
     if kernel == _MATH:
         # A fused backward reads the output, so one that may be written to must be a copy.
         return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    if out.dim() == 3:
+        return _in_fused_layout(out[None], query[None], kernel)[0]
+    return _in_fused_layout(out, query, kernel)
+
+
+def _in_fused_layout(out: Tensor, query: Tensor, kernel: int) -> Tensor:
     if kernel == _EFFICIENT:
         return out.transpose(1, 2).contiguous().transpose(1, 2)
     if out.stride() == query.stride():
@@ -49,7 +55,7 @@ def _storage_order(x: Tensor) -> list[int]:
 def _torch_kernel(arguments: tuple[Any, ...], enable_gqa: bool) -> int:
     """The number of the SDPBackend that torch would have run."""
     query, key, value, mask, dropout_p, _ = arguments
-    if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
+    if not (query.dim() == key.dim() == value.dim() and query.dim() in (3, 4)):  # torch 2.16 fuses 3 too
         return _MATH
     choice = private.torch_attention_choice
     is_plain = mask is None or (type(mask) in (Tensor, torch.nn.Parameter) and mask.dim() > 1)
@@ -57,10 +63,10 @@ def _torch_kernel(arguments: tuple[Any, ...], enable_gqa: bool) -> int:
         try:
             return choice(*arguments, enable_gqa=enable_gqa)
         except RuntimeError:  # sdpa_kernel has switched off every kernel that fits
-            return _FLASH
+            return _FLASH if query.dim() == 4 else _MATH
     # A graph cannot ask torch, so these are the rules that its choice follows in the usual cases.
     leading = 1 if enable_gqa else 2
-    if any(x.shape[i] != query.shape[i] for x in (key, value) for i in range(leading)):
+    if query.dim() == 3 or any(x.shape[i] != query.shape[i] for x in (key, value) for i in range(leading)):
         return _MATH
     if not query.is_cpu:
         return _MATH if query.dtype == torch.float64 else _FLASH

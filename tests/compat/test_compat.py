@@ -339,6 +339,7 @@ def test_an_append_in_another_dtype_is_refused_before_it_writes_unless_autocast_
 
 @pytest.mark.parametrize("form", ["dense", "compiled", "packed", "cached"])
 def test_autocast_to_float16_leaves_bfloat16_its_range(form, device):
+    torch.compiler.reset()  # which forgets that an earlier call fell back to eager
     q = torch.zeros(1, 3, 2, 8, dtype=torch.bfloat16, device=device)
     v, offsets = q + 2.0**20, torch.tensor([0, 3], dtype=torch.int32, device=device)
     packing = offsets, offsets, 3, 3

@@ -31,7 +31,7 @@ def options_on(device):
 def test_the_output_has_torchs_strides(dtype, device):
     for order, options in itertools.product(itertools.permutations(range(3)), options_on(device)):
         whole = stored_in((*order, 3), (2, 4, 16, 128), dtype=dtype, device=device)
-        for x in (whole[..., :64], whole[..., :64].clone()):
+        for x in (whole[..., :64], whole[..., :64].clone(), whole[0, ..., :64].clone()):
             expected = attend(x, **options).stride()
             with attnx.patch():
                 assert attend(x, **options).stride() == expected, (order, options)
@@ -69,6 +69,8 @@ def test_the_output_may_be_edited_in_place_where_torchs_may(shape, dtype, device
         return torch.autograd.grad(out.square().sum(), x)
 
     x = torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+    if x.dim() == 3 and "ScaledDotProduct" in str(attend(x).grad_fn.next_functions):
+        pytest.skip("this torch runs a fused kernel here, whose output may not be edited")
     expected = gradient()
     with attnx.patch(), attnx.use_backend("chunked"):
         assert_close(gradient(), expected, atol=1e-4, rtol=1e-4)

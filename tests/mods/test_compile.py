@@ -123,6 +123,7 @@ def test_a_change_in_place_is_not_lost_when_compiled():
         torch.compile(flex_attention, backend="eager")(*operands(), score_mod)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torch_jit_traces_a_learned_table():
     qkv, read = operands(), captures()
     check(torch.jit.trace(attend, (*qkv, *read)))

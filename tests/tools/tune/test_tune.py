@@ -22,7 +22,7 @@ from tests.tools.tune.support import X, add, of_length, ran, restart, route, tun
 
 REAL_BACKENDS = dict(registry.backends())
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Guards may run slower")
 
 
 @pytest.fixture
