@@ -65,8 +65,17 @@ def cases_by_architecture():
             yield pytest.param(name, ["float16:64:plain"], [], id=name)
 
 
+def compilations():
+    """All take ten minutes of one core. By default each table has one card, and two tables all rows."""
+    usual = ("sm_86", "sm_86-float16", "sm_86-float32", "sm_90", "gfx90a", "gfx90a-float16", "gfx90a-float32")
+    for x in cases_by_architecture():
+        yield x if x.id in usual else pytest.param(*x.values, id=x.id, marks=pytest.mark.thorough)
+    for name in ("sm_75", "sm_100", "gfx1100"):
+        yield pytest.param(name, ["float16:64:plain"], [], id=f"{name}-plain")
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs no GPU, so it runs on machines without one")
-@pytest.mark.parametrize(("architecture", "cases", "flags"), list(cases_by_architecture()))
+@pytest.mark.parametrize(("architecture", "cases", "flags"), list(compilations()))
 def test_the_kernels_compile_and_fit_in_shared_memory(architecture, cases, flags, process):
     status, report = process.submit(report_resources, architecture, *flags, "--only", *cases).result()
     print(report)  # with -rP, the registers and spills
