@@ -7,15 +7,7 @@ from typing import Any
 import torch
 
 from attnx._tools.conformance.case import Case
-from attnx._tools.conformance.cases.common import (
-    AT_END,
-    FP16,
-    FP32,
-    GQA,
-    WIDE,
-    learning,
-    learning_all,
-)
+from attnx._tools.conformance.cases.common import AT_END, FP16, FP32, GQA, WIDE, learning, learning_all
 
 
 def mixes() -> Iterator[Case]:

@@ -5,14 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from attnx._tools.conformance.case import QKV, Case
-from attnx._tools.conformance.cases.common import (
-    AT_END,
-    FP16,
-    FP32,
-    GQA,
-    WIDE,
-    learning,
-)
+from attnx._tools.conformance.cases.common import AT_END, FP16, FP32, GQA, WIDE, learning
 
 
 def masks() -> Iterator[Case]:
