@@ -8,12 +8,10 @@ graphs, is timed apart. The later ones have new prompts of the same lengths, and
 
 import argparse
 import dataclasses
-import json
 import statistics
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +21,7 @@ import attnx
 from attnx._core.text import format_table
 from attnx._tools.bench.timing import free_memory
 from benchmarks.model_cases import CASES, LLAMA_TOY
+from benchmarks.tables import add_json_flag, save
 
 _SETTINGS = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
 
@@ -99,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rounds", type=int, default=3, help="timed generations after the first")
-    parser.add_argument("--json", type=Path, help="write the results here too")
+    add_json_flag(parser)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script")
     options = parser.parse_args(arguments)
     if options.rounds < 1:
@@ -122,8 +121,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rows.append(measure(TOY if options.toy else FULL, attention, has_graphs, device, options.rounds))
         free_memory()
         print(rows[-1], file=sys.stderr, flush=True)
-        if options.json:  # after every result, so that a run cut short keeps what it measured
-            options.json.write_text(json.dumps(report, indent=1))
+        save(report, options.json)  # after every result, so that a run cut short keeps what it measured
     header = ["attention", "CUDA graphs", "first, s", "then, s", "new tokens/s"]
     print(format_table(header, [_cells(row) for row in rows]))
     return 0

@@ -17,6 +17,7 @@ from torch import Tensor, func
 
 import attnx
 from attnx._routing import router
+from benchmarks.tables import add_json_flag, save
 
 HEADS, RADIUS = 2, 128
 
@@ -57,6 +58,7 @@ def main() -> int:
     )
     parser.add_argument("derivative", nargs="?", choices=DERIVATIVES, default="step")
     parser.add_argument("--length", type=int)
+    add_json_flag(parser)
     chosen, backends = parser.parse_args(), set()
     batch, length, size, target = (1, 16384, 32, 512) if chosen.derivative == "step" else (2, 4096, 16, 256)
     shape = [batch, HEADS, chosen.length or length, size]
@@ -67,6 +69,7 @@ def main() -> int:
     start = time.perf_counter()
     DERIVATIVES[chosen.derivative](*inputs)
     seconds, peak = time.perf_counter() - start, peak_mib()
+    save({"shape": shape, "seconds": seconds, "added_mib": peak - before}, chosen.json)
 
     threads = torch.get_num_threads()
     print(f"{shape} float32 on {', '.join(sorted(backends))}, torch {torch.__version__}, {threads} threads")

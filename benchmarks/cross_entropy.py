@@ -20,6 +20,7 @@ import attnx
 from attnx._core.device import default_torch_device, probe
 from attnx._core.text import format_table
 from attnx._tools.bench.timing import median_ms, samples_and_peak
+from benchmarks.tables import add_json_flag, save
 
 Loss = Callable[..., Tensor]
 
@@ -64,6 +65,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--rows", type=int, default=65536)
     parser.add_argument("--classes", type=int, default=50304)
+    add_json_flag(parser)
     arguments = parser.parse_args(argv)
     if arguments.rows < 1 or arguments.classes < 2:
         parser.error("--rows must be at least 1 and --classes at least 2")
@@ -90,6 +92,11 @@ def main(argv: list[str] | None = None) -> int:
         ),  # last: spoils logits
     }
     results = {name: measure(loss, logits, labels) for name, loss in contestants.items()}
+    figures = {
+        name: {"forward_ms": forward, "step_ms": both, "peak_gib": peak / 2**30}
+        for name, (forward, both, peak) in results.items()
+    }
+    save({"errors": {"loss": loss_error, "gradient": gradient_error}, "rows": figures}, arguments.json)
     baseline = results["torch, upcast"][1]
     rows = [
         [

@@ -8,10 +8,8 @@ attnx also runs at ten times the length. Each result's error is relative to SDPA
 
 import argparse
 import importlib.util
-import json
 import statistics
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnx
 from attnx._tools.bench.timing import free_memory, samples_and_peak
-from benchmarks.tables import format_rows
+from benchmarks.tables import add_json_flag, format_rows, save
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Derivative = Callable[[Attend, Sequence[Tensor]], Tensor]
@@ -71,7 +69,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, Any]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--json", type=Path, metavar="FILE")
+    add_json_flag(parser)
     parser.add_argument("--toy", action="store_true", help="tiny sizes")
     chosen, rows = parser.parse_args(arguments), []
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -89,8 +87,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, Any]]:
             rows.append({"workload": name, "contestant": label, **figures})
             free_memory()
     print(format_rows(rows))
-    if chosen.json:
-        chosen.json.write_text(json.dumps(rows, indent=1))
+    save(rows, chosen.json)
     return rows
 
 

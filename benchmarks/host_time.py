@@ -25,6 +25,7 @@ from attnx._routing import router
 from attnx._runtime import ops, prepared, schemas, shortcuts
 from attnx._tools.bench.timing import synchronize
 from attnx._torch.private import torch_attention
+from benchmarks.tables import add_json_flag, save
 
 Function = Callable[[], object]
 
@@ -114,12 +115,12 @@ def over_lengths(calls: list[Function], forget: bool) -> Function:
     return next_call
 
 
-def added(times: list[float], baseline: list[float]) -> str:
-    lower, middle, upper = statistics.quantiles([a - b for a, b in zip(times, baseline, strict=True)], n=4)
-    return f"{middle:.1f} ({lower:.1f} to {upper:.1f})"
+def added(times: list[float], baseline: list[float]) -> list[float]:
+    """The quartiles of the differences."""
+    return statistics.quantiles([a - b for a, b in zip(times, baseline, strict=True)], n=4)
 
 
-def measure(scenario: Scenario, device: torch.device, rounds: int) -> list[str]:
+def measure(scenario: Scenario, device: torch.device, rounds: int) -> dict[str, Any]:
     first = 128 if device.type == "cuda" else 8
 
     def at(length: int) -> Function:
@@ -141,25 +142,39 @@ def measure(scenario: Scenario, device: torch.device, rounds: int) -> list[str]:
             functools.partial(torch_attention, *scenario.arguments(first), **scenario.torch_options)
         )
     whole, operator, *native = bursts_us(functions, device, rounds)
-    medians = [f"{statistics.median(times):.1f}" for times in (whole, *native)] + [""] * (not native)
-    return [backend.name, *medians, added(unseen, seen), added(operator, whole)]
+    return {
+        "backend": backend.name,
+        "us": statistics.median(whole),
+        "torch_us": statistics.median(native[0]) if native else None,
+        "new_length_us": added(unseen, seen),
+        "operator_us": added(operator, whole),
+    }
+
+
+def cells(row: dict[str, Any]) -> list[str]:
+    medians = ("" if us is None else f"{us:.1f}" for us in (row["us"], row["torch_us"]))
+    additions = ("{1:.1f} ({0:.1f} to {2:.1f})".format(*row[x]) for x in ("new_length_us", "operator_us"))
+    return [row["call"], "yes" if row["trains"] else "no", row["backend"], *medians, *additions]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help=f"bursts of {BURST} calls; at least 2")
-    rounds, device = max(2, parser.parse_args().rounds), default_torch_device()
+    add_json_flag(parser)
+    options = parser.parse_args()
+    rounds, device = max(2, options.rounds), default_torch_device()
     gc.disable()
     rows = [
-        [scenario.name, "yes" if trains else "no", *measure(scenario, device, rounds)]
+        {"call": scenario.name, "trains": trains, **measure(scenario, device, rounds)}
         for trains in (False, True)
         for scenario in scenarios(device, trains)
     ]
+    save(rows, options.json)
     header = ["call", "grad", "backend", "attnx's\ncall", "torch's\ncall"]
     print(
         f"Microseconds of host time for a forward call on {device}: medians (quartiles) of {rounds} bursts.\n"
     )
-    print(format_table([*header, "a new length\nadds", "the operator\nadds"], rows))
+    print(format_table([*header, "a new length\nadds", "the operator\nadds"], list(map(cells, rows))))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 import attnx
+from benchmarks.tables import add_json_flag, save
 
 TARGET_RATIO = 3.0
 SEQUENCES, BATCH, PAGE_SIZE = 1000, 256, 16
@@ -137,18 +138,19 @@ def best_seconds(runs: list[Callable[[], object]], repeats: int) -> list[float]:
     return best
 
 
-def report(sizes: Sizes, repeats: int) -> float:
-    """Print the times of every workload, and give the highest ratio."""
+def report(sizes: Sizes, repeats: int) -> dict[str, dict[str, float]]:
+    """Print the times of every workload, and give the ratio of each of its passes."""
     print(f"\n{sizes}")
     print(f"{'':38}{'attnx, ms':>10}{'torch, ms':>11}{'ratio':>7}")
-    worst, tolerance = 0.0, 100 * torch.finfo(sizes.dtype).eps
+    ratios: dict[str, dict[str, float]] = {}
+    tolerance = 100 * torch.finfo(sizes.dtype).eps
     for name, ours, torchs, in_our_layout, trains in workloads(sizes):
         torch.testing.assert_close(ours.forward(), in_our_layout(torchs.forward()), rtol=0, atol=tolerance)
         for part in ("forward", "step") if trains else ("forward",):
             own, other = best_seconds([getattr(x, part) for x in (ours, torchs)], repeats)
-            worst = max(worst, own / other)
+            ratios.setdefault(name, {})[part] = own / other
             print(f"{name:30}{part:8}{own * 1e3:10.2f}{other * 1e3:11.2f}{own / other:7.1f}")
-    return worst
+    return ratios
 
 
 def main() -> int:
@@ -156,13 +158,16 @@ def main() -> int:
     parser.add_argument("--sizes", nargs="+", default=["2,16,8", "4,32,32"], metavar="HEADS,HEAD_SIZE,LENGTH")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=25)
+    add_json_flag(parser)
     given = parser.parse_args()
 
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     dtype = getattr(torch, given.dtype)
-    ratios = [report(Sizes(*map(int, sizes.split(",")), dtype), given.repeats) for sizes in given.sizes]
-    return int(max(ratios) > TARGET_RATIO)
+    reports = {x: report(Sizes(*map(int, x.split(",")), dtype), given.repeats) for x in given.sizes}
+    save(reports, given.json)
+    worst = max(max(passes.values()) for ratios in reports.values() for passes in ratios.values())
+    return int(worst > TARGET_RATIO)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from attnx._tools.bench.timing import wall_ms
 from benchmarks import model_swap
 from benchmarks.model_cases import CASES, DEBERTA_BASE, DEBERTA_TOY, LLAMA_1B, LLAMA_TOY, T5_BASE, T5_TOY
 from benchmarks.routes import routes_taken
+from benchmarks.tables import save
 
 STOCK = ("eager", "sdpa")
 TOY_SECONDS = 0.05
@@ -255,8 +256,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def keep(part: str, row: dict[str, Any], line: object) -> None:
         print(line, file=sys.stderr, flush=True)
         report[part].append(row)
-        if options.json:  # after every result, so that a run cut short keeps what it measured
-            options.json.write_text(json.dumps(report, indent=1))
+        save(report, options.json)  # after every result, so that a run cut short keeps what it measured
 
     cases = {
         name: CASES[name].toy() if options.toy else CASES[name] for name in options.only if name in CASES

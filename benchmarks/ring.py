@@ -23,6 +23,7 @@ from attnx._tools.bench.timing import wall_ms
 from attnx.distributed._layout import Layout
 from attnx.distributed._ring import plan_ring, run_ring
 from attnx.distributed._transport import Arrival
+from benchmarks.tables import add_json_flag, save
 
 MOST_TOTAL, MOST_IMBALANCE = 1.2, 1.1
 # Both results are rounded to the inputs' dtype, and the ring's parts once before that.
@@ -103,6 +104,7 @@ def parse(arguments: Sequence[str] | None, is_gpu: bool) -> argparse.Namespace:
     parser.add_argument("--layout", choices=("zigzag", "contiguous"), default="zigzag")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds, of which the median counts")
     parser.add_argument("--backend")
+    add_json_flag(parser)
     options = parser.parse_args(arguments)
     if min(options.length, options.heads, options.head_size, options.ranks, options.rounds) < 1:
         parser.error("sizes and counts must be at least 1")
@@ -135,6 +137,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     rounds = [[wall_ms(step, device) for step in steps] for _ in range(options.rounds)]
     single, *ranks = map(statistics.median, zip(*rounds, strict=True))
     errors = {name: worst_error(ring.result(name), expected[name], layout.ranks) for name in RESULTS}
+    save({"single_ms": single, "ranks_ms": ranks, "errors": errors}, options.json)
 
     card = torch.cuda.get_device_name() if is_gpu else "CPU"
     print(f"{shape} {dtype}, causal, {layout.name}, forward and backward; {card}, torch {torch.__version__}")

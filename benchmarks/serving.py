@@ -8,61 +8,20 @@ MLA's peer is FlashAttention-3 (the wheel fa3-fwd), and a mixed batch's is flash
 installed is left out. The difference between the two results is a norm, relative to that of the peer's.
 """
 
-import argparse
 import functools
 import importlib.util
 import itertools
-import json
-import statistics
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnx
-from attnx._tools.bench.timing import free_memory, median_ms
 from attnx.backends.flash.adapter import installed_version
-from benchmarks.routes import routes_taken
-from benchmarks.tables import format_rows
+from benchmarks.matches import Match, Setup, Workloads, run_matches
 
-Run = Callable[[], Tensor]
-_ROUNDS = 3  # in which the two take turns, since a card's clock drifts
 _LATENT, _ROTARY = 512, 64
-
-
-class Match(NamedTuple):
-    ours: Run
-    peer_name: str
-    peer: Run | None
-
-
-class Setup(NamedTuple):
-    device: torch.device
-    backend: str | None
-    is_toy: bool
-
-    def sized(self, *sizes: int) -> list[int]:
-        return [-(-n // 64) if self.is_toy else n for n in sizes]
-
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
-
-    def heads_first(self, batch: int, heads: int, rows: int, size: int) -> Tensor:
-        return self.randn(batch, rows, heads, size).transpose(1, 2)
-
-    def integers(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
-    def cache(self, lengths: Sequence[int], heads: int, size: int, page: int) -> tuple[Tensor, Tensor | None]:
-        """A cache and, given a page size, its shuffled block table."""
-        if not page:
-            return self.heads_first(len(lengths), heads, max(lengths), size), None
-        pages = len(lengths) * -(-max(lengths) // page)
-        table = torch.randperm(pages, dtype=torch.int32, device=self.device).view(len(lengths), -1)
-        return self.heads_first(pages, heads, page, size), table
 
 
 def large_heads(setup: Setup, heads: int, kv_heads: int, length: int, trains: bool) -> Match:
@@ -147,7 +106,7 @@ def mixed(setup: Setup, prefills: int = 4, tokens: int = 2048, decodes: int = 60
     return Match(ours, "fa4", lambda: flash_attn_varlen_func(*inputs, **options)[0])
 
 
-WORKLOADS: dict[str, Callable[[Setup], Match]] = {
+WORKLOADS: Workloads = {
     "head-512": lambda setup: large_heads(setup, 16, 2, 8192, trains=True),
     "head-512-1k": lambda setup: large_heads(setup, 16, 2, 1024, trains=True),
     "vae-512": lambda setup: large_heads(setup, 1, 1, 16384, trains=False),
@@ -167,43 +126,8 @@ WORKLOADS: dict[str, Callable[[Setup], Match]] = {
 }
 
 
-def measure(match: Match, device: torch.device) -> dict[str, Any]:
-    with routes_taken() as routes:
-        found = match.ours().float()
-    runs = [run for run in (match.ours, match.peer) if run is not None]
-    rounds = [[median_ms(run, device, 30) for run in runs] for _ in range(_ROUNDS)]
-    ms = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    row = {"backend": "+".join(routes), "ms": ms[0], "peer": match.peer_name}
-    if match.peer is None:
-        return row | dict.fromkeys(("peer_ms", "ratio", "difference"))
-    expected = match.peer().float()
-    difference = ((found - expected).norm() / expected.norm()).item()
-    return row | {"peer_ms": ms[1], "ratio": ms[1] / ms[0], "difference": difference}
-
-
 def main(arguments: list[str] | None = None) -> list[dict[str, Any]]:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN")
-    parser.add_argument("--backend", help="force this one")
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes")
-    chosen, rows = parser.parse_args(arguments), []
-    names = [name for name in WORKLOADS if any(fnmatchcase(name, pattern) for pattern in chosen.only)]
-    if not names:
-        parser.error(f"no workload is named like {chosen.only}; choose from {', '.join(WORKLOADS)}")
-    if not (chosen.toy or torch.cuda.is_available()):
-        parser.error("the full sizes need a GPU; pass --toy")
-    setup = Setup(torch.device("cpu" if chosen.toy else "cuda"), chosen.backend, chosen.toy)
-    for name in names:
-        torch.manual_seed(0)
-        rows.append({"workload": name, **measure(WORKLOADS[name](setup), setup.device)})
-        free_memory()
-        if chosen.json:  # after every result, so that a run cut short keeps what it measured
-            chosen.json.write_text(json.dumps(rows, indent=1))
-    print(format_rows(rows))
-    return rows
+    return run_matches(WORKLOADS, __doc__, arguments)
 
 
 if __name__ == "__main__":

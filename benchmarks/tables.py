@@ -1,6 +1,9 @@
-"""Prints a benchmark's results."""
+"""Prints and saves a benchmark's results."""
 
+import argparse
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from attnx._core.text import format_table
@@ -13,3 +16,13 @@ def format_rows(rows: Sequence[Mapping[str, Any]]) -> str:
         for row in rows
     ]
     return format_table(list(rows[0]), cells)
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+
+
+def save(results: object, path: Path | None) -> None:
+    """Writes the results as JSON, if the flag gave a path."""
+    if path:
+        path.write_text(json.dumps(results, indent=1) + "\n")
