@@ -82,14 +82,15 @@ def store_softmax(
     softmax: tl.tuple,
 ) -> tl.tensor:
     """Store the rows' lse and statistics, and return the factor that normalises their output."""
-    factor, lse, peak, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
     index, valid = row_index(P, seq, head, rows), (rows < seq.q_len) & (results.stats_stride != 0)
+    # The peak goes first. Stored later, Triton 3.6 may use its change of layout before making it, and fail.
+    tl.store(results.stats + index, finite_peak(softmax[0]), mask=valid)
+    factor, lse, _, log_total = finish_softmax(P, V, head, softmax[0], softmax[1])
     if V.returns_max:
         tl.store(results.lse + 2 * index, lse, mask=valid)
         tl.store(results.lse + 2 * index + 1, softmax[0] * score_unit(P, V), mask=valid)
     else:
         tl.store(results.lse + index, lse, mask=valid & (results.has_lse != 0))
-    tl.store(results.stats + index, peak, mask=valid)
     tl.store(results.stats + results.stats_stride + index, log_total, mask=valid)
     return factor
 
