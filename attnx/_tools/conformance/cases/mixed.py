@@ -71,9 +71,9 @@ def short() -> Iterator[Case]:
         yield replace(learned, name=f"short-float-mask-{shape}", mask=shape)
     pair = replace(base, rows=3, head_size=32, bias="B1HLS", gradients=learning("bias"))
     yield replace(pair, name="short-pair-bias", mask="BN11S", mask_kind="right")
-    yield replace(base, name="short-sinks-few-keys", kv_len=13, sinks=True, relative_reach=4, dropout_p=0.25)
     everything = next(mixes())
     yield replace(everything, name="short-everything", stretches=False, q_offset=12)
+    yield replace(everything, name="short-everything-few-keys", stretches=False, q_len=23, kv_len=13)
 
 
 def large_heads() -> Iterator[Case]:
