@@ -289,8 +289,12 @@ def test_one_workload_gets_a_verdict_and_one_table(flags, names, tmp_path, capsy
 
 
 def test_results_that_were_saved_without_chains_load(capsys):
-    assert main(["bench", "--load", str(Path(__file__).parents[2] / "docs" / "h100.json")]) == 0
-    assert "decode-b1" in capsys.readouterr().out
+    saved = Path(__file__).parents[1] / "data" / "bench-v1.json"  # two workloads, as attnx 0.1.0 wrote them
+    assert "chain_us" not in saved.read_text()
+    assert main(["bench", "--load", str(saved)]) == 0
+    printed = capsys.readouterr().out
+    assert "0.134/0.889 triton.portable" in printed
+    assert "0.106/0.106 sdpa.cudnn" in printed
 
 
 def test_the_summary_of_every_workload_stays_short():
