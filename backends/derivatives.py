@@ -18,7 +18,7 @@ from attnx._core.dropout import with_dropout_seeds
 from attnx._core.options import Feature
 from attnx._core.spec import describe, has_nothing_to_compute, transform_features
 from attnx._core.structure import structure_of
-from attnx._routing import router
+from attnx._routing import announcing, router
 from attnx._torch import private
 from attnx._torch.tensors import in_memory, is_opaque
 from attnx._torch.tracing import is_tracing, is_under_transform
@@ -84,7 +84,7 @@ def _route(derivative: Derivative, foreseen: _Foreseen) -> Backend:
     route = router.choose(
         spec._replace(features=spec.features | foreseen.features | derivative.features), call.forced
     )
-    router.announce(route, call, foreseen.gradients)
+    announcing.announce(route, call, foreseen.gradients)
     return route.backend
 
 

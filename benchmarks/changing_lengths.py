@@ -15,7 +15,7 @@ from torch import Tensor
 import attnx
 from attnx._core.device import default_torch_device
 from attnx._core.text import format_table
-from attnx._routing import router
+from attnx._routing import announcing, router
 from attnx._tools.bench.timing import wall_ms
 
 HEADS, HEAD_SIZE = 4, 64
@@ -44,7 +44,7 @@ def time_new_lengths(pool: Tensor, with_torch: bool) -> None:
     if with_torch:
         contestants["torch"] = torch._C._nn.scaled_dot_product_attention
     routes: collections.Counter[str] = collections.Counter()
-    router.observers.append(lambda route: routes.update([route.backend.name]))
+    announcing.observers.append(lambda route: routes.update([route.backend.name]))
     # Warm-up must outlast the shapes that cuDNN is granted, to compile the kernel that takes over from it.
     warm_up = router.MAX_SHAPE_BUILDS + 4
     lengths = random.Random(0).sample(range(32, pool.shape[2] + 1), warm_up + CALLS)
@@ -56,7 +56,7 @@ def time_new_lengths(pool: Tensor, with_torch: bool) -> None:
             seconds = run_lengths(attention, pool, lengths[warm_up:], trains)
             where = ", ".join(f"{backend} x{count}" for backend, count in routes.items())
             rows.append([name, "step" if trains else "forward", f"{warm_up_s:.2f}", f"{seconds:.3f}", where])
-    router.observers.pop()
+    announcing.observers.pop()
     print(f"Seconds for causal calls on {pool.device}, each of a new length up to {pool.shape[2]}.")
     print(format_table(["", "pass", f"first {warm_up}", f"next {CALLS}", "backends"], rows), flush=True)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, func
 
 import attnx
-from attnx._routing import router
+from attnx._routing import announcing
 from benchmarks.tables import add_json_flag, save
 
 HEADS, RADIUS = 2, 128
@@ -62,7 +62,7 @@ def main() -> int:
     chosen, backends = parser.parse_args(), set()
     batch, length, size, target = (1, 16384, 32, 512) if chosen.derivative == "step" else (2, 4096, 16, 256)
     shape = [batch, HEADS, chosen.length or length, size]
-    router.observers.append(lambda routed: backends.add(routed.backend.name))
+    announcing.observers.append(lambda routed: backends.add(routed.backend.name))
 
     before = peak_mib()
     inputs = [torch.randn(x, requires_grad=True) for x in (shape, shape, shape, [HEADS, 2 * RADIUS + 1])]

@@ -21,7 +21,7 @@ from attnx._core.call import Call
 from attnx._core.device import default_torch_device
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.text import format_table
-from attnx._routing import router
+from attnx._routing import announcing, router
 from attnx._runtime import ops, prepared, schemas, shortcuts
 from attnx._tools.bench.timing import synchronize
 from attnx._torch.private import torch_attention
@@ -88,9 +88,9 @@ def scenarios(device: torch.device, trains: bool) -> Iterator[Scenario]:
     yield Scenario("packed", attnx.varlen_attention, packed, {"is_causal": True})
 
 
-def routed_call(function: Function) -> router.RoutedCall:
-    seen: list[router.RoutedCall] = []
-    with mock.patch.object(router, "observers", [seen.append]):
+def routed_call(function: Function) -> announcing.RoutedCall:
+    seen: list[announcing.RoutedCall] = []
+    with mock.patch.object(announcing, "observers", [seen.append]):
         function()
     return seen[0]
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
-from attnx._routing import router
+from attnx._routing import announcing
 
 
 @contextlib.contextmanager
@@ -12,11 +12,11 @@ def routes_taken() -> Iterator[dict[str, int]]:
     """Counts the block's calls to attnx, by backend."""
     counts: dict[str, int] = collections.defaultdict(int)
 
-    def count(routed: router.RoutedCall) -> None:
+    def count(routed: announcing.RoutedCall) -> None:
         counts[routed.backend.name] += 1
 
-    router.observers.append(count)
+    announcing.observers.append(count)
     try:
         yield counts
     finally:
-        router.observers.remove(count)
+        announcing.observers.remove(count)

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 import attnx
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry
 from attnx.backends.math import MathBackend
 
 HEADS, KV_HEADS = 4, 2
@@ -67,11 +67,11 @@ def routes():
     def observe(route):
         names.append(route.backend.name)
 
-    router.observers.append(observe)
+    announcing.observers.append(observe)
     try:
         yield names
     finally:
-        router.observers.remove(observe)
+        announcing.observers.remove(observe)
 
 
 class Recorder(MathBackend):

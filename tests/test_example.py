@@ -5,16 +5,16 @@ import pytest
 import torch
 
 import attnx
-from attnx._routing import router
+from attnx._routing import announcing
 from examples import mean_flow, train_transformer
 
 
 @pytest.fixture
 def routes():
     seen = set()
-    router.observers.append(lambda route: seen.add((route.backend.name, route.spec.dtype)))
+    announcing.observers.append(lambda route: seen.add((route.backend.name, route.spec.dtype)))
     yield seen
-    router.observers.pop()
+    announcing.observers.pop()
 
 
 def assert_learns_as_on_math(losses, settings, tolerance):

@@ -19,9 +19,9 @@ from attnx._core.errors import InvalidInputError
 from attnx._core.options import Feature
 from attnx._core.spec import for_derivative
 from attnx._routing import registry
+from attnx._routing.decision import Decision, decide
 from attnx._routing.forcing import forced_by, forced_names
 from attnx._routing.registry import Assumptions
-from attnx._routing.router import Decision, decide
 from attnx._runtime.checks import INTEGER_DTYPES, cast_for_autocast, check_unsharded
 from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.rearranging import rearrange

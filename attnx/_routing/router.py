@@ -2,21 +2,14 @@
 
 import collections
 import logging
-import os
-import sys
-import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnx._core.backend import Backend
 from attnx._core.cache import BoundedCache
 from attnx._core.call import Call, Forced
-from attnx._core.capabilities import Reason
-from attnx._core.environment import is_switched_on
-from attnx._core.errors import SlowPathWarning, UnsupportedError
-from attnx._core.spec import CallSpec, describe_with, lengths_of, needed_gradients, reads_sizes, without_sizes
-from attnx._core.text import format_table
+from attnx._core.errors import UnsupportedError
+from attnx._core.spec import CallSpec, describe_with, lengths_of, reads_sizes, without_sizes
 from attnx._routing import ranking, registry, tuned
 from attnx._routing.forcing import forced_names
 from attnx._routing.registry import Assumptions
@@ -32,7 +25,6 @@ logger = logging.getLogger("attnx")
 MAX_SHAPE_BUILDS = 8
 _built_shapes: dict[bool, set[tuple[str, CallSpec]]] = collections.defaultdict(set)  # by q_len == 1
 _built_lengths: set[tuple[int, int]] = set()  # their q_len and kv_len, which rule out most calls quickly
-_warned: set[tuple[object, ...]] = set()
 
 
 class Route(NamedTuple):
@@ -44,44 +36,7 @@ class Route(NamedTuple):
     slowness: str | None = None  # what an unforced fallback on an accelerator costs
 
 
-class RoutedCall(NamedTuple):
-    """A call that is about to run. Whoever keeps one keeps its tensors alive."""
-
-    backend: Backend
-    spec: CallSpec
-    why: str
-    call: Call
-    wanted: frozenset[str]  # the gradients that its backward will be asked for
-
-
-# Each is told of every call that runs.
-observers: list[Callable[[RoutedCall], None]] = []
-
-
-@dataclass(frozen=True)
-class Decision:
-    """Where a call would go, and why. Prints as a table."""
-
-    call: str
-    backend: str | None  # None if a forced choice admits no backend that fits
-    why: str
-    fitting: list[str]  # every backend that could run it, best first
-    rejected: dict[str, list[Reason]]
-    is_slow_path: bool = False  # whether the call would give a SlowPathWarning
-
-    def to_dict(self) -> dict[str, object]:
-        rejected = {name: [vars(reason) for reason in reasons] for name, reasons in self.rejected.items()}
-        return {**vars(self), "rejected": rejected}
-
-    def __str__(self) -> str:
-        rows = [[name, "chosen" if name == self.backend else "fits", ""] for name in self.fitting]
-        for name, reasons in self.rejected.items():
-            rows.append([name, "rejected", "\n".join(reason.problem for reason in reasons)])
-        table = format_table(["backend", "verdict", "reasons"], rows)
-        return f"{self.call}\n-> {self.backend or 'no backend'}: {self.why}\n\n{table}"
-
-
-def _candidates(
+def candidates_for(
     spec: CallSpec, forced: Forced, assume: Assumptions | None = None
 ) -> tuple[list[Backend], str]:
     """The backends that may run the call, in the order in which they are tried, and the grounds for it."""
@@ -148,7 +103,7 @@ class Shortlist:
     def __init__(self, example: CallSpec, forced: Forced) -> None:
         self._example = example
         self._forced, self._is_forced = forced, bool(forced_names(forced))
-        candidates = _candidates(example, forced)[0]
+        candidates = candidates_for(example, forced)[0]
         self._ranks_by_size = len(candidates) > 1 and ranking.depends_on_sizes(example)
         self._counts_builds = not self._is_forced and any(_may_build(x, example) for x in candidates)
         self._is_tuned = not self._is_forced and bool(tuned.size_classes(example))
@@ -193,7 +148,7 @@ class Shortlist:
         return ranking.size_class(self._example, q_rows, q_len, kv_len), q_len == 1
 
     def _order_key(self, spec: CallSpec) -> Hashable:
-        """All that `_candidates` reads of the call's sizes; None if it reads nothing."""
+        """All that `candidates_for` reads of the call's sizes; None if it reads nothing."""
         key: Hashable = None
         if self._ranks_by_size:
             key = ranking.size_class(spec, spec.q_rows, spec.q_len, spec.kv_len)
@@ -213,7 +168,7 @@ class _Order:
     """The backends that calls of one kind and one class of sizes try in turn."""
 
     def __init__(self, example: CallSpec, forced: Forced) -> None:
-        self._candidates, self._why = _candidates(example, forced)
+        self._candidates, self._why = candidates_for(example, forced)
         self._is_forced = bool(forced_names(forced))
         # Filled as far as calls get, since a look at a backend imports its library.
         self._steps: dict[Backend, tuple[list[Condition], Route] | None] = {}
@@ -239,7 +194,9 @@ class _Order:
     def _step(self, backend: Backend, spec: CallSpec) -> tuple[list[Condition], Route] | None:
         if (limits := _limits_on_sizes(backend, spec)) is None:
             return None
-        return limits, Route(backend, spec, self._why, None if self._is_forced else _slowness(backend, spec))
+        return limits, Route(
+            backend, spec, self._why, None if self._is_forced else slowness_of(backend, spec)
+        )
 
 
 def _limits_on_sizes(backend: Backend, spec: CallSpec) -> list[Condition] | None:
@@ -272,7 +229,7 @@ def choose(spec: CallSpec, forced: Forced) -> Route:
         return route
     if route := shortlist(spec, forced).find(spec):
         return _routes.keep((spec, forced), route._replace(spec=spec))
-    candidates, why = _candidates(spec, forced)
+    candidates, why = candidates_for(spec, forced)
     raise UnsupportedError(f"No backend can run this call ({spec}), {why}:{_objections(candidates, spec)}")
 
 
@@ -280,7 +237,7 @@ def _objections(backends: list[Backend], spec: CallSpec) -> str:
     return "".join(f"\n  {b.name}: {reason}" for b in backends for reason in registry.refusals(b, spec))
 
 
-def _slowness(backend: Backend, spec: CallSpec) -> str | None:
+def slowness_of(backend: Backend, spec: CallSpec) -> str | None:
     """What falling back to this backend costs. A CPU has no slow path, and on MPS `chunked` is the best."""
     kind = spec.device.kind
     if kind != "cpu" and not backend.capabilities.linear_memory:
@@ -288,64 +245,3 @@ def _slowness(backend: Backend, spec: CallSpec) -> str | None:
     if kind not in ("cpu", "mps") and not backend.capabilities.fused:
         return "which is much slower than a fused kernel"
     return None
-
-
-def _slow_path_message(route: Route, call: Call) -> str:
-    backend, spec = route.backend, _spec_of(call, route)
-    candidates = _candidates(spec, None)[0]
-    better = [
-        b for b in candidates[: candidates.index(backend)] if not b.capabilities.device_refusal(spec.device)
-    ]
-    problems = [
-        f"\n  {b.name}: {reason.problem}" for b in better for reason in registry.refusals(b, spec)[:1]
-    ]
-    remedy = "Change what stands in the way" if problems else "Call torch's own function on this device"
-    return (
-        f"This call ({spec}) falls back to {backend.name}, {route.slowness}. "
-        f"{remedy}, or pass backend={backend.name!r} to accept it.{''.join(problems)}"
-    )
-
-
-def announce(route: Route, call: Call, wanted: frozenset[str] | None = None) -> None:
-    """Report a call that is about to run: warn of a slow path, or refuse it, and tell the observers.
-
-    `wanted` defaults to the gradients that autograd will ask for.
-    """
-    if route.slowness is not None:
-        if is_switched_on("ATTNX_STRICT"):
-            raise UnsupportedError(f"ATTNX_STRICT is set. {_slow_path_message(route, call)}")
-        kind = (route.backend.name, route.spec.dtype, route.spec.features, route.spec.head_size)
-        if kind not in _warned:
-            _warned.add(kind)
-            warnings.warn(_slow_path_message(route, call), SlowPathWarning, stacklevel=_frames_to_caller())
-    for observer in observers:
-        gradients = needed_gradients(call) if wanted is None else wanted
-        observer(RoutedCall(route.backend, _spec_of(call, route), route.why, call, gradients))
-
-
-def _spec_of(call: Call, route: Route) -> CallSpec:
-    return describe_with(call, route.spec.device, route.spec.features)
-
-
-def _frames_to_caller() -> int:
-    package, frame, depth = os.path.dirname(os.path.dirname(__file__)) + os.sep, sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, depth = frame.f_back, depth + 1
-    return depth
-
-
-def decide(spec: CallSpec, forced: Forced, assume: Assumptions | None = None) -> Decision:
-    """What `choose` would do, with every backend's verdict. Changes nothing."""
-    candidates, why = _candidates(spec, forced, assume)
-    everyone = dict.fromkeys(candidates + _candidates(spec, None, assume)[0])
-    reasons = {backend.name: registry.refusals(backend, spec, assume) for backend in everyone}
-    chosen = next((backend for backend in candidates if not reasons[backend.name]), None)
-    slowness = None if chosen is None or forced_names(forced) else _slowness(chosen, spec)
-    return Decision(
-        call=str(spec),
-        backend=None if chosen is None else chosen.name,
-        why=why if slowness is None else f"a slow path, {slowness}; no better backend takes the call",
-        fitting=[name for name, against in reasons.items() if not against],
-        rejected={name: against for name, against in reasons.items() if against},
-        is_slow_path=slowness is not None,
-    )

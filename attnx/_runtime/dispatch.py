@@ -8,7 +8,7 @@ from attnx._core.dropout import with_dropout_seeds
 from attnx._core.errors import UnsupportedError
 from attnx._core.options import Feature
 from attnx._core.spec import has_nothing_to_compute, transform_features
-from attnx._routing import router
+from attnx._routing import announcing
 from attnx._routing.forcing import AUTOMATIC, forced_names, split_names
 from attnx._runtime import checks, ops
 from attnx._runtime.indices import with_checked_indices
@@ -38,7 +38,7 @@ def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
     if _is_unwrapped(call):
         return attend_transformed(call)
     route = find_route(call)
-    router.announce(route, call)
+    announcing.announce(route, call)
     return route.backend.attend(call)
 
 

@@ -19,7 +19,7 @@ from attnx._core.call import (
 )
 from attnx._core.derivative import RESULTS, Derivative, by_name
 from attnx._core.spec import has_nothing_to_compute
-from attnx._routing import forcing, router
+from attnx._routing import announcing, forcing, router
 from attnx._runtime import checks, prepared
 from attnx._runtime.indices import with_checked_indices
 from attnx._runtime.routes import find_route
@@ -143,8 +143,8 @@ def run_forward(raw: Call, wanted: frozenset[str]) -> tuple[Tensor, ...]:
     forcing.carry_into_checkpoints()
     call, route = _route(raw, wanted)
     backend, query = _MATH if route is None else route.backend, call.query
-    if route is not None and (router.observers or route.slowness):
-        router.announce(route, call, wanted)
+    if route is not None and (announcing.observers or route.slowness):
+        announcing.announce(route, call, wanted)
     shared: tuple[object, ...]
     if isinstance(backend, KernelBackend):
         found, shared = backend.forward(call, bool(wanted))[:3], ()

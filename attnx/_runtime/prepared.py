@@ -16,7 +16,7 @@ from attnx._core.mods import Mods
 from attnx._core.options import PER_HEAD_OPTIONS
 from attnx._core.spec import has_nothing_to_compute
 from attnx._core.structure import picker
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry, router
 from attnx._routing.router import Route
 from attnx._runtime import shortcuts
 from attnx._runtime.indices import with_checked_indices
@@ -125,8 +125,8 @@ def attend_prepared(
     if context is None or (found := look_up(raw, context)) is None:
         return None
     call, route, shapes, is_repeat = found
-    if router.observers or route.slowness:
-        router.announce(route, call)
+    if announcing.observers or route.slowness:
+        announcing.announce(route, call)
     elif is_repeat and shortcut_key is not None:
         shortcuts.keep(shortcut_key, raw, call, route.backend, shapes)
     if shapes is None:

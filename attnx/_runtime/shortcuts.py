@@ -13,7 +13,7 @@ from torch import Tensor
 from attnx._core.backend import Backend
 from attnx._core.call import Call
 from attnx._core.structure import Picker, structure_of
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry
 from attnx._runtime.shapes import Shapes, unfold
 from attnx._torch import private
 from attnx._torch.tensors import layout_test
@@ -43,7 +43,7 @@ def look_up(fields: tuple[Any, ...], numbers: tuple[Any, ...]) -> tuple[Hashable
     `fields` are the first of a Call's, and `numbers` all the arguments that are no tensors. What the key
     leaves out about the tensors, and every tracer, transform and dispatch mode, is left to `Shortcut.fits`.
     """
-    if router.observers or private.may_have_tangents():
+    if announcing.observers or private.may_have_tangents():
         return None, ()
     is_tracked, window = _is_grad_enabled(), fields[_WINDOW]
     if not (is_tracked or private.is_outside_function() or _is_inference()):

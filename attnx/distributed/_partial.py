@@ -15,7 +15,7 @@ from attnx._core.call import Call, Gradients, gradients_from
 from attnx._core.device import probe
 from attnx._core.options import Feature
 from attnx._core.spec import describe
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry, router
 from attnx.backends.chunked import CHUNKED
 from attnx.backends.chunked._fused import LARGEST_LSE
 from attnx.backends.flash.sinks import share
@@ -44,7 +44,7 @@ def choose_backend(call: Call, wanted: frozenset[str]) -> Backend:
     route = router.choose(spec._replace(features=spec.features - {Feature.LSE_GRAD}), call.forced)
     if not _reads_out(route.backend):
         route = router.choose(spec, call.forced)
-    router.announce(route, call, wanted)
+    announcing.announce(route, call, wanted)
     return route.backend
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnx
-from attnx._routing import router
+from attnx._routing import announcing
 
 NAN, INF = float("nan"), float("inf")
 zeros = torch.zeros
@@ -45,12 +45,12 @@ def assert_refused(kind, changes, message, error=attnx.InvalidInputError):
     function, good = GOOD[kind]
     function(**good)
     ran = []
-    router.observers.append(ran.append)
+    announcing.observers.append(ran.append)
     try:
         with pytest.raises(error, match=message):
             function(**good | changes)
     finally:
-        router.observers.remove(ran.append)
+        announcing.observers.remove(ran.append)
     assert not ran
 
 

@@ -6,7 +6,7 @@ import torch
 import attnx
 from attnx import InvalidInputError, explain, kvcache_attention, varlen_attention
 from attnx._core.call import FP8_DTYPES
-from attnx._routing import router
+from attnx._routing import announcing
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnx.SlowPathWarning")
 
@@ -39,7 +39,9 @@ def to_meta(x):
 def routed(monkeypatch):
     """The backend and the description of each call that runs."""
     found = []
-    monkeypatch.setattr(router, "observers", [lambda call: found.append((call.backend.name, str(call.spec)))])
+    monkeypatch.setattr(
+        announcing, "observers", [lambda call: found.append((call.backend.name, str(call.spec)))]
+    )
     return found
 
 

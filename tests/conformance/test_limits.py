@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry, router
 from attnx._tools.conformance import Case, build, check_problem
 from attnx._tools.conformance.case import QKV
 from tests.conformance.support import (
@@ -192,9 +192,9 @@ def routes(monkeypatch):
     monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
     registry.forget_choices()
     seen = []
-    router.observers.append(seen.append)
+    announcing.observers.append(seen.append)
     yield seen
-    router.observers.remove(seen.append)
+    announcing.observers.remove(seen.append)
     registry.forget_choices()
 
 

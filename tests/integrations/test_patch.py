@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnx
 from attnx._integrations import patch
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry
 from attnx._tools.cli.run import Summary
 from attnx.backends.math import MathBackend
 
@@ -21,9 +21,9 @@ torch_attention = torch._C._nn.scaled_dot_product_attention
 def routes():
     """The routes of the calls that reached attnx."""
     seen = []
-    router.observers.append(seen.append)
+    announcing.observers.append(seen.append)
     yield seen
-    router.observers.remove(seen.append)
+    announcing.observers.remove(seen.append)
     attnx.unpatch()
     patch.left_to_torch.clear()
 

@@ -3,7 +3,7 @@ from collections import defaultdict
 import pytest
 
 from attnx._core.device import find_device
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry, router
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def own_registry(monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(registry, "_backends", {"math": registry.backends()["math"]})
     monkeypatch.setattr(registry, "_plug_ins", [])
-    monkeypatch.setattr(router, "_warned", set())
+    monkeypatch.setattr(announcing, "_warned", set())
     monkeypatch.setattr(router, "_built_shapes", defaultdict(set))
     registry.forget_choices()
     yield

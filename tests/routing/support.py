@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 import attnx
-from attnx._routing import router
+from attnx._routing import announcing
 from attnx.plugin import Feature
 from tests.calls import Recorder
 
@@ -27,12 +27,12 @@ def add(name, *, before=None, probe=None, without=(), **capabilities):
 def route(query=X, passes=1, **options):
     """The backend that runs the call. A repeat, which takes the cached path, and explain must agree."""
     seen = []
-    router.observers.append(seen.append)
+    announcing.observers.append(seen.append)
     try:
         for _ in range(2):
             attnx.scaled_dot_product_attention(query, query, query, **options)
     finally:
-        router.observers.remove(seen.append)
+        announcing.observers.remove(seen.append)
     explained = attnx.explain(query, query, query, **options).backend
     assert [each.backend.name for each in seen] == [explained] * 2 * passes
     return explained

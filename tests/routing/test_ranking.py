@@ -12,6 +12,7 @@ from attnx._core.call import Call
 from attnx._core.device import find_device
 from attnx._core.spec import describe, lengths_of
 from attnx._routing import registry, router
+from attnx._routing.decision import decide
 from attnx.plugin import Installation
 
 NO_BUILD = {"flash": None, "triton": "3.6.0"}
@@ -160,7 +161,7 @@ def test_a_shortlist_follows_an_h100s_order_through_every_length(monkeypatch):
             x = torch.empty(2, 16, length, 64, dtype=torch.float16, device="meta")
             call = Call(x, x, x, 0.1, **options)
             spec = describe(call, find_device("sm_90"), gradients)
-            expected = router.decide(spec, None).backend
+            expected = decide(spec, None).backend
             assert router.shortlist(spec, None).find_for(call).backend.name == expected
             chosen.add(expected)
     assert len(router._shortlists) == len(kinds)

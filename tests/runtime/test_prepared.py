@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnx
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry, router
 from attnx._runtime import checks, prepared, routes
 from attnx.plugin import Limit
 from tests.calls import CALLS, inputs
@@ -30,13 +30,13 @@ def outcome(function, arguments, options):
         fields = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else (type(x), x) for x in routed.call]
         raise Routed(routed.backend.name, routed.spec, fields)
 
-    router.observers.append(stop)
+    announcing.observers.append(stop)
     try:
         function(*arguments, **options)
     except (Routed, attnx.InvalidInputError, attnx.UnsupportedError, TypeError) as found:
         return type(found), found.args
     finally:
-        router.observers.remove(stop)
+        announcing.observers.remove(stop)
     return "nothing to compute"
 
 
@@ -96,7 +96,7 @@ def test_growing_lengths_are_checked_and_described_once(call, is_compiled, monke
     function(*inputs(call))
     monkeypatch.delattr(checks, "check_scalars")
     monkeypatch.delattr(routes, "describe")
-    monkeypatch.delattr(router, "_candidates")
+    monkeypatch.delattr(router, "candidates_for")
     for keys in range(9, 30):
         function(*inputs(call, keys - 3, keys))
 

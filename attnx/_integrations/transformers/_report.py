@@ -18,7 +18,7 @@ from attnx._integrations.transformers._divert import is_taken_over
 from attnx._integrations.transformers._model_call import needs_tensor_masks
 from attnx._integrations.transformers._name import NAME
 from attnx._integrations.transformers._setup import require_model
-from attnx._routing import router
+from attnx._routing import announcing
 
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn)\d*$")
 _OWN_CODE = "it has attention code of its own"
@@ -136,7 +136,7 @@ def _watching(layers: list[nn.Module], seen: dict[nn.Module, _Seen]) -> Iterator
     def leave(*unused: Any) -> None:
         running.pop()
 
-    def record(routed: router.RoutedCall) -> None:
+    def record(routed: announcing.RoutedCall) -> None:
         if not running or threading.get_ident() != thread:
             return
         found = seen[running[-1]]
@@ -149,6 +149,6 @@ def _watching(layers: list[nn.Module], seen: dict[nn.Module, _Seen]) -> Iterator
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(enter))
             stack.enter_context(layer.register_forward_hook(leave))
-        router.observers.append(record)
-        stack.callback(router.observers.remove, record)
+        announcing.observers.append(record)
+        stack.callback(announcing.observers.remove, record)
         yield

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 import attnx
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry
+from attnx._routing.decision import decide
 from attnx._routing.forcing import AUTOMATIC, forced_by
 from attnx._tools.bench.contestant import PACKED, Contestant, Side, TimedPasses
 from attnx._tools.bench.inputs import Inputs
@@ -57,17 +58,17 @@ class _Routed(Exception):
     """Raised to stop a call once it is routed, before its kernel runs."""
 
 
-def _unforced_route(inputs: Inputs) -> router.RoutedCall:
-    def stop(route: router.RoutedCall) -> None:
+def _unforced_route(inputs: Inputs) -> announcing.RoutedCall:
+    def stop(route: announcing.RoutedCall) -> None:
         raise _Routed(route)
 
-    router.observers.append(stop)
+    announcing.observers.append(stop)
     try:
         unforced_passes(inputs).forward()
     except _Routed as routed:
         return routed.args[0]
     finally:
-        router.observers.remove(stop)
+        announcing.observers.remove(stop)
     raise attnx.InvalidInputError(f"The workload ({inputs.workload}) has nothing to compute.")
 
 
@@ -85,7 +86,7 @@ def attnx_contestants(inputs: Inputs) -> Iterator[Contestant]:
         return Contestant(name, side, prepare, backend, quadratic_bytes=needed, on_request=on_request)
 
     yield contestant(UNFORCED, Side.UNFORCED, route.backend.name)
-    fitting = router.decide(spec, None).fitting
+    fitting = decide(spec, None).fitting
     others = [name for name in fitting if registry.family(name) != "flash"]
     if route.backend.name not in others:
         yield contestant(WITHOUT_FLASH, Side.WITHOUT_FLASH, others[0])

@@ -21,9 +21,10 @@ from attnx._core.errors import InvalidInputError
 from attnx._core.options import Feature
 from attnx._core.text import format_table
 from attnx._integrations.transformers._advice import BuiltLayers
-from attnx._routing import registry, router
+from attnx._routing import announcing, registry
+from attnx._routing.announcing import RoutedCall
 from attnx._routing.ranking import default_order
-from attnx._routing.router import Route, RoutedCall
+from attnx._routing.router import Route
 
 _REMEDY = "Give a script's path, or -m and a module's name, with no `python` before it."
 
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         provide_with_workers()
     summary = Summary(patch.left_to_torch)
-    router.observers.append(summary.record)
+    announcing.observers.append(summary.record)
     # The patch stays and the summary waits, since the script's threads may outlive its last line.
     atexit.register(summary.show)
     patch.patch(aliases=True)

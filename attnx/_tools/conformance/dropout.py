@@ -8,7 +8,7 @@ from torch import Tensor
 from attnx._core.dropout import with_dropout_seeds
 from attnx._core.options import Feature
 from attnx._routing import registry
-from attnx._routing.router import decide
+from attnx._routing.decision import decide
 from attnx._tools.conformance.problem import CaseProblem
 from attnx._tools.conformance.tolerance import MismatchError
 from attnx.backends.math import dropout_mask, formula

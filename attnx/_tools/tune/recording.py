@@ -11,7 +11,7 @@ from attnx._core.call import OPERAND_FIELDS, Call
 from attnx._core.device import Device
 from attnx._core.options import GRADIENT_FEATURES, TRANSFORM_FEATURES
 from attnx._core.spec import CallSpec
-from attnx._routing import router, tuned
+from attnx._routing import announcing, tuned
 from attnx._routing.forcing import forced_names
 from attnx.backends.operands import VECTOR_BYTES, without_broadcast
 
@@ -83,13 +83,13 @@ class Recording:
         self._lock = threading.Lock()
 
     def __enter__(self) -> "Recording":
-        router.observers.append(self._note)
+        announcing.observers.append(self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
-        router.observers.remove(self._note)
+        announcing.observers.remove(self._note)
 
-    def _note(self, routed: router.RoutedCall) -> None:
+    def _note(self, routed: announcing.RoutedCall) -> None:
         _, spec, _, call, needed = routed
         # A transform's derivatives are not timed, and a capture allows no copy to the host.
         # Two functions may differ in their best backend, and a kind of call does not tell them apart.

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from attnx._integrations.transformers import register_name
-from attnx._routing import router
+from attnx._routing import announcing
 
 if importlib.util.find_spec("transformers") is None:
     collect_ignore_glob = ["test_*.py"]
@@ -19,6 +19,6 @@ def calls():
     def record(route):
         specs.append(route.spec)
 
-    router.observers.append(record)
+    announcing.observers.append(record)
     yield specs
-    router.observers.remove(record)
+    announcing.observers.remove(record)

@@ -9,7 +9,7 @@ import transformers
 
 import attnx
 from attnx._integrations.transformers import _advice
-from attnx._routing import router
+from attnx._routing import announcing
 from tests.integrations.transformers.families import BASE, IDS, LENGTH, batch, build
 
 
@@ -71,10 +71,10 @@ def test_a_compiled_model():
 
 
 def test_a_failed_call_leaves_no_hook():
-    model, observers = build("llama", "attnx"), list(router.observers)
+    model, observers = build("llama", "attnx"), list(announcing.observers)
     with pytest.raises(attnx.InvalidInputError, match="output_attentions"):
         attnx.report(model, **batch("llama"), output_attentions=True)
-    assert router.observers == observers
+    assert announcing.observers == observers
     assert not any(x._forward_pre_hooks for x in model.modules())
 
 

@@ -39,7 +39,7 @@ register_name()
 assert "transformers" not in sys.modules
 from transformers import BloomForCausalLM
 model = BloomForCausalLM.from_pretrained({str(tmp_path)!r}, attn_implementation="attnx")
-attnx._routing.router.observers.append(lambda route: print(route.spec))
+attnx._routing.announcing.observers.append(lambda route: print(route.spec))
 model(torch.tensor([[3, 4, 5]]))
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
