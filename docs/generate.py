@@ -1,6 +1,12 @@
-"""Writes features.md and faults.md from the backends' declarations: python -m docs.generate"""
+"""Writes the manual's generated parts: python -m docs.generate
 
+features.md and faults.md come from the backends' declarations. In any page, the text between
+`<!-- figures: NAME -->` and `<!-- end -->` comes from the measurements in docs/results.
+"""
+
+import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import attnx
@@ -12,9 +18,12 @@ from attnx._core.text import format_markdown
 from attnx._routing import registry
 from attnx.backends.flash.advice import FLASH_2_VERSION
 from attnx.backends.flash.fa4 import OLDEST_VERSION
+from docs.figures import FIGURES
+from docs.headline import headline
 
 FOLDER = Path(__file__).parent
 _NOTICE = "<!-- Generated from the registry by `python -m docs.generate`. Do not edit. -->"
+_PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _DEVICES = ("sm_90", "sm_80", "gfx942", "gfx1100", "cpu")
 # Every version is assumed, so that the pages are the same whatever is installed.
 _TORCH_VERSION = "2.11.0"
@@ -72,8 +81,20 @@ def faults_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"features.md": features_page, "faults.md": faults_page}
+def with_figures(page: Path) -> str:
+    figures = FIGURES | {"headline": headline}
+    return _PLACE.sub(lambda x: f"{x[1]}\n{figures[x[2]]()}\n\n", page.read_text(encoding="utf-8"))
+
+
+def _has_figures(page: Path) -> bool:
+    return bool(_PLACE.search(page.read_text(encoding="utf-8")))
+
+
+PAGES = {FOLDER / "features.md": features_page, FOLDER / "faults.md": faults_page} | {
+    page: partial(with_figures, page)
+    for page in filter(_has_figures, [FOLDER.parent / "README.md", *sorted(FOLDER.glob("*.md"))])
+}
 
 if __name__ == "__main__":
-    for name, page in PAGES.items():
-        (FOLDER / name).write_text(page(), encoding="utf-8")
+    for page, text in PAGES.items():
+        page.write_text(text(), encoding="utf-8")

@@ -17,6 +17,8 @@ import pytest
 import attnx
 from attnx._routing import registry, tuned
 from attnx._tools.cli import build_parser
+from benchmarks import manual
+from docs import generate, measurements
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -157,3 +159,14 @@ def test_the_printed_signatures_are_the_real_ones(name):
     real = inspect.signature(getattr(attnx, name))
     bare = inspect.Signature([x.replace(annotation=x.empty) for x in real.parameters.values()])
     assert ast.unparse(ast.parse(f"def {printed}: ...")) == ast.unparse(ast.parse(f"def {name}{bare}: ..."))
+
+
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_what_is_generated_is_current(page):
+    assert read(page) == generate.PAGES[page](), "run `python -m docs.generate`"
+
+
+@pytest.mark.parametrize("kind", manual.COMMANDS)
+def test_the_figures_come_from_the_present_commands(kind):
+    ran = getattr(measurements, kind)("run")["benchmarks"]
+    assert {name: x["command"] for name, x in ran.items()} == manual.COMMANDS[kind]

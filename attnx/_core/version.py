@@ -1,3 +1,3 @@
 """The release's number, where every layer can read it."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

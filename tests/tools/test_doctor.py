@@ -14,7 +14,6 @@ from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._tools.cli import main
 from attnx.backends.flash.advice import Toolchain, advice_for
-from docs import generate
 from tests.backends.flash.builds import flash2_files, installed
 
 NO_FLASH = ("--assume", "flash=none")
@@ -235,12 +234,6 @@ def test_a_missing_build_is_no_trouble(doctor):
 def test_an_unknown_card_is_an_error(capsys):
     assert main(["doctor", "--device", "voodoo2"]) == 2
     assert "voodoo2" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("name", generate.PAGES)
-def test_a_generated_page_is_current(name):
-    written = (generate.FOLDER / name).read_text(encoding="utf-8")
-    assert written == generate.PAGES[name](), "run `python -m docs.generate`"
 
 
 @pytest.mark.parametrize(("is_here", "verdict"), [(True, "All is well"), (False, "All would be well")])

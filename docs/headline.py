@@ -1,0 +1,119 @@
+"""The README's table: what a user gains, and where attnx loses."""
+
+import statistics
+from collections.abc import Iterable
+
+from attnx._core.text import format_markdown
+from benchmarks.flex_contestants import FLEX, FLEX_FA4
+from benchmarks.random_calls import SLOW
+from docs import measurements
+from docs.measurements import cpu, gpu, layer_ratio, ratio
+
+_FASTEST = "the fastest peer"
+_LAYERS = "docs/benchmarks.md#one-layer"
+_SERVING = "docs/benchmarks.md#large-heads-and-serving"
+_RANDOM = "docs/benchmarks.md#random-calls"
+_PATTERNS = "docs/functions.md#speed"
+
+
+def _span(ratios: Iterable[float]) -> str:
+    ordered = sorted(ratios)
+    return " to ".join(dict.fromkeys(map(ratio, (ordered[0], ordered[-1]))))
+
+
+def _mean_and_span(ratios: list[float]) -> str:
+    return f"{ratio(statistics.geometric_mean(ratios))} in the mean; {_span(ratios)}"
+
+
+def _layers(*workloads: str) -> str:
+    return _span(map(layer_ratio, workloads))
+
+
+def _serving(*prefixes: str) -> str:
+    return _span(x["ratio"] for x in gpu("serving") if x["workload"].startswith(prefixes))
+
+
+def _ordinary() -> list[list[str]]:
+    swap = list(measurements.swap_ratios().values())
+    drawn = [x["ratio"] for x in gpu("random")["rows"]]
+    models = [x["ratio"] for x in gpu("models")["swaps"]]
+    return [
+        [
+            f"[{len(swap)} calls of well-known models](docs/benchmarks.md#the-swap)",
+            "SDPA",
+            _mean_and_span(swap),
+        ],
+        [f"[{len(drawn)} random calls]({_RANDOM})", "SDPA", _mean_and_span(drawn)],
+        [
+            f"[Long steps]({_LAYERS}): plain, causal, grouped heads",
+            _FASTEST,
+            _layers("plain-8k", "causal-8k", "llama-gqa"),
+        ],
+        [f"[Decoding]({_LAYERS}), also from pages", _FASTEST, _layers("decode", "decode-b1", "paged")],
+        [f"[{len(models)} whole models](docs/benchmarks.md#whole-models)", "SDPA", _span(models)],
+    ]
+
+
+def _special() -> list[list[str]]:
+    derivatives = [measurements.derivative_rows(name) for name in ("jvp", "penalty")]
+    return [
+        [f"[T5's learned bias]({_LAYERS})", _FASTEST, _layers("t5-2k", "t5-16k")],
+        [
+            f"[ALiBi, or a learned dense bias]({_LAYERS})",
+            _FASTEST,
+            _layers("alibi", "alibi-dropout", "bias-grad", "pair-bias"),
+        ],
+        [
+            f"[Windows, softcap, sinks, packing]({_LAYERS})",
+            _FASTEST,
+            _layers("window", "gemma2", "sinks", "packed"),
+        ],
+        [
+            f"[Score and mask functions]({_PATTERNS})",
+            "compiled FlexAttention",
+            _span(measurements.pattern_ratios(FLEX).values()),
+        ],
+        [f"[Heads of 512]({_SERVING})", "SDPA", _serving("head-512", "vae-512")],
+        [
+            "[A JVP, or a gradient penalty](docs/derivatives.md#speed)",
+            "SDPA",
+            _span(x["sdpa-math"]["ms"] / x["attnx"]["ms"] for x in derivatives),
+        ],
+    ]
+
+
+def _losses() -> list[list[str]]:
+    slow = [x["ratio"] for x in gpu("random")["rows"] if x["ratio"] < SLOW]
+    tiny = [x["torch_us"] / x["us"] for x in cpu("host-time") if x["torch_us"]]
+    first = {x["name"]: x["first_s"] for x in gpu("first-step")["rows"]}
+    return [
+        [f"[The {len(slow)} worst of the random calls]({_RANDOM}), mostly in float32", "SDPA", _span(slow)],
+        [
+            "[A deterministic backward](docs/benchmarks.md#a-deterministic-backward), without flash-attn-4",
+            "flash-attn-4",
+            _span(x["ratio"] for x in gpu("deterministic")),
+        ],
+        [
+            f"[Functions]({_PATTERNS}) that learn nothing",
+            "FlexAttention on flash-attn-4",
+            _span(measurements.pattern_ratios(FLEX_FA4).values()),
+        ],
+        [f"[MLA decoding]({_SERVING})", "FlashAttention-3", _serving("mla")],
+        [f"[Prefill into a paged cache]({_SERVING})", "flash-attn-4", _serving("mixed", "prefills")],
+        ["[Tiny calls on a CPU](docs/benchmarks.md#host-time)", "SDPA", _span(tiny)],
+        [
+            "[T5's first step](docs/benchmarks.md#the-first-step), which compiles kernels",
+            "SDPA",
+            f"{first['t5-attnx']:.0f} s in place of {first['t5-stock']:.0f} s",
+        ],
+    ]
+
+
+def headline() -> str:
+    groups = {
+        "Ordinary calls": _ordinary(),
+        "Patterns, biases and more": _special(),
+        "Where attnx loses, or is level": _losses(),
+    }
+    rows = [row for title, group in groups.items() for row in ([f"**{title}**", "", ""], *group)]
+    return format_markdown(["", "Against", "Speed-up"], rows)
