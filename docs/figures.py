@@ -242,23 +242,25 @@ def many_sequences() -> str:
 
 @figure
 def patterns() -> str:
+    def passes(by_pass: dict[str, float] | None, show: Callable[[float], str]) -> str:
+        return "/".join(show(by_pass[x]) for x in PASSES) if by_pass else ""
+
     def cells(entry: dict[str, Any]) -> list[str]:
-        ratios = (entry["ratios"].get(peer, {}).get("step") for peer in FLEX_PEERS)
-        return [number(entry["ms"]["step"]), *map(ratio, ratios)]
+        return [passes(entry["ms"], number), *(passes(entry["ratios"].get(x), ratio) for x in FLEX_PEERS)]
 
     measured, rows = gpu("functions")["rows"], []
     for name, pattern in _PATTERNS.items():
         batch, heads, kv_heads, length, size = WORKLOADS[name].shape
         shape = f"{batch}, {heads}{f'/{kv_heads}' * (kv_heads != heads)}, {length}, {size}"
-        bare = measured[name].get(MASK_MOD)
-        rows.append([pattern, shape, *cells(measured[name][COMPAT]), bare and number(bare["ms"]["step"])])
+        bare = measured[name].get(MASK_MOD, {}).get("ms")
+        rows.append([pattern, shape, *cells(measured[name][COMPAT]), passes(bare, number)])
         if dense := measured[name].get(DENSE):
             rows.append(["the same as a dense bool `attn_mask`", "", *cells(dense), ""])
     header = ["Pattern", "B, H (/Hkv), L, D", "attnx, ms", "Compiled FlexAttention"]
     header += ["The same on flash-attn-4", "attnx with `mask_mod` alone, ms"]
     long = measured[LONG_MASK][COMPAT]
     return (
-        f"{format_markdown(header, [[cell or '' for cell in row] for row in rows])}\n\n"
+        f"{format_markdown(header, rows)}\n\n"
         f"`create_block_mask` for documents of {WORKLOADS[LONG_MASK].shape.length:,} tokens in all takes "
         f"{number(long['ms']['create_block_mask'])} ms and {long['peak_mib']:.0f} MiB. One forward with it "
         f"takes {number(long['ms']['forward'])} ms."

@@ -13,6 +13,7 @@ _FASTEST = "the fastest peer"
 _LAYERS = "docs/benchmarks.md#one-layer"
 _SERVING = "docs/benchmarks.md#large-heads-and-serving"
 _RANDOM = "docs/benchmarks.md#random-calls"
+_MODELS = "docs/benchmarks.md#whole-models"
 _PATTERNS = "docs/functions.md#speed"
 
 
@@ -50,7 +51,7 @@ def _ordinary() -> list[list[str]]:
             _layers("plain-8k", "causal-8k", "llama-gqa"),
         ],
         [f"[Decoding]({_LAYERS}), also from pages", _FASTEST, _layers("decode", "decode-b1", "paged")],
-        [f"[{len(models)} whole models](docs/benchmarks.md#whole-models)", "SDPA", _span(models)],
+        [f"[{len(models)} whole models]({_MODELS})", "SDPA", _span(models)],
     ]
 
 
@@ -85,22 +86,33 @@ def _special() -> list[list[str]]:
 def _losses() -> list[list[str]]:
     slow = [x["ratio"] for x in gpu("random")["rows"] if x["ratio"] < SLOW]
     tiny = [x["torch_us"] / x["us"] for x in cpu("host-time") if x["torch_us"]]
+    models = [x["ratio"] for x in gpu("models")["swaps"] if x["model"] in ("vit", "generate-135m")]
+    sequences = [
+        1 / x for sizes in cpu("many-sequences").values() for call in sizes.values() for x in call.values()
+    ]
     first = {x["name"]: x["first_s"] for x in gpu("first-step")["rows"]}
     return [
         [f"[The {len(slow)} worst of the random calls]({_RANDOM}), mostly in float32", "SDPA", _span(slow)],
+        [f"[ViT-base, and generation by a small Llama]({_MODELS})", "SDPA", _span(models)],
+        [
+            f"[Forwards]({_LAYERS}) of short calls, or with sinks",
+            _FASTEST,
+            _span(layer_ratio(name, "forward") for name in ("length-77", "length-1000", "sinks")),
+        ],
         [
             "[A deterministic backward](docs/benchmarks.md#a-deterministic-backward), without flash-attn-4",
             "flash-attn-4",
             _span(x["ratio"] for x in gpu("deterministic")),
         ],
         [
-            f"[Functions]({_PATTERNS}) that learn nothing",
+            f"[Forwards with functions]({_PATTERNS}) that learn nothing",
             "FlexAttention on flash-attn-4",
-            _span(measurements.pattern_ratios(FLEX_FA4).values()),
+            _span(measurements.pattern_ratios(FLEX_FA4, "forward").values()),
         ],
         [f"[MLA decoding]({_SERVING})", "FlashAttention-3", _serving("mla")],
         [f"[Prefill into a paged cache]({_SERVING})", "flash-attn-4", _serving("mixed", "prefills")],
         ["[Tiny calls on a CPU](docs/benchmarks.md#host-time)", "SDPA", _span(tiny)],
+        ["[Many short sequences on a CPU](docs/benchmarks.md#on-a-cpu)", "SDPA", _span(sequences)],
         [
             "[T5's first step](docs/benchmarks.md#the-first-step), which compiles kernels",
             "SDPA",

@@ -71,10 +71,10 @@ def swap_ratios() -> dict[str, float]:
     }
 
 
-def pattern_ratios(peer: str) -> dict[str, float]:
-    """For each pattern that the peer ran, its step's time over ours."""
+def pattern_ratios(peer: str, which_pass: str = "step") -> dict[str, float]:
+    """For each pattern that the peer ran, its time over ours."""
     ours = {name: row[COMPAT] for name, row in gpu("functions")["rows"].items() if name != LONG_MASK}
-    return {name: x["ratios"][peer]["step"] for name, x in ours.items() if x["ratios"].get(peer)}
+    return {name: x["ratios"][peer][which_pass] for name, x in ours.items() if x["ratios"].get(peer)}
 
 
 def derivative_rows(workload: str) -> dict[str, dict[str, Any]]:
