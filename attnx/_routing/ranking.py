@@ -142,7 +142,7 @@ def _suits_cudnn(spec: CallSpec) -> bool:
 
 
 def _suits_flash(spec: CallSpec) -> bool:
-    """Our repeatable backward takes two passes."""
+    """Our repeatable backward takes two passes, and flash-attn's takes one."""
     is_repeatable = spec.trains and Feature.DETERMINISTIC in spec.features
     return is_repeatable and _OWN_KERNELS_LEAD.isdisjoint(spec.features) and _work(spec) >= _FLASH_STEP
 
@@ -187,7 +187,7 @@ _ORDERS = (
     Order(("sm_90",), _is_short_with_unseen_keys, f"the least host time, {_H100}", ("triton.portable",)),
     Order(("sm_90",), _is_short, f"the least host time, {_H100}", ("sdpa.cudnn", "triton.portable")),
     Order(("sm_90",), _suits_cudnn, f"the order for few keys or large heads, {_H100}", ("sdpa.cudnn",)),
-    Order(("sm_90",), _suits_flash, "its repeatable backward takes one pass", _FLASH_ON_HOPPER),
+    Order(("sm_90",), _suits_flash, f"the order for a repeatable backward, {_H100}", _FLASH_ON_HOPPER),
     Order(("sm_90",), _always, f"for long calls, {_H100}", _LONG_ON_HOPPER),
     Order(("sm_75",), _always, "Triton uses no tensor cores on this card", ("sdpa.efficient", "triton")),
     Order(("sm_8?",), _always, _UNTIMED, ("flash.fa2", "sdpa.flash", "triton", "sdpa", "flash")),

@@ -12,7 +12,7 @@ _SERIES = (
     ("attnx", Side.UNFORCED, "#0b5cad"),
     ("attnx's own kernel", Side.OWN_KERNEL, "#7fbdea"),
     ("best of torch (SDPA, FlexAttention)", Side.TORCH, "#e69f00"),
-    ("best of flash-attn 2 and 4", Side.FLASH_ATTN, "#8c8c8c"),
+    ("best installed flash-attn", Side.FLASH_ATTN, "#8c8c8c"),
 )
 _TITLES = {"forward": "Forward", "step": "Forward and backward"}
 _GROUP_HEIGHT = 0.82
