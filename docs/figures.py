@@ -165,9 +165,12 @@ def random_calls() -> str:
     rows = sorted(gpu("random")["rows"], key=lambda row: row["ratio"])
     ratios = [row["ratio"] for row in rows]
     slow = [[x["description"], f"`{x['route']}`", ratio(x["ratio"])] for x in rows if x["ratio"] < SLOW]
+    longer = measurements.longer_random_ratios()
     return (
         f"The geometric mean is {ratio(statistics.geometric_mean(ratios))}, and the median "
-        f"{ratio(statistics.median(ratios))}. Of the {len(rows)} calls, {sum(x < 1 for x in ratios)} are "
+        f"{ratio(statistics.median(ratios))}. Calls on few keys gain the most: for the {len(longer)} with "
+        f"over {measurements.FEW_KEYS} keys the mean is {ratio(statistics.geometric_mean(longer))}.\n"
+        f"Of the {len(rows)} calls, {sum(x < 1 for x in ratios)} are "
         f"under 1, and these are under {SLOW}:\n\n{format_markdown(['Call', 'Route', 'Ratio'], slow)}"
     )
 
@@ -234,7 +237,7 @@ def many_sequences() -> str:
     by_sizes = cpu("many-sequences")
     titles = ["{} heads of {}, n = {}".format(*sizes.split(",")) for sizes in by_sizes]
     rows = [
-        [name, *("/".join(f"{x:.1f}" for x in ratios[name].values()) for ratios in by_sizes.values())]
+        [name, *("/".join(ratio(1 / x) for x in ratios[name].values()) for ratios in by_sizes.values())]
         for name in next(iter(by_sizes.values()))
     ]
     return format_markdown(["Call", *titles], rows)
@@ -295,7 +298,7 @@ def deberta() -> str:
         [batch, cell(stock), cell(ours), ratio(stock["ms"] / ours["ms"])]
         for batch, (stock, ours) in measurements.model_pairs().items()
     ]
-    return format_markdown(["DeBERTa-v3-base", "Stock", "attnx", "Ratio"], rows)
+    return format_markdown(["DeBERTa-v3-base", 'Stock, `"eager"`', "attnx", "Ratio"], rows)
 
 
 @figure

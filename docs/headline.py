@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Iterable
 
 from attnx._core.text import format_markdown
-from benchmarks.flex_contestants import FLEX, FLEX_FA4
-from benchmarks.random_calls import SLOW
+from benchmarks.flex_contestants import COMPAT, FLEX, FLEX_FA4, MASK_MOD, OURS
 from docs import measurements
 from docs.measurements import cpu, gpu, layer_ratio, ratio
 
@@ -22,8 +21,9 @@ def _span(ratios: Iterable[float]) -> str:
     return " to ".join(dict.fromkeys(map(ratio, (ordered[0], ordered[-1]))))
 
 
-def _mean_and_span(ratios: list[float]) -> str:
-    return f"{ratio(statistics.geometric_mean(ratios))} in the mean; {_span(ratios)}"
+def _spread(ratios: list[float]) -> str:
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    return f"{_span(ratios)}; mean {ratio(mean)}, median {ratio(median)}"
 
 
 def _layers(*workloads: str) -> str:
@@ -37,18 +37,20 @@ def _serving(*prefixes: str) -> str:
 def _ordinary() -> list[list[str]]:
     swap = list(measurements.swap_ratios().values())
     drawn = [x["ratio"] for x in gpu("random")["rows"]]
+    longer = measurements.longer_random_ratios()
     models = [x["ratio"] for x in gpu("models")["swaps"]]
     return [
         [
             f"[{len(swap)} calls of well-known models](docs/benchmarks.md#the-swap)",
             "SDPA",
-            _mean_and_span(swap),
+            _spread(swap),
         ],
-        [f"[{len(drawn)} random calls]({_RANDOM})", "SDPA", _mean_and_span(drawn)],
+        [f"[{len(drawn)} random calls]({_RANDOM})", "SDPA", _spread(drawn)],
+        [f"The {len(longer)} of those with over {measurements.FEW_KEYS} keys", "SDPA", _spread(longer)],
         [
-            f"[Long steps]({_LAYERS}): plain, causal, grouped heads",
+            f"[Long steps]({_LAYERS}): plain or causal, at head sizes 64 to 192",
             _FASTEST,
-            _layers("plain-8k", "causal-8k", "llama-gqa"),
+            _layers("plain-8k", "causal-8k", "llama-gqa", "mla", "length-9216", "head-80", "head-96"),
         ],
         [f"[Decoding]({_LAYERS}), also from pages", _FASTEST, _layers("decode", "decode-b1", "paged")],
         [f"[{len(models)} whole models]({_MODELS})", "SDPA", _span(models)],
@@ -72,19 +74,19 @@ def _special() -> list[list[str]]:
         [
             f"[Score and mask functions]({_PATTERNS})",
             "compiled FlexAttention",
-            _span(measurements.pattern_ratios(FLEX).values()),
+            _span(measurements.pattern_ratios(FLEX, "step", (COMPAT, MASK_MOD))),
         ],
-        [f"[Heads of 512]({_SERVING})", "SDPA", _serving("head-512", "vae-512")],
+        [f"[Head size 512]({_SERVING})", "SDPA", _serving("head-512", "vae-512")],
         [
             "[A JVP, or a gradient penalty](docs/derivatives.md#speed)",
-            "SDPA",
+            "SDPA's math kernel",
             _span(x["sdpa-math"]["ms"] / x["attnx"]["ms"] for x in derivatives),
         ],
     ]
 
 
 def _losses() -> list[list[str]]:
-    slow = [x["ratio"] for x in gpu("random")["rows"] if x["ratio"] < SLOW]
+    slow = [x["ratio"] for x in gpu("random")["rows"] if x["ratio"] < 1]
     tiny = [x["torch_us"] / x["us"] for x in cpu("host-time") if x["torch_us"]]
     models = [x["ratio"] for x in gpu("models")["swaps"] if x["model"] in ("vit", "generate-135m")]
     sequences = [
@@ -92,7 +94,7 @@ def _losses() -> list[list[str]]:
     ]
     first = {x["name"]: x["first_s"] for x in gpu("first-step")["rows"]}
     return [
-        [f"[The {len(slow)} worst of the random calls]({_RANDOM}), mostly in float32", "SDPA", _span(slow)],
+        [f"[{len(slow)} of the random calls]({_RANDOM})", "SDPA", _span(slow)],
         [f"[ViT-base, and generation by a small Llama]({_MODELS})", "SDPA", _span(models)],
         [
             f"[Forwards]({_LAYERS}) of short calls, or with sinks",
@@ -100,14 +102,14 @@ def _losses() -> list[list[str]]:
             _span(layer_ratio(name, "forward") for name in ("length-77", "length-1000", "sinks")),
         ],
         [
-            "[A deterministic backward](docs/benchmarks.md#a-deterministic-backward), without flash-attn-4",
+            "[A deterministic backward](docs/benchmarks.md#a-deterministic-backward) on attnx's own kernels",
             "flash-attn-4",
             _span(x["ratio"] for x in gpu("deterministic")),
         ],
         [
-            f"[Forwards with functions]({_PATTERNS}) that learn nothing",
+            f"[Forwards with a fixed pattern]({_PATTERNS}), as a function or a dense mask",
             "FlexAttention on flash-attn-4",
-            _span(measurements.pattern_ratios(FLEX_FA4, "forward").values()),
+            _span(measurements.pattern_ratios(FLEX_FA4, "forward", OURS)),
         ],
         [f"[MLA decoding]({_SERVING})", "FlashAttention-3", _serving("mla")],
         [f"[Prefill into a paged cache]({_SERVING})", "flash-attn-4", _serving("mixed", "prefills")],
@@ -124,8 +126,8 @@ def _losses() -> list[list[str]]:
 def headline() -> str:
     groups = {
         "Ordinary calls": _ordinary(),
-        "Patterns, biases and more": _special(),
-        "Where attnx loses, or is level": _losses(),
+        "Patterns, biases and more, mostly as steps": _special(),
+        "Where attnx loses, always or at times": _losses(),
     }
     rows = [row for title, group in groups.items() for row in ([f"**{title}**", "", ""], *group)]
     return format_markdown(["", "Against", "Speed-up"], rows)

@@ -1,15 +1,15 @@
 """Reads what `python -m benchmarks.manual` has measured."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from attnx._tools.bench.results import PEERS, fastest, timed_entries
 from attnx._tools.bench.workloads import SWAP_PREFIX
-from benchmarks.flex_contestants import COMPAT
-from benchmarks.flex_workloads import LONG_MASK
 from benchmarks.manual import FOLDER
 
+FEW_KEYS = 128
 _PEER_NAMES = {
     "flex": "FlexAttention",
     "fa2": "flash-attn 2",
@@ -71,10 +71,19 @@ def swap_ratios() -> dict[str, float]:
     }
 
 
-def pattern_ratios(peer: str, which_pass: str = "step") -> dict[str, float]:
-    """For each pattern that the peer ran, its time over ours."""
-    ours = {name: row[COMPAT] for name, row in gpu("functions")["rows"].items() if name != LONG_MASK}
-    return {name: x["ratios"][peer][which_pass] for name, x in ours.items() if x["ratios"].get(peer)}
+def longer_random_ratios() -> list[float]:
+    """Without the calls on few keys, where attnx gains the most."""
+    return [x["ratio"] for x in gpu("random")["rows"] if x["workload"]["kv_len"] > FEW_KEYS]
+
+
+def pattern_ratios(peer: str, which_pass: str, contestants: Container[str]) -> list[float]:
+    """The peer's time over that of each of these contestants, in the patterns that both ran."""
+    return [
+        entry["ratios"][peer][which_pass]
+        for row in gpu("functions")["rows"].values()
+        for name, entry in row.items()
+        if name in contestants and entry.get("ratios", {}).get(peer)
+    ]
 
 
 def derivative_rows(workload: str) -> dict[str, dict[str, Any]]:
