@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from packaging.version import Version
 
 
 @pytest.fixture
@@ -27,9 +28,12 @@ def load(provide):
 
 def test_esm_matches_its_plain_path(load, device):
     esmc = load("esm.models.esmc")
-    plain, flash = (esmc.ESMC(64, 4, 2, None, use_flash_attn=x).to(device) for x in (False, True))
+    if Version(load("esm").__version__) >= Version("3.4") and torch.device(device).type != "cuda":
+        pytest.skip("esm 3.4 and later call flash-attn only on a GPU")
+    with torch.device(device):
+        plain, flash = (esmc.ESMC(64, 4, 2, None, use_flash_attn=x) for x in (False, True))
     flash.load_state_dict(plain.state_dict())
-    assert type(flash.transformer.blocks[0].attn).__name__ == "FlashMultiHeadAttention"
+    assert type(flash.transformer.blocks[0].attn).__name__.endswith("FlashMultiHeadAttention")
     tokens = torch.randint(4, 24, (3, 11), device=device)
     is_kept = (torch.arange(11) < torch.tensor([[11], [4], [7]])).to(device)
     results = []
