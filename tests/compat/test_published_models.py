@@ -28,12 +28,14 @@ def load(provide):
 
 def test_esm_matches_its_plain_path(load, device):
     esmc = load("esm.models.esmc")
-    if Version(load("esm").__version__) >= Version("3.4") and torch.device(device).type != "cuda":
+    is_recent = Version(load("esm").__version__) >= Version("3.4")
+    if is_recent and torch.device(device).type != "cuda":
         pytest.skip("esm 3.4 and later call flash-attn only on a GPU")
     with torch.device(device):
         plain, flash = (esmc.ESMC(64, 4, 2, None, use_flash_attn=x) for x in (False, True))
     flash.load_state_dict(plain.state_dict())
-    assert type(flash.transformer.blocks[0].attn).__name__.endswith("FlashMultiHeadAttention")
+    expected = "EsmcFlashMultiHeadAttention" if is_recent else "FlashMultiHeadAttention"
+    assert type(flash.transformer.blocks[0].attn).__name__ == expected
     tokens = torch.randint(4, 24, (3, 11), device=device)
     is_kept = (torch.arange(11) < torch.tensor([[11], [4], [7]])).to(device)
     results = []
