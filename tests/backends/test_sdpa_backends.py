@@ -12,7 +12,7 @@ from attnx._core.call import Call
 from attnx._core.device import find_device
 from attnx._routing import registry
 from attnx._tools.conformance import Case, build
-from attnx.backends.chunked import CHUNKED
+from attnx.backends.chunked import ChunkedBackend
 from attnx.backends.math import MathBackend
 from attnx.backends.sdpa import _base
 from tests.conformance.support import assert_right_or_refused
@@ -390,7 +390,7 @@ def test_cpu_does_not_hide_a_nan_score_among_scores_of_minus_infinity(name, dtyp
 
 
 def test_cpu_keeps_its_kernel_for_an_lse_that_is_truly_zero(monkeypatch):
-    monkeypatch.setattr(CHUNKED, "forward", None)
+    monkeypatch.setattr(ChunkedBackend, "forward", None)
     query, value = torch.zeros(1, 4, 20, 8), torch.randn(1, 2, 20, 8)
     _, lse = registry.backends()["sdpa.cpu"].attend(Call(query, value, value, 0.3, is_causal=True))
     assert not lse[:, :, 0].any()
