@@ -163,7 +163,7 @@ def swap() -> str:
 @figure
 def random_calls() -> str:
     rows = sorted(gpu("random")["rows"], key=lambda row: row["ratio"])
-    ratios = [row["ratio"] for row in rows]
+    ratios = measurements.random_ratios()
     slow = [[x["description"], f"`{x['route']}`", ratio(x["ratio"])] for x in rows if x["ratio"] < SLOW]
     longer = measurements.longer_random_ratios()
     return (
@@ -234,10 +234,10 @@ def cpu_memory() -> str:
 
 @figure
 def many_sequences() -> str:
-    by_sizes = cpu("many-sequences")
+    by_sizes = measurements.many_sequences_ratios()
     titles = ["{} heads of {}, n = {}".format(*sizes.split(",")) for sizes in by_sizes]
     rows = [
-        [name, *("/".join(ratio(1 / x) for x in ratios[name].values()) for ratios in by_sizes.values())]
+        [name, *("/".join(map(ratio, ratios[name])) for ratios in by_sizes.values())]
         for name in next(iter(by_sizes.values()))
     ]
     return format_markdown(["Call", *titles], rows)

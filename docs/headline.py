@@ -36,7 +36,7 @@ def _serving(*prefixes: str) -> str:
 
 def _ordinary() -> list[list[str]]:
     swap = list(measurements.swap_ratios().values())
-    drawn = [x["ratio"] for x in gpu("random")["rows"]]
+    drawn = measurements.random_ratios()
     longer = measurements.longer_random_ratios()
     models = [x["ratio"] for x in gpu("models")["swaps"]]
     return [
@@ -86,11 +86,11 @@ def _special() -> list[list[str]]:
 
 
 def _losses() -> list[list[str]]:
-    slow = [x["ratio"] for x in gpu("random")["rows"] if x["ratio"] < 1]
+    slow = [x for x in measurements.random_ratios() if x < 1]
     tiny = [x["torch_us"] / x["us"] for x in cpu("host-time") if x["torch_us"]]
     models = [x["ratio"] for x in gpu("models")["swaps"] if x["model"] in ("vit", "generate-135m")]
     sequences = [
-        1 / x for sizes in cpu("many-sequences").values() for call in sizes.values() for x in call.values()
+        x for calls in measurements.many_sequences_ratios().values() for call in calls.values() for x in call
     ]
     first = {x["name"]: x["first_s"] for x in gpu("first-step")["rows"]}
     return [

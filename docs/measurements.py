@@ -71,9 +71,21 @@ def swap_ratios() -> dict[str, float]:
     }
 
 
+def random_ratios() -> list[float]:
+    return [x["ratio"] for x in gpu("random")["rows"]]
+
+
 def longer_random_ratios() -> list[float]:
     """Without the calls on few keys, where attnx gains the most."""
     return [x["ratio"] for x in gpu("random")["rows"] if x["workload"]["kv_len"] > FEW_KEYS]
+
+
+def many_sequences_ratios() -> dict[str, dict[str, list[float]]]:
+    """Torch's time over attnx's, by sizes and call. The file holds the inverse."""
+    return {
+        sizes: {call: [1 / x for x in by_pass.values()] for call, by_pass in calls.items()}
+        for sizes, calls in cpu("many-sequences").items()
+    }
 
 
 def pattern_ratios(peer: str, which_pass: str, contestants: Container[str]) -> list[float]:
